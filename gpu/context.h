@@ -1,0 +1,79 @@
+// The CUDA driver, loaded at run time, and one GPU's primary context.
+#pragma once
+
+#include <cuda.h>
+
+namespace offstep::gpu {
+
+// cuda.h turns each name into its versioned symbol. These are the same in CUDA 12 and 13.
+#define OFFSTEP_CUDA_CALLS(X)   \
+  X(cuInit)                     \
+  X(cuGetErrorName)             \
+  X(cuDeviceGet)                \
+  X(cuDeviceGetPCIBusId)        \
+  X(cuDevicePrimaryCtxRetain)   \
+  X(cuDevicePrimaryCtxRelease)  \
+  X(cuCtxPushCurrent)           \
+  X(cuCtxPopCurrent)            \
+  X(cuPointerGetAttributes)     \
+  X(cuMemHostRegister)          \
+  X(cuMemHostUnregister)        \
+  X(cuMemHostAlloc)             \
+  X(cuMemFreeHost)              \
+  X(cuMemcpyDtoHAsync)          \
+  X(cuMemcpyHtoDAsync)          \
+  X(cuLaunchHostFunc)           \
+  X(cuStreamCreate)             \
+  X(cuStreamDestroy)            \
+  X(cuStreamWaitEvent)          \
+  X(cuStreamSynchronize)        \
+  X(cuEventCreate)              \
+  X(cuEventDestroy)             \
+  X(cuEventRecord)              \
+  X(cuEventSynchronize)
+
+struct Driver {
+  // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name being declared
+#define OFFSTEP_DECLARE(name) decltype(&::name) name = nullptr;
+  OFFSTEP_CUDA_CALLS(OFFSTEP_DECLARE)
+#undef OFFSTEP_DECLARE
+};
+
+class Context {
+ public:
+  explicit Context(int ordinal);
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  const Driver& driver() const { return driver_; }
+  int ordinal() const { return ordinal_; }
+  CUdevice device() const { return device_; }
+
+  // Makes one driver call with this context current, and leaves the thread's own as it was.
+  template <class Call, class... Arguments>
+  CUresult attempt(Call Driver::*call, Arguments... arguments) const noexcept {
+    const CUresult entered = driver_.cuCtxPushCurrent(context_);
+    if (entered != CUDA_SUCCESS) return entered;
+    const CUresult result = (driver_.*call)(arguments...);
+    CUcontext left = nullptr;
+    const CUresult restored = driver_.cuCtxPopCurrent(&left);
+    return result != CUDA_SUCCESS ? result : restored;
+  }
+
+  // The same, throwing on failure. `what` completes "GPU 0 failed to ...".
+  template <class Call, class... Arguments>
+  void must(const char* what, Call Driver::*call, Arguments... arguments) const {
+    check(attempt(call, arguments...), what);
+  }
+
+ private:
+  void check(CUresult result, const char* what) const;
+
+  int ordinal_;
+  Driver driver_;
+  CUdevice device_ = 0;
+  CUcontext context_ = nullptr;
+};
+
+}  // namespace offstep::gpu

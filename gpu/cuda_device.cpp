@@ -1,0 +1,73 @@
+#include "gpu/cuda_device.h"
+
+#include <array>
+#include <cctype>
+#include <fstream>
+
+#include "gpu/cuda_stream.h"
+
+namespace offstep::gpu {
+namespace {
+
+class Registration final : public device::Pin {
+ public:
+  Registration(const Context& context, void* memory) : context_(context), memory_(memory) {}
+  ~Registration() override { context_.attempt(&Driver::cuMemHostUnregister, memory_); }
+
+ private:
+  const Context& context_;
+  void* memory_;
+};
+
+class CudaDevice final : public device::Device {
+ public:
+  explicit CudaDevice(int ordinal) : context_(ordinal) {}
+
+  std::unique_ptr<device::Stream> make_stream(device::Direction direction) override {
+    return gpu::make_stream(context_, direction);
+  }
+
+  std::unique_ptr<device::Event> make_event() override { return gpu::make_event(context_); }
+
+  std::unique_ptr<device::Pin> pin(std::span<std::byte> memory) override {
+    const CUresult result =
+        context_.attempt(&Driver::cuMemHostRegister, memory.data(), memory.size(), 0U);
+    if (result != CUDA_SUCCESS) return nullptr;
+    return std::make_unique<Registration>(context_, memory.data());
+  }
+
+  const char* fault_in(const std::byte* memory, std::size_t bytes) override {
+    // The ends are looked up apart, as a tensor may span several mappings of one address range.
+    const PointerFacts first = look_up(context_, memory);
+    if (first.memory_type != CU_MEMORYTYPE_DEVICE) return "it is not GPU memory";
+    if (first.ordinal != context_.ordinal()) return "it is on another GPU";
+    if (bytes > first.bytes_to_end &&
+        look_up(context_, memory + bytes - 1).memory_type != CU_MEMORYTYPE_DEVICE) {
+      return "its allocation ends before the tensor does";
+    }
+    return nullptr;
+  }
+
+  std::optional<int> numa_node() const override {
+    std::array<char, 32> bus_id{};
+    if (context_.driver().cuDeviceGetPCIBusId(bus_id.data(), static_cast<int>(bus_id.size()) - 1,
+                                              context_.device()) != CUDA_SUCCESS) {
+      return std::nullopt;
+    }
+    for (char& letter : bus_id) letter = static_cast<char>(std::tolower(letter));
+    int node = -1;
+    std::ifstream(std::string("/sys/bus/pci/devices/") + bus_id.data() + "/numa_node") >> node;
+    return node >= 0 ? std::optional(node) : std::nullopt;
+  }
+
+ private:
+  Context context_;
+};
+
+}  // namespace
+
+std::unique_ptr<device::Device> open_cuda(int ordinal) {
+  return std::make_unique<CudaDevice>(ordinal);
+}
+
+}  // namespace offstep::gpu

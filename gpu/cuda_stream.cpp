@@ -1,0 +1,164 @@
+#include "gpu/cuda_stream.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <deque>
+
+namespace offstep::gpu {
+namespace {
+
+using device::Direction;
+
+CUdeviceptr on_device(const std::byte* pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
+
+class CudaEvent final : public device::Event {
+ public:
+  // Without the blocking flag, waiting spins on a core that the workers need.
+  explicit CudaEvent(const Context& context) : context_(context) {
+    context.must("make an event", &Driver::cuEventCreate, &handle_,
+                 CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
+  }
+  ~CudaEvent() override { context_.attempt(&Driver::cuEventDestroy, handle_); }
+
+  void record_on_caller(void* stream) override {
+    context_.must("mark the caller's stream", &Driver::cuEventRecord, handle_,
+                  static_cast<CUstream>(stream));
+  }
+
+  void synchronize() override {
+    context_.must("finish a copy, or the work before it", &Driver::cuEventSynchronize, handle_);
+  }
+
+  static CUevent handle(Event& event) { return static_cast<CudaEvent&>(event).handle_; }
+
+ private:
+  const Context& context_;
+  CUevent handle_ = nullptr;
+};
+
+class CudaStream final : public device::Stream {
+ public:
+  CudaStream(const Context& context, Direction direction)
+      : context_(context), to_host_(direction == Direction::to_host) {
+    context.must("make a stream", &Driver::cuStreamCreate, &handle_, CU_STREAM_NON_BLOCKING);
+  }
+
+  ~CudaStream() override {
+    context_.attempt(&Driver::cuStreamSynchronize, handle_);
+    context_.attempt(&Driver::cuStreamDestroy, handle_);
+    if (bounce_ != nullptr) context_.attempt(&Driver::cuMemFreeHost, bounce_);
+  }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
+    const bool pinned = look_up(context_, to_host_ ? to : from).memory_type == CU_MEMORYTYPE_HOST;
+    for (std::size_t done = 0; done < bytes;) {
+      // Neighbouring tensors may lie in two allocations, which one copy must not span.
+      const std::size_t room = look_up(context_, (to_host_ ? from : to) + done).bytes_to_end;
+      std::size_t length = room > 0 ? std::min(room, bytes - done) : bytes - done;
+      if (pinned) {
+        copy_pinned(to + done, from + done, length);
+      } else {
+        length = std::min(length, kBounceBytes);
+        copy_unpinned(to + done, from + done, length);
+      }
+      done += length;
+    }
+  }
+
+  void record(device::Event& event) override {
+    context_.must("mark a copy stream", &Driver::cuEventRecord, CudaEvent::handle(event), handle_);
+  }
+
+  void wait(device::Event& event) override {
+    context_.must("order a copy", &Driver::cuStreamWaitEvent, handle_, CudaEvent::handle(event), 0U);
+  }
+
+  void synchronize() override {
+    context_.must("finish its copies", &Driver::cuStreamSynchronize, handle_);
+  }
+
+ private:
+  static constexpr std::size_t kBounceBytes = std::size_t{4} << 20;
+
+  struct HostMove {
+    std::byte* to;
+    const std::byte* from;
+    std::size_t bytes;
+    std::atomic<bool> done = false;
+
+    HostMove(std::byte* to, const std::byte* from, std::size_t bytes)
+        : to(to), from(from), bytes(bytes) {}
+
+    static void CUDA_CB run(void* self) {
+      auto& move = *static_cast<HostMove*>(self);
+      std::memcpy(move.to, move.from, move.bytes);
+      move.done = true;
+    }
+  };
+
+  void copy_pinned(std::byte* to, const std::byte* from, std::size_t bytes) {
+    if (to_host_) {
+      context_.must("copy to the host", &Driver::cuMemcpyDtoHAsync, to, on_device(from), bytes, handle_);
+    } else {
+      context_.must("copy from the host", &Driver::cuMemcpyHtoDAsync, on_device(to), from, bytes, handle_);
+    }
+  }
+
+  // Goes through one pinned buffer. The stream's order keeps its uses apart.
+  void copy_unpinned(std::byte* to, const std::byte* from, std::size_t bytes) {
+    if (bounce_ == nullptr) {
+      context_.must("pin even a small buffer", &Driver::cuMemHostAlloc, &bounce_, kBounceBytes, 0U);
+    }
+    auto* bounce = static_cast<std::byte*>(bounce_);
+    if (to_host_) {
+      copy_pinned(bounce, from, bytes);
+      move_on_host(to, bounce, bytes);
+    } else {
+      move_on_host(bounce, from, bytes);
+      copy_pinned(to, bounce, bytes);
+    }
+  }
+
+  // The stream owns the arguments, because a host function never runs after a context error.
+  void move_on_host(std::byte* to, const std::byte* from, std::size_t bytes) {
+    while (!moves_.empty() && moves_.front().done) moves_.pop_front();
+    context_.must("queue a host copy", &Driver::cuLaunchHostFunc, handle_, HostMove::run,
+                  &moves_.emplace_back(to, from, bytes));
+  }
+
+  const Context& context_;
+  bool to_host_;
+  CUstream handle_ = nullptr;
+  void* bounce_ = nullptr;
+  std::deque<HostMove> moves_;
+};
+
+}  // namespace
+
+std::unique_ptr<device::Event> make_event(const Context& context) {
+  return std::make_unique<CudaEvent>(context);
+}
+
+std::unique_ptr<device::Stream> make_stream(const Context& context, Direction direction) {
+  return std::make_unique<CudaStream>(context, direction);
+}
+
+PointerFacts look_up(const Context& context, const std::byte* pointer) {
+  PointerFacts facts;
+  CUdeviceptr start = 0;
+  std::size_t bytes = 0;
+  std::array questions = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                          CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  std::array<void*, 4> answers = {&facts.memory_type, &facts.ordinal, &start, &bytes};
+  context.must("look up a pointer", &Driver::cuPointerGetAttributes,
+               static_cast<unsigned>(questions.size()), questions.data(), answers.data(),
+               on_device(pointer));
+  if (start + bytes > on_device(pointer)) facts.bytes_to_end = start + bytes - on_device(pointer);
+  return facts;
+}
+
+}  // namespace offstep::gpu

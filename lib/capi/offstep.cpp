@@ -1,0 +1,191 @@
+// The C entry points. Each turns exceptions into a status and a message.
+#include "offstep/offstep.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <mutex>
+
+#include "gpu/cuda_device.h"
+#include "lib/capi/structs.h"
+
+using offstep::Engine;
+using offstep::Fault;
+using offstep::capi::from_c;
+using offstep::capi::required;
+using offstep::capi::sized;
+using offstep::capi::to_c;
+
+struct offstep_optimizer {
+  Engine engine;
+  std::mutex turn{};
+  pid_t owner = getpid();
+};
+
+struct offstep_lease {
+  offstep::StateLease slabs;
+};
+
+namespace {
+
+static_assert(static_cast<int>(Fault::invalid_argument) == OFFSTEP_INVALID_ARGUMENT &&
+              static_cast<int>(Fault::system) == OFFSTEP_SYSTEM_ERROR);
+
+// A fixed buffer, so that running out of memory can be reported.
+thread_local std::array<char, 2048> last_error{};
+
+offstep_status report(Fault fault, const char* message) {
+  std::snprintf(last_error.data(), last_error.size(), "offstep: %s", message);
+  return static_cast<offstep_status>(fault);
+}
+
+template <class Body>
+offstep_status guarded(Body body) noexcept {
+  try {
+    body();
+    return OFFSTEP_OK;
+  } catch (const offstep::Error& error) {
+    return report(error.fault(), error.what());
+  } catch (const std::bad_alloc&) {
+    return report(Fault::out_of_memory, "out of host memory");
+  } catch (const std::exception& error) {
+    return report(Fault::system, error.what());
+  } catch (...) {
+    return report(Fault::system, "the warn callback threw an exception");
+  }
+}
+
+template <class Body>
+offstep_status with_engine(offstep_optimizer* optimizer, Body body) noexcept {
+  return guarded([&] {
+    if (required(optimizer, "optimizer").owner != getpid()) {
+      fail(Fault::invalid_state, "this optimizer was made before a fork, and belongs to the parent");
+    }
+    const std::lock_guard lock(optimizer->turn);
+    body(optimizer->engine);
+  });
+}
+
+std::unique_ptr<offstep::device::Device> open_device(int device) {
+  return device == OFFSTEP_HOST ? offstep::device::open_host() : offstep::gpu::open_cuda(device);
+}
+
+}  // namespace
+
+const char* offstep_version() {
+  return OFFSTEP_VERSION;
+}
+
+const char* offstep_last_error() {
+  return last_error.data();
+}
+
+offstep_status offstep_create(const offstep_config* config, offstep_optimizer** created) {
+  return guarded([&] {
+    required(created, "created") = nullptr;
+    *created = new offstep_optimizer{Engine(from_c(sized(config, "config")), open_device)};
+  });
+}
+
+void offstep_destroy(offstep_optimizer* optimizer) {
+  // A child has none of the threads that the destructor would wait for.
+  if (optimizer != nullptr && optimizer->owner == getpid()) delete optimizer;
+}
+
+offstep_status offstep_set_group(offstep_optimizer* optimizer, int32_t index, const offstep_group* group) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.set_group(index, from_c(sized(group, "group"))); });
+}
+
+offstep_status offstep_add_tensors(offstep_optimizer* optimizer, const offstep_tensor* tensors, size_t count) {
+  return with_engine(optimizer, [&](Engine& engine) {
+    std::vector<offstep::TensorSpec> specs;
+    for (const offstep_tensor& tensor : required(tensors, count, "tensors")) {
+      specs.push_back(from_c(sized(&tensor, "tensor")));
+    }
+    engine.add_tensors(specs);
+  });
+}
+
+offstep_status offstep_set_weights(offstep_optimizer* optimizer, int32_t index, void* weights) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.set_weights(index, static_cast<std::byte*>(weights)); });
+}
+
+offstep_status offstep_set_stream(offstep_optimizer* optimizer, int32_t device, void* stream) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.set_stream(device, stream); });
+}
+
+offstep_status offstep_step(offstep_optimizer* optimizer, const offstep_step_options* options) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.step(from_c(sized(options, "options"))); });
+}
+
+offstep_status offstep_gradient_norm(offstep_optimizer* optimizer, const void* const* gradients,
+                                     size_t gradient_count, double* norm) {
+  return with_engine(optimizer, [&](Engine& engine) {
+    required(norm, "norm") = engine.gradient_norm(required(gradients, gradient_count, "gradients"));
+  });
+}
+
+offstep_status offstep_set_order(offstep_optimizer* optimizer, const int32_t* indices, size_t count) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.set_order(required(indices, count, "indices")); });
+}
+
+offstep_status offstep_before_use(offstep_optimizer* optimizer, int32_t index) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.before_use(index); });
+}
+
+offstep_status offstep_wait(offstep_optimizer* optimizer) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.wait(); });
+}
+
+offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t index, const void* gradient) {
+  return with_engine(optimizer, [&](Engine& engine) {
+    engine.gradient_ready(index, static_cast<const std::byte*>(gradient));
+  });
+}
+
+offstep_status offstep_before_gradient_write(offstep_optimizer* optimizer, int32_t index) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.before_gradient_write(index); });
+}
+
+offstep_status offstep_scale_sum(offstep_optimizer* optimizer, int32_t index, double scale) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.scale_sum(index, scale); });
+}
+
+offstep_status offstep_reset_sum(offstep_optimizer* optimizer, int32_t index, int32_t to_zeros) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.reset_sum(index, to_zeros != 0); });
+}
+
+offstep_status offstep_sum_norm(offstep_optimizer* optimizer, int32_t index, double* norm) {
+  return with_engine(optimizer, [&](Engine& engine) { required(norm, "norm") = engine.sum_norm(index); });
+}
+
+offstep_status offstep_read_sum(offstep_optimizer* optimizer, int32_t index, float* values) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.read_sum(index, values); });
+}
+
+offstep_status offstep_get_state(offstep_optimizer* optimizer, int32_t index, offstep_state* state) {
+  return with_engine(optimizer, [&](Engine& engine) { sized(state, "state") = to_c(engine.state(index)); });
+}
+
+offstep_status offstep_get_step_counts(offstep_optimizer* optimizer, int64_t* steps, size_t count) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.read_step_counts(required(steps, count, "steps")); });
+}
+
+offstep_status offstep_set_step_count(offstep_optimizer* optimizer, int32_t index, int64_t steps) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.set_step_count(index, steps); });
+}
+
+offstep_status offstep_lease_state(offstep_optimizer* optimizer, offstep_lease** lease) {
+  return with_engine(optimizer, [&](Engine& engine) {
+    required(lease, "lease") = nullptr;
+    *lease = new offstep_lease{engine.lease_state()};
+  });
+}
+
+void offstep_release_state(offstep_lease* lease) {
+  delete lease;
+}
+
+offstep_status offstep_get_stats(offstep_optimizer* optimizer, offstep_stats* stats) {
+  return with_engine(optimizer, [&](Engine& engine) { sized(stats, "stats") = to_c(engine.stats()); });
+}

@@ -1,0 +1,65 @@
+// All that the engine knows of a device. Failures are thrown as Error(Fault::device).
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+namespace offstep::device {
+
+// The device number of ordinary memory. GPUs count from 0.
+inline constexpr int kHost = -1;
+
+enum class Direction { to_host, to_device };
+
+class Event {
+ public:
+  virtual ~Event() = default;
+  // Marks the work that the caller has queued so far on its own stream. Null is a valid stream.
+  virtual void record_on_caller(void* stream) = 0;
+  // Sleeps until the last recording is reached. Returns at once if there was none.
+  virtual void synchronize() = 0;
+};
+
+// Runs its work in order, and is not ordered with any other stream. One thread at a time queues
+// work on it; any may synchronize.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+  virtual void copy(std::byte* to, const std::byte* from, std::size_t bytes) = 0;
+  virtual void record(Event& event) = 0;
+  // Holds later work until the event's current recording is reached.
+  virtual void wait(Event& event) = 0;
+  virtual void synchronize() = 0;
+};
+
+// Host memory stays pinned while this lives.
+class Pin {
+ public:
+  virtual ~Pin() = default;
+};
+
+// Outlives whatever it makes.
+class Device {
+ public:
+  virtual ~Device() = default;
+  virtual std::unique_ptr<Stream> make_stream(Direction direction) = 0;
+  virtual std::unique_ptr<Event> make_event() = 0;
+  // Null if the memory was not pinned. Copies of it still work, and may be slower.
+  virtual std::unique_ptr<Pin> pin(std::span<std::byte> memory) = 0;
+  // Why this is not the device's memory, or null if it is.
+  virtual const char* fault_in(const std::byte* memory, std::size_t bytes) = 0;
+  // The system's number for the nearest NUMA node.
+  virtual std::optional<int> numa_node() const = 0;
+};
+
+using Opener = std::function<std::unique_ptr<Device>(int device)>;
+
+// Ordinary memory, with a thread for each stream. The caller's stream is its own thread, whose
+// work is complete by the time that it calls.
+std::unique_ptr<Device> open_host();
+
+}  // namespace offstep::device

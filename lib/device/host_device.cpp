@@ -1,0 +1,123 @@
+#include <array>
+#include <condition_variable>
+#include <cstdint>
+#include <cstring>
+#include <mutex>
+
+#include "lib/base/thread.h"
+#include "lib/device/device.h"
+
+namespace offstep::device {
+namespace {
+
+class HostStream;
+
+// The moment when a stream has done its first `count` operations. No stream: already past.
+struct Mark {
+  HostStream* stream = nullptr;
+  std::uint64_t count = 0;
+};
+
+class HostEvent final : public Event {
+ public:
+  void record_on_caller(void* /*stream*/) override { mark = {}; }
+  void synchronize() override;
+
+  Mark mark;
+};
+
+class HostStream final : public Stream {
+ public:
+  HostStream() : thread_(start_thread("offstep-copy", [this] { run(); })) {}
+
+  ~HostStream() override {
+    const std::lock_guard lock(mutex_);
+    closing_ = true;
+    work_.notify_one();
+  }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
+    push({to, from, bytes, {}});
+  }
+
+  void record(Event& event) override { static_cast<HostEvent&>(event).mark = now(); }
+
+  void wait(Event& event) override {
+    const Mark mark = static_cast<HostEvent&>(event).mark;
+    if (mark.stream != nullptr) push({nullptr, nullptr, 0, mark});
+  }
+
+  void synchronize() override { reach(now().count); }
+
+  void reach(std::uint64_t count) {
+    std::unique_lock lock(mutex_);
+    progress_.wait(lock, [&] { return done_ >= count; });
+  }
+
+ private:
+  struct Operation {
+    std::byte* to;
+    const std::byte* from;
+    std::size_t bytes;
+    Mark after;
+  };
+
+  Mark now() {
+    const std::lock_guard lock(mutex_);
+    return {this, queued_};
+  }
+
+  void push(const Operation& operation) {
+    std::unique_lock lock(mutex_);
+    progress_.wait(lock, [&] { return queued_ - done_ < ring_.size(); });
+    ring_[queued_++ % ring_.size()] = operation;
+    work_.notify_one();
+  }
+
+  void run() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      work_.wait(lock, [&] { return closing_ || done_ < queued_; });
+      if (done_ == queued_) return;
+      const Operation operation = ring_[done_ % ring_.size()];
+      lock.unlock();
+      if (operation.after.stream != nullptr) operation.after.stream->reach(operation.after.count);
+      if (operation.bytes > 0) std::memcpy(operation.to, operation.from, operation.bytes);
+      lock.lock();
+      ++done_;
+      progress_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable work_, progress_;
+  std::array<Operation, 1024> ring_{};
+  std::uint64_t queued_ = 0, done_ = 0;
+  bool closing_ = false;
+  std::jthread thread_;
+};
+
+void HostEvent::synchronize() {
+  if (mark.stream != nullptr) mark.stream->reach(mark.count);
+}
+
+class HostDevice final : public Device {
+ public:
+  std::unique_ptr<Stream> make_stream(Direction /*direction*/) override {
+    return std::make_unique<HostStream>();
+  }
+  std::unique_ptr<Event> make_event() override { return std::make_unique<HostEvent>(); }
+  std::unique_ptr<Pin> pin(std::span<std::byte> /*memory*/) override { return nullptr; }
+  const char* fault_in(const std::byte* /*memory*/, std::size_t /*bytes*/) override {
+    return nullptr;
+  }
+  std::optional<int> numa_node() const override { return std::nullopt; }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_host() {
+  return std::make_unique<HostDevice>();
+}
+
+}  // namespace offstep::device

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "lib/engine/tensor.h"
+#include "lib/host/pool.h"
+
+namespace offstep {
+
+// Pieces of one device and one node that travel together: down, through the workers, and up.
+struct Bucket final : host::Job {
+  Lane* lane = nullptr;
+  std::span<const Piece> pieces;
+  std::byte* staging = nullptr;  // a staged bucket holds consecutive pieces of one tensor
+  bool in_flight = false;        // guarded by Progress
+
+  // Null in place.
+  std::unique_ptr<device::Event> ready;  // the caller's work up to the bucket's submission
+  std::unique_ptr<device::Event> landed;
+  std::unique_ptr<device::Event> returned;
+
+  Work work() const { return pieces.front().tensor->orders.work; }
+  int node() const { return pieces.front().node; }
+
+  std::byte* staged(const Piece& piece) const {
+    if (staging == nullptr) return nullptr;
+    return staging + (piece.first - pieces.front().first) * size_of(piece.tensor->spec.format);
+  }
+
+  std::int64_t task_count() const override { return std::ssize(pieces); }
+  void run(std::int64_t task) noexcept override;
+  void finish() noexcept override;
+};
+
+// How many of these pieces make the next bucket: at least one, and then as many as fit.
+std::size_t bucket_length(std::span<const Piece> pieces, std::int64_t bucket_bytes);
+
+}  // namespace offstep

@@ -1,0 +1,87 @@
+// Registering tensors, and reading their state.
+#include "lib/engine/engine.h"
+
+#include <algorithm>
+
+#include "lib/base/error.h"
+#include "lib/engine/hyperparameters.h"
+
+namespace offstep {
+namespace {
+
+Options validated(Options options) {
+  validate(options);
+  return options;
+}
+
+}  // namespace
+
+Engine::Engine(Options options, device::Opener open_device)
+    : options_(validated(std::move(options))), pipeline_(options_, std::move(open_device)) {}
+
+void Engine::set_group(int index, const Group& group) {
+  if (index < 0) fail(Fault::invalid_argument, "a group's index must be at least 0, not ", index);
+  validate(group);
+  groups_[index] = group;
+}
+
+void Engine::add_tensors(std::span<const TensorSpec> specs) {
+  progress().wait_all();
+  for (const TensorSpec& spec : specs) {
+    if (!groups_.contains(spec.group)) {
+      fail(Fault::invalid_argument, spec.name, " is in group ", spec.group,
+           ", which has not been set. Call offstep_set_group first");
+    }
+  }
+  tensors_.admit(specs, options_);
+  selected_.reserve(tensors_.by_index().size() + specs.size());
+  tensors_.add(pipeline_.allocate(specs));
+}
+
+void Engine::set_weights(int index, std::byte* weights) {
+  Tensor& tensor = tensors_.at(index);
+  require_valid_pointer(tensor.spec, weights, "weights");
+  progress().wait_finished(tensor);
+  pipeline_.require_on_device(tensor.spec, weights, "weights");
+  tensors_.move_weights(tensor, weights);
+  tensor.weights_stale = true;
+}
+
+void Engine::settle_state() {
+  progress().quiesce();
+  progress().require_whole_state();
+}
+
+const Tensor& Engine::state(int index) {
+  settle_state();
+  return tensors_.at(index);
+}
+
+void Engine::read_step_counts(std::span<std::int64_t> counts) {
+  settle_state();
+  for (std::int64_t index = 0; index < std::ssize(counts); ++index) {
+    const Tensor* tensor = tensors_.find(index);
+    counts[index] = tensor != nullptr ? tensor->steps : 0;
+  }
+}
+
+void Engine::set_step_count(int index, std::int64_t steps) {
+  Tensor& tensor = tensors_.at(index);
+  if (steps < 0 || steps > std::int64_t{1} << 53) {
+    fail(Fault::invalid_argument, "the step count of ", tensor.spec.name,
+         " must be from 0 to 2^53, not ", steps);
+  }
+  progress().wait_finished(tensor);
+  tensor.steps = steps;
+}
+
+Stats Engine::stats() {
+  Stats stats{};
+  pipeline_.describe(stats);
+  stats.grad_norm = grad_norm_;
+  stats.skipped_steps = skipped_steps_;
+  stats.last_step_skipped = skips_in_a_row_ > 0;
+  return stats;
+}
+
+}  // namespace offstep

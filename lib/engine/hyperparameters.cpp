@@ -1,0 +1,75 @@
+#include "lib/engine/hyperparameters.h"
+
+#include <cmath>
+
+#include "lib/base/error.h"
+#include "lib/host/pool.h"
+
+namespace offstep {
+namespace {
+
+template <class Value>
+void require(bool holds, const char* name, const std::string_view rule, Value value) {
+  if (!holds) fail(Fault::invalid_argument, name, " must be ", rule, ", not ", value);
+}
+
+void require_non_negative(const char* name, double value) {
+  require(value >= 0 && value <= std::numeric_limits<float>::max(), name, "finite and at least 0",
+          value);
+}
+
+void require_fraction(const char* name, double value) {
+  require(value >= 0 && value < 1, name, "at least 0 and below 1", value);
+}
+
+// The bf16 kernel relies on NaNs that have no payload.
+float narrow(double value) {
+  return std::isnan(value) ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(value);
+}
+
+}  // namespace
+
+void validate(const Group& group) {
+  require_non_negative("lr", group.lr);
+  require_fraction("betas[0]", group.beta1);
+  require_fraction("betas[1]", group.beta2);
+  require_non_negative("eps", group.eps);
+  require_non_negative("weight_decay", group.weight_decay);
+}
+
+void validate(const Options& options) {
+  require(options.threads >= 0 && options.threads <= host::Pool::kMaxThreads, "threads",
+          text("from 1 to ", host::Pool::kMaxThreads), options.threads);
+  require(options.bucket_bytes > 0, "bucket_bytes", "positive", options.bucket_bytes);
+  require(options.moments != Format::fp16, "moments", "bf16 or fp32", "fp16");
+}
+
+void validate(const StepRequest& request) {
+  require(std::isfinite(request.gradient_scale), "gradient_scale", "finite", request.gradient_scale);
+  require(request.max_grad_norm > 0, "max_grad_norm", "positive", request.max_grad_norm);
+}
+
+simd::StepScalars step_scalars(const Group& group, std::int64_t step, double gradient_scale) {
+  const auto steps = static_cast<double>(step);
+  const double correction1 = 1 - std::pow(group.beta1, steps);
+  const double root_correction2 = std::sqrt(1 - std::pow(group.beta2, steps));
+  const double scale = group.maximize ? -gradient_scale : gradient_scale;
+  // A positive eps must not be flushed to zero, or a zero gradient would give 0 / 0.
+  const double least_eps = group.eps > 0 ? std::numeric_limits<float>::min() : 0;
+  return {
+      .beta1 = narrow(group.beta1),
+      .gain1 = narrow((1 - group.beta1) * scale),
+      .beta2 = narrow(group.beta2),
+      .root_gain2 = narrow(std::sqrt(1 - group.beta2) * scale),
+      .decay = narrow(1 - group.lr * group.weight_decay),
+      .step_size = narrow(group.lr * root_correction2 / correction1),
+      .eps = narrow(std::max(group.eps * root_correction2, least_eps)),
+  };
+}
+
+double clip_scale(double norm, double max_norm) {
+  const double scale = max_norm / (norm + 1e-6);
+  return scale >= 1 ? 1 : scale;
+}
+
+}  // namespace offstep

@@ -1,0 +1,133 @@
+#include "lib/engine/layout.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "lib/base/numbers.h"
+
+namespace offstep {
+namespace {
+
+// Long enough to hide a task's start, short enough to share a bucket among many threads.
+constexpr std::int64_t kMaxCutElements = std::int64_t{1} << 16;
+// Long enough that a stripe of the narrowest array fills several huge pages.
+constexpr std::int64_t kMaxStripeElements = std::int64_t{1} << 23;
+// Smaller tensors lie end to end, so that neighbours on the device go in one copy.
+constexpr std::int64_t kAlignedElements = std::int64_t{1} << 14;
+// Arrays exactly 2^28 bytes apart evict each other from the L1 cache of AMD Zen cores, which makes
+// the step three times slower. An odd number of pages and lines keeps them out of step.
+constexpr std::int64_t kStaggerBytes = 4096 + 17 * 64;
+
+std::int64_t cut_elements(Format format, const Options& options) {
+  const std::int64_t blocks = options.bucket_bytes / size_of(format) / simd::kNormElements;
+  return std::clamp(blocks * simd::kNormElements, simd::kNormElements, kMaxCutElements);
+}
+
+SlabKind slab_of(std::size_t array, const TensorSpec& tensor, const Precision& precision) {
+  if (array == kWeights) return kTransferSlab;
+  if (array != kGradient) return kStateSlab;
+  return precision.streamed && precision.gradient == tensor.format ? kTransferSlab : kSumSlab;
+}
+
+class Stripes {
+ public:
+  Stripes(std::span<const int> node_threads, std::int64_t element_count)
+      : threads_(node_threads),
+        dealt_(node_threads.size()),
+        length_(std::min(kMaxStripeElements, element_count / (4 * std::ssize(node_threads)))) {}
+
+  int node_for(std::int64_t element_count) {
+    if (left_ <= 0) {
+      for (std::size_t node = 0; node < threads_.size(); ++node) {
+        if (threads_[node] == 0) continue;
+        if (threads_[node_] == 0 || load(node) < load(node_)) node_ = node;
+      }
+      left_ = length_;
+    }
+    left_ -= element_count;
+    dealt_[node_] += element_count;
+    return static_cast<int>(node_);
+  }
+
+ private:
+  std::int64_t load(std::size_t node) const { return dealt_[node] / threads_[node]; }
+
+  std::span<const int> threads_;
+  std::vector<std::int64_t> dealt_;
+  std::int64_t length_;
+  std::int64_t left_ = 0;
+  std::size_t node_ = 0;
+};
+
+void add_range(std::vector<NodeRange>& ranges, const NodeRange& range) {
+  if (!ranges.empty()) {
+    NodeRange& last = ranges.back();
+    if (last.start.slab == range.start.slab && last.node == range.node) {
+      last.bytes = range.start.offset + range.bytes - last.start.offset;
+      return;
+    }
+  }
+  ranges.push_back(range);
+}
+
+void place_array(std::size_t array, std::span<const TensorSpec> tensors, Layout& layout) {
+  std::array<bool, kSlabKinds> started{};
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    TensorLayout& tensor = layout.tensors[i];
+    const std::int64_t element_bytes = tensor.precision.element_bytes[array];
+    if (element_bytes == 0) continue;
+    const SlabKind slab = slab_of(array, tensors[i], tensor.precision);
+    std::int64_t& end = layout.slab_bytes[slab];
+    if (!std::exchange(started[slab], true)) end += kStaggerBytes;
+    end = round_up(end, tensors[i].element_count < kAlignedElements ? element_bytes : 64);
+    tensor.arrays[array] = {slab, end};
+    for (const Cut& cut : tensor.cuts) {
+      add_range(layout.node_ranges, {{slab, end}, cut.count * element_bytes, cut.node});
+      end += cut.count * element_bytes;
+    }
+  }
+}
+
+}  // namespace
+
+Layout plan_layout(std::span<const TensorSpec> tensors, const Options& options,
+                   std::span<const int> node_threads) {
+  std::int64_t element_count = 0;
+  for (const TensorSpec& tensor : tensors) element_count += tensor.element_count;
+  Stripes stripes(node_threads, element_count);
+
+  Layout layout{};
+  for (const TensorSpec& tensor : tensors) {
+    std::vector<Cut> cuts;
+    const std::int64_t length = cut_elements(tensor.format, options);
+    for (std::int64_t first = 0; first < tensor.element_count; first += length) {
+      const std::int64_t count = std::min(length, tensor.element_count - first);
+      cuts.push_back({first, count, stripes.node_for(count)});
+    }
+    layout.tensors.push_back({choose_precision(tensor, options), {}, std::move(cuts)});
+  }
+  for (std::size_t array = 0; array < kArrayCount; ++array) place_array(array, tensors, layout);
+  return layout;
+}
+
+std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Options& options) {
+  if (options.gradients != GradientMode::summed) return 0;
+  std::int64_t streamed_bytes = 0;
+  for (const TensorSpec& tensor : tensors) {
+    if (choose_precision(tensor, options).streamed) streamed_bytes += tensor.bytes() + 1;
+  }
+  if (streamed_bytes == 0) return 0;
+  // Together the slots stay under 3% of the state, and each holds any cut.
+  const std::int64_t share = std::min(streamed_bytes / (10 * kStagingSlots), options.bucket_bytes);
+  return round_up(std::max(share, cut_elements(Format::bf16, options) * 4), 64);
+}
+
+std::int64_t host_bytes_for(std::span<const TensorSpec> tensors, const Options& options) {
+  std::int64_t bytes = kStagingSlots * staging_slot_bytes(tensors, options);
+  for (const TensorSpec& tensor : tensors) {
+    bytes += tensor.element_count * choose_precision(tensor, options).bytes_per_element();
+  }
+  return bytes;
+}
+
+}  // namespace offstep

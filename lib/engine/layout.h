@@ -1,0 +1,59 @@
+// Plans where tensors live in slabs, how they are cut, and which node steps each cut. Pure.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "lib/engine/precision.h"
+
+namespace offstep {
+
+enum SlabKind : std::size_t {
+  kStateSlab,     // master weights and moments, which callers may keep after the engine is gone
+  kTransferSlab,  // what is copied to or from the device, and so is pinned
+  kSumSlab,       // gradient sums that no copy touches
+};
+inline constexpr std::size_t kSlabKinds = 3;
+
+// The work of one task. It starts at a multiple of simd::kNormElements.
+struct Cut {
+  std::int64_t first;
+  std::int64_t count;
+  int node;
+};
+
+struct Placement {
+  SlabKind slab;
+  std::int64_t offset;
+};
+
+struct TensorLayout {
+  Precision precision;
+  PerArray<Placement> arrays;
+  std::vector<Cut> cuts;
+};
+
+struct NodeRange {
+  Placement start;
+  std::int64_t bytes;
+  int node;
+};
+
+struct Layout {
+  std::vector<TensorLayout> tensors;
+  std::array<std::int64_t, kSlabKinds> slab_bytes;
+  std::vector<NodeRange> node_ranges;
+};
+
+// Nodes get work in proportion to `node_threads`, in stripes, so that all are busy at once.
+Layout plan_layout(std::span<const TensorSpec> tensors, const Options& options,
+                   std::span<const int> node_threads);
+
+// Streamed gradients that add to a sum land in one of these slots first.
+inline constexpr int kStagingSlots = 4;
+std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Options& options);
+
+// What the tensors cost in host memory, less padding.
+std::int64_t host_bytes_for(std::span<const TensorSpec> tensors, const Options& options);
+
+}  // namespace offstep

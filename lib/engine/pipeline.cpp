@@ -1,0 +1,204 @@
+#include "lib/engine/pipeline.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "lib/base/error.h"
+#include "lib/base/numbers.h"
+#include "lib/engine/budget.h"
+
+namespace offstep {
+namespace {
+
+simd::Target target_from_environment() {
+  const char* cap = std::getenv("OFFSTEP_SIMD");
+  try {
+    return simd::choose_target(cap != nullptr ? cap : "");
+  } catch (const std::invalid_argument& error) {
+    fail(Fault::invalid_argument, "OFFSTEP_SIMD: ", error.what());
+  }
+}
+
+std::unique_ptr<Tensor> make_tensor(const TensorSpec& spec, const TensorLayout& layout,
+                                    std::span<const std::shared_ptr<host::Slab>> slabs, Lane& lane) {
+  auto tensor = std::make_unique<Tensor>();
+  tensor->spec = spec;
+  tensor->precision = layout.precision;
+  tensor->lane = &lane;
+  for (std::size_t array = 0; array < kArrayCount; ++array) {
+    if (layout.precision.element_bytes[array] == 0) continue;
+    const Placement& place = layout.arrays[array];
+    tensor->arrays[array] = slabs[place.slab]->bytes().data() + place.offset;
+  }
+  tensor->pieces.reserve(layout.cuts.size());
+  for (const Cut& cut : layout.cuts) tensor->pieces.push_back({cut, tensor.get()});
+  tensor->block_squares.resize(divide_up(spec.element_count, simd::kNormElements));
+  return tensor;
+}
+
+}  // namespace
+
+Pipeline::Pipeline(const Options& options, device::Opener open_device)
+    : options_(options),
+      open_device_(std::move(open_device)),
+      target_(target_from_environment()),
+      pool_(topology_, options.threads) {}
+
+Pipeline::~Pipeline() {
+  progress_.quiesce();
+}
+
+std::vector<std::unique_ptr<Tensor>> Pipeline::allocate(std::span<const TensorSpec> specs) {
+  if (const auto free = host::free_memory()) require_room(specs, options_, *free);
+  std::map<int, std::vector<TensorSpec>> by_device;
+  for (const TensorSpec& spec : specs) by_device[spec.device].push_back(spec);
+
+  std::vector<std::unique_ptr<Tensor>> tensors;
+  std::vector<Memory> taken;
+  std::vector<int> new_lanes;
+  for (const auto& [device, unused] : by_device) {
+    if (!lanes_.contains(device)) new_lanes.push_back(device);
+  }
+  try {
+    for (const auto& [device, on_device] : by_device) {
+      taken.push_back(allocate_on_one_device(on_device, tensors));
+    }
+    std::size_t piece_count = 0;
+    for (const auto& tensor : tensors) piece_count += tensor->pieces.size();
+    schedule_.reserve(schedule_.capacity() + piece_count);
+    memory_.reserve(memory_.size() + taken.size());
+  } catch (...) {
+    taken.clear();
+    for (const int device : new_lanes) lanes_.erase(device);
+    throw;
+  }
+  for (Memory& memory : taken) memory_.push_back(std::move(memory));
+  return tensors;
+}
+
+Lane& Pipeline::lane_for(std::span<const TensorSpec> specs) {
+  const int device = specs.front().device;
+  if (const auto known = lanes_.find(device); known != lanes_.end()) return *known->second;
+  std::unique_ptr<Link> link;
+  if (choose_precision(specs.front(), options_).streamed) {
+    link = std::make_unique<Link>(open_device_(device), staging_slot_bytes(specs, options_), pool_,
+                                  progress_);
+  }
+  auto lane = std::make_unique<Lane>(std::move(link), options_.bucket_bytes, target_, pool_, progress_);
+  caller_streams_.try_emplace(device, nullptr);
+  return *lanes_.emplace(device, std::move(lane)).first->second;
+}
+
+// All of a GPU's state goes on its nearest node if it fits there, since copies to the far socket
+// are slower. Anything else is spread over every node.
+std::vector<int> Pipeline::node_threads(const Lane& lane, std::int64_t bytes) const {
+  const std::optional<int> nearest = lane.link() != nullptr ? lane.link()->device().numa_node() : std::nullopt;
+  std::vector<int> threads(pool_.node_count());
+  for (int node = 0; node < pool_.node_count(); ++node) {
+    if (pool_.node(node).os_index == nearest && bytes <= pool_.node(node).memory_bytes / 4 * 3) {
+      threads.assign(threads.size(), 0);
+      threads[node] = pool_.threads_on(node);
+      break;
+    }
+    threads[node] = pool_.threads_on(node);
+  }
+  return threads;
+}
+
+// The order matters: map, bind, touch, and only then pin.
+Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> specs,
+                                                  std::vector<std::unique_ptr<Tensor>>& tensors) {
+  Lane& lane = lane_for(specs);
+  for (const TensorSpec& spec : specs) require_on_device(spec, spec.weights, "weights");
+  const Layout layout = plan_layout(specs, options_, node_threads(lane, host_bytes_for(specs, options_)));
+
+  Memory memory;
+  for (std::size_t kind = 0; kind < kSlabKinds; ++kind) {
+    memory.slabs[kind] = std::make_shared<host::Slab>(layout.slab_bytes[kind]);
+  }
+  const std::int64_t page_bytes = sysconf(_SC_PAGESIZE);
+  for (const NodeRange& range : layout.node_ranges) {
+    const std::int64_t begin = range.start.offset / page_bytes * page_bytes;
+    const std::int64_t end = round_up(range.start.offset + range.bytes, page_bytes);
+    // Where binding is forbidden, being touched by its own node's workers still places a page.
+    topology_.bind_memory(memory.slabs[range.start.slab]->bytes().subspan(begin, end - begin),
+                          pool_.node(range.node));
+  }
+
+  const std::size_t first = tensors.size();
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    tensors.push_back(make_tensor(specs[i], layout.tensors[i], memory.slabs, lane));
+    lane.make_room_for(*tensors.back());
+  }
+  for (std::size_t i = first; i < tensors.size(); ++i) launch(*tensors[i]);
+  progress_.wait_all();
+
+  const std::span<std::byte> copied = memory.slabs[kTransferSlab]->bytes();
+  if (!copied.empty()) memory.pin = lane.link()->device().pin(copied);
+  if (!memory.pin && specs.front().device != device::kHost) {
+    options_.warn(text("cannot pin ", bytes_text(std::ssize(copied)), " of host memory for GPU ",
+                       specs.front().device,
+                       ", as happens under WSL2 and in some containers. Copies go through a small "
+                       "pinned buffer instead, which is slower"));
+  }
+  return memory;
+}
+
+void Pipeline::launch(Tensor& tensor) {
+  progress_.begin_pass(tensor);
+  submit(tensor.pieces);
+}
+
+void Pipeline::launch(std::span<Tensor* const> tensors) {
+  schedule_.clear();
+  for (Tensor* tensor : tensors) {
+    progress_.begin_pass(*tensor);
+    schedule_.insert(schedule_.end(), tensor->pieces.begin(), tensor->pieces.end());
+  }
+  submit(schedule_);
+}
+
+void Pipeline::submit(std::span<const Piece> pieces) {
+  while (!pieces.empty()) {
+    const Tensor& tensor = *pieces.front().tensor;
+    pieces = pieces.subspan(tensor.lane->submit(pieces, caller_streams_.at(tensor.spec.device)));
+  }
+}
+
+void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memory, const char* what) {
+  Link* link = lanes_.at(tensor.device)->link();
+  if (link == nullptr || tensor.element_count == 0) return;
+  if (const char* fault = link->device().fault_in(memory, tensor.bytes())) {
+    fail(Fault::invalid_argument, "the ", what, " pointer of ", tensor.name, " should be on GPU ",
+         tensor.device, ", but ", fault);
+  }
+}
+
+StateLease Pipeline::lease_state() const {
+  StateLease lease;
+  for (const Memory& memory : memory_) lease.push_back(memory.slabs[kStateSlab]);
+  return lease;
+}
+
+void Pipeline::describe(Stats& stats) {
+  stats.backend = !lanes_.empty() && lanes_.rbegin()->first != device::kHost ? "cuda" : "host";
+  stats.simd_target = target_.name.data();
+  stats.threads = pool_.thread_count();
+  stats.numa_nodes = pool_.node_count();
+  stats.bucket_bytes = options_.bucket_bytes;
+  for (const Memory& memory : memory_) {
+    for (const auto& slab : memory.slabs) stats.host_bytes += std::ssize(slab->bytes());
+    if (memory.pin) stats.pinned_bytes += std::ssize(memory.slabs[kTransferSlab]->bytes());
+  }
+  for (const auto& [device, lane] : lanes_) {
+    const Link* link = lane->link();
+    if (link == nullptr) continue;
+    stats.host_bytes += link->staging_bytes();
+    if (link->staging_pinned()) stats.pinned_bytes += link->staging_bytes();
+  }
+  stats.traffic = progress_.traffic();
+  stats.times = progress_.times();
+}
+
+}  // namespace offstep

@@ -1,0 +1,59 @@
+// Owns the tensors' memory and the threads, and runs passes over tensors.
+#pragma once
+
+#include <map>
+
+#include "lib/engine/lane.h"
+
+namespace offstep {
+
+using StateLease = std::vector<std::shared_ptr<const host::Slab>>;
+
+class Pipeline {
+ public:
+  Pipeline(const Options& options, device::Opener open_device);
+  ~Pipeline();  // lets what is in flight end
+
+  // Takes the memory for all of these tensors, or for none.
+  std::vector<std::unique_ptr<Tensor>> allocate(std::span<const TensorSpec> specs);
+
+  // Start the tensors' orders, and do not wait. The tensors must be at rest; with several, all
+  // must be. Buckets go in the order given.
+  void launch(Tensor& tensor);
+  void launch(std::span<Tensor* const> tensors);
+
+  // Throws unless this is memory of the tensor's device.
+  void require_on_device(const TensorSpec& tensor, const std::byte* memory, const char* what);
+  void set_caller_stream(int device, void* stream) { caller_streams_[device] = stream; }
+
+  host::Pool& pool() { return pool_; }
+  Progress& progress() { return progress_; }
+  const simd::Target& target() const { return target_; }
+  StateLease lease_state() const;
+  void describe(Stats& stats);
+
+ private:
+  struct Memory {
+    std::array<std::shared_ptr<host::Slab>, kSlabKinds> slabs;
+    std::unique_ptr<device::Pin> pin;
+  };
+
+  Lane& lane_for(std::span<const TensorSpec> specs);
+  std::vector<int> node_threads(const Lane& lane, std::int64_t bytes) const;
+  Memory allocate_on_one_device(std::span<const TensorSpec> specs,
+                                std::vector<std::unique_ptr<Tensor>>& tensors);
+  void submit(std::span<const Piece> pieces);
+
+  const Options& options_;
+  device::Opener open_device_;
+  simd::Target target_;
+  host::Topology topology_;
+  Progress progress_;
+  std::map<int, void*> caller_streams_;
+  std::map<int, std::unique_ptr<Lane>> lanes_;
+  std::vector<Memory> memory_;  // unpinned before its device closes
+  std::vector<Piece> schedule_;
+  host::Pool pool_;  // last, so that no worker is still inside a lane when that goes
+};
+
+}  // namespace offstep

@@ -1,0 +1,27 @@
+// Which arrays a tensor keeps on the host, and in what formats.
+#pragma once
+
+#include <array>
+
+#include "lib/engine/types.h"
+
+namespace offstep {
+
+enum Array : std::size_t { kWeights, kGradient, kMaster, kExpAvg, kExpAvgSq, kMaxExpAvgSq };
+inline constexpr std::size_t kArrayCount = 6;
+template <class T>
+using PerArray = std::array<T, kArrayCount>;
+
+struct Precision {
+  bool streamed;
+  simd::WeightFormat weights;
+  Format gradient;  // as the update reads it
+  Format moments;
+  PerArray<std::int64_t> element_bytes;  // 0 for an array that is not kept
+
+  std::int64_t bytes_per_element() const;
+};
+
+Precision choose_precision(const TensorSpec& tensor, const Options& options);
+
+}  // namespace offstep

@@ -1,0 +1,147 @@
+#include "lib/engine/progress.h"
+
+#include <cstdio>
+
+#include "lib/base/error.h"
+#include "lib/base/numbers.h"
+
+namespace offstep {
+
+template <class Done>
+void Progress::wait(const void* subject, Done done) {
+  std::unique_lock lock(mutex_);
+  wanted_ = subject;
+  changed_.wait(lock, [&] { return failed_ ? buckets_in_flight_ == 0 : done(); });
+  if (failed_) fail(Fault::device, error_.data(), ". This optimizer cannot step again");
+}
+
+void Progress::begin_pass(Tensor& tensor) {
+  const std::lock_guard lock(mutex_);
+  tensor.unread = tensor.unworked = tensor.unfinished = tensor.pieces.size();
+  if (tensor.pieces.empty() && tensor.orders.work == Work::update) ++tensor.steps;
+}
+
+void Progress::acquire(Bucket& bucket) {
+  std::unique_lock lock(mutex_);
+  wanted_ = &bucket;
+  changed_.wait(lock, [&] { return !bucket.in_flight; });
+  bucket.in_flight = true;
+  ++buckets_in_flight_;
+}
+
+void Progress::wait_read(const Tensor& tensor) {
+  wait(&tensor, [&] { return tensor.orders.gradient == nullptr || tensor.unread == 0; });
+}
+
+void Progress::wait_finished(const Tensor& tensor) {
+  wait(&tensor, [&] { return tensor.unfinished == 0; });
+}
+
+void Progress::wait_all() {
+  wait(nullptr, [&] { return buckets_in_flight_ == 0; });
+}
+
+void Progress::check() {
+  if (failed_) wait_all();
+}
+
+void Progress::quiesce() noexcept {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return buckets_in_flight_ == 0; });
+}
+
+void Progress::begin_step() {
+  const std::lock_guard lock(mutex_);
+  update_applied_ = false;
+  step_start_ = now_seconds();
+  times_ = {};
+}
+
+void Progress::set_measuring(bool measuring) {
+  const std::lock_guard lock(mutex_);
+  measuring_ = measuring;
+  if (!measuring) times_.norm_seconds = now_seconds() - step_start_;
+}
+
+void Progress::end_step_call(double call_start) {
+  const std::lock_guard lock(mutex_);
+  times_.call_seconds = now_seconds() - call_start;
+}
+
+StepTimes Progress::times() {
+  const std::lock_guard lock(mutex_);
+  return times_;
+}
+
+Traffic Progress::traffic() {
+  const std::lock_guard lock(mutex_);
+  return traffic_;
+}
+
+void Progress::require_whole_state() {
+  const std::lock_guard lock(mutex_);
+  if (update_applied_ && update_dropped_) {
+    fail(Fault::device, "the state cannot be saved: only part of it took the last step, because ",
+         error_.data(), ". Resume from an earlier checkpoint");
+  }
+}
+
+void Progress::landed(const Bucket& bucket) {
+  const std::lock_guard lock(mutex_);
+  for (const Piece& piece : bucket.pieces) {
+    if (--piece.tensor->unread == 0 && wanted_ == piece.tensor) changed_.notify_all();
+  }
+  if (bucket.work() == Work::update || measuring_) times_.download_seconds = now_seconds() - step_start_;
+}
+
+void Progress::worked(const Bucket& bucket) {
+  if (bucket.work() != Work::update) return;
+  const std::lock_guard lock(mutex_);
+  for (const Piece& piece : bucket.pieces) {
+    if (--piece.tensor->unworked == 0) ++piece.tensor->steps;
+  }
+  update_applied_ = true;
+  times_.update_seconds = now_seconds() - step_start_;
+}
+
+void Progress::finished(Bucket& bucket) {
+  const std::lock_guard lock(mutex_);
+  if (bucket.work() == Work::update && bucket.returned) {
+    times_.upload_seconds = now_seconds() - step_start_;
+  }
+  end(bucket);
+}
+
+void Progress::dropped(Bucket& bucket) {
+  const std::lock_guard lock(mutex_);
+  if (bucket.work() == Work::update) update_dropped_ = true;
+  end(bucket);
+}
+
+void Progress::end(Bucket& bucket) {
+  // The caller is woken only by what it waits for: waking costs a worker its core.
+  bool awaited = --buckets_in_flight_ == 0 || wanted_ == &bucket;
+  for (const Piece& piece : bucket.pieces) {
+    Tensor& tensor = *piece.tensor;
+    if (--tensor.unfinished != 0) continue;
+    tensor.unread = 0;  // in place, the workers were the readers
+    awaited |= wanted_ == &tensor;
+  }
+  bucket.in_flight = false;
+  if (awaited) changed_.notify_all();
+}
+
+void Progress::count(const Traffic& traffic) {
+  const std::lock_guard lock(mutex_);
+  traffic_.bytes_to_host += traffic.bytes_to_host;
+  traffic_.bytes_to_device += traffic.bytes_to_device;
+  traffic_.copies += traffic.copies;
+}
+
+void Progress::latch(const std::exception& error) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (!failed_) std::snprintf(error_.data(), error_.size(), "%s", error.what());
+  failed_ = true;
+}
+
+}  // namespace offstep

@@ -1,0 +1,61 @@
+// Tracks buckets through the pipeline, lets the caller wait for them, and latches the first error.
+//
+// Every bucket comes to an end even after an error, so no wait is endless. A wait that reports an
+// error first lets everything in flight end, so that the caller may then free its memory.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+
+#include "lib/engine/bucket.h"
+
+namespace offstep {
+
+class Progress {
+ public:
+  // For the caller, one thread at a time.
+  void begin_pass(Tensor& tensor);
+  void acquire(Bucket& bucket);  // waits until its last trip has ended
+  void wait_read(const Tensor& tensor);
+  void wait_finished(const Tensor& tensor);
+  void wait_all();
+  void quiesce() noexcept;  // wait_all(), keeping any error to itself
+  void check();
+
+  void begin_step();
+  void set_measuring(bool measuring);  // brackets the step's norm pass
+  void end_step_call(double call_start);
+  StepTimes times();
+  Traffic traffic();
+  // Throws if an error stopped an update half-way. Needs quiesce() first.
+  void require_whole_state();
+
+  // For the pipeline's threads. A bucket is worked and then finished, or else dropped.
+  void landed(const Bucket& bucket);
+  void worked(const Bucket& bucket);
+  void finished(Bucket& bucket);
+  void dropped(Bucket& bucket);
+  void count(const Traffic& traffic);
+  void latch(const std::exception& error) noexcept;
+  bool failed() const { return failed_.load(); }
+
+ private:
+  template <class Done>
+  void wait(const void* subject, Done done);
+  void end(Bucket& bucket);
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  const void* wanted_ = nullptr;  // the tensor or bucket that the caller last waited for
+  std::size_t buckets_in_flight_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::array<char, 512> error_{};
+  bool update_applied_ = false, update_dropped_ = false;  // in the current step
+  double step_start_ = 0;
+  bool measuring_ = false;
+  StepTimes times_;
+  Traffic traffic_;
+};
+
+}  // namespace offstep

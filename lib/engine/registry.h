@@ -1,0 +1,42 @@
+// The registered tensors, by index, and the checks on the memory that callers point at.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "lib/engine/tensor.h"
+
+namespace offstep {
+
+class Registry {
+ public:
+  static constexpr int kMaxIndex = (1 << 24) - 1;
+
+  // Throws unless all of these can join. Makes room, so that add() cannot fail.
+  void admit(std::span<const TensorSpec> specs, const Options& options);
+  void add(std::vector<std::unique_ptr<Tensor>> tensors) noexcept;
+
+  Tensor& at(std::int64_t index) const;
+  Tensor* find(std::int64_t index) const;
+  // Sums run in this order, so that they do not depend on the other.
+  std::span<Tensor* const> by_index() const { return by_index_; }
+  std::span<Tensor* const> in_step_order() const { return in_step_order_; }
+  void set_order(std::span<const std::int32_t> first);
+
+  void move_weights(Tensor& tensor, std::byte* weights);
+  // Weights may overlap between two moves, as when two tensors trade places, so this is apart.
+  void require_disjoint_weights();
+  // Needs require_disjoint_weights() first.
+  void require_valid_gradient(const Tensor& tensor, const std::byte* gradient) const;
+
+ private:
+  std::vector<std::unique_ptr<Tensor>> slots_;
+  std::vector<Tensor*> by_index_, in_step_order_;
+  std::vector<const TensorSpec*> by_address_;  // without empty tensors
+  bool checked_ = true;
+};
+
+// Throws on a null or misaligned pointer.
+void require_valid_pointer(const TensorSpec& tensor, const std::byte* memory, const char* what);
+
+}  // namespace offstep

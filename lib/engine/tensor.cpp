@@ -1,0 +1,86 @@
+#include "lib/engine/tensor.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+namespace offstep {
+namespace {
+
+void clear(const Piece& piece, Array array) {
+  const Tensor& tensor = *piece.tensor;
+  if (std::byte* data = tensor.host(array, piece.first)) {
+    std::memset(data, 0, piece.count * tensor.precision.element_bytes[array]);
+  }
+}
+
+std::int64_t caller_offset(const Piece& piece) {
+  return piece.first * size_of(piece.tensor->spec.format);
+}
+
+// The host's array if the tensor has one, or else the caller's own.
+const std::byte* gradient_of(const Piece& piece) {
+  const Tensor& tensor = *piece.tensor;
+  const std::byte* kept = tensor.host(kGradient, piece.first);
+  return kept != nullptr ? kept : tensor.orders.gradient + caller_offset(piece);
+}
+
+void measure(const simd::Target& target, const Piece& piece) {
+  Tensor& tensor = *piece.tensor;
+  const Format format = tensor.precision.gradient;
+  for (std::int64_t at = 0; at < piece.count; at += simd::kNormElements) {
+    tensor.block_squares[(piece.first + at) / simd::kNormElements] =
+        simd::sum_squares(target, format, gradient_of(piece) + at * size_of(format),
+                          std::min(simd::kNormElements, piece.count - at));
+  }
+}
+
+void accumulate(const simd::Target& target, const Piece& piece, const std::byte* staged) {
+  const Tensor& tensor = *piece.tensor;
+  const Orders& orders = tensor.orders;
+  simd::accumulate(target,
+                   {tensor.precision.gradient, tensor.spec.format, tensor.host(kGradient, piece.first),
+                    staged != nullptr ? staged : orders.gradient + caller_offset(piece), piece.count},
+                   orders.kept, {orders.noise_key, piece.first});
+}
+
+void update(const simd::Target& target, const Piece& piece) {
+  const Tensor& tensor = *piece.tensor;
+  const Precision& precision = tensor.precision;
+  if (tensor.orders.zero_gradient) clear(piece, kGradient);
+  std::byte* weights = precision.streamed ? tensor.host(kWeights, piece.first)
+                                          : tensor.spec.weights + caller_offset(piece);
+  simd::adamw(target, tensor.orders.scalars,
+              {precision.weights, precision.gradient, precision.moments, weights,
+               tensor.host(kMaster, piece.first), gradient_of(piece),
+               tensor.host(kExpAvg, piece.first), tensor.host(kExpAvgSq, piece.first),
+               tensor.host(kMaxExpAvgSq, piece.first), piece.count},
+              {tensor.orders.noise_key, piece.first});
+}
+
+}  // namespace
+
+double Tensor::sum_of_squares() const {
+  return std::accumulate(block_squares.begin(), block_squares.end(), 0.0);
+}
+
+std::byte* Tensor::host(Array array, std::int64_t element) const {
+  std::byte* start = arrays[array];
+  return start != nullptr ? start + element * precision.element_bytes[array] : nullptr;
+}
+
+void work_on(const simd::Target& target, const Piece& piece, const std::byte* staged) {
+  const Orders& orders = piece.tensor->orders;
+  switch (orders.work) {
+    case Work::touch:
+      for (std::size_t array = 0; array < kArrayCount; ++array) clear(piece, Array{array});
+      break;
+    case Work::measure: break;
+    case Work::accumulate: accumulate(target, piece, staged); break;
+    case Work::update: update(target, piece); break;
+  }
+  // Last, while the piece is still in the cache.
+  if (orders.measure) measure(target, piece);
+}
+
+}  // namespace offstep

@@ -1,0 +1,67 @@
+// A registered tensor, and the work that is done on its pieces.
+#pragma once
+
+#include <vector>
+
+#include "lib/engine/layout.h"
+
+namespace offstep {
+
+class Lane;
+struct Tensor;
+
+struct Piece : Cut {
+  Tensor* tensor;
+};
+
+enum class Work {
+  touch,       // fault the pages in, on their own node
+  measure,     // only take the norm
+  accumulate,  // add the gradient to the sum
+  update,
+};
+
+// What the pass in flight does to a tensor. A tensor is in one pass at a time.
+struct Orders {
+  Work work = Work::touch;
+  const std::byte* gradient = nullptr;  // the caller's, if this pass reads it
+  bool measure = false;
+  bool fetch_weights = false;
+  bool zero_gradient = false;
+  float kept = 0;
+  simd::StepScalars scalars = {};
+  std::uint64_t noise_key = 0;
+};
+
+// The gradient that the host holds, which stands for `scale` times the stored values.
+struct Sum {
+  bool present = false;
+  std::int64_t micro_batches = 0;  // none: the sum is zero, whatever is stored
+  double scale = 1;
+};
+
+struct Tensor {
+  TensorSpec spec;
+  Precision precision{};
+  PerArray<std::byte*> arrays{};  // null where not kept
+  std::vector<Piece> pieces;
+  Lane* lane = nullptr;
+
+  bool weights_stale = true;  // the host's copy is behind the caller's
+  Sum sum;
+  std::optional<Group> stepped_with;  // set from a step in backward until step()
+  Orders orders;
+  std::vector<double> block_squares;  // one for each simd::kNormElements, as last measured
+
+  // Progress guards these while a pass is in flight. The last three count pieces.
+  std::int64_t steps = 0;
+  std::size_t unread = 0, unworked = 0, unfinished = 0;
+
+  double sum_of_squares() const;
+  std::byte* host(Array array, std::int64_t element) const;
+};
+
+// `staged` is where this piece's gradient landed, if not in the tensor's own array.
+void work_on(const simd::Target& target, const Piece& piece, const std::byte* staged);
+
+}  // namespace offstep

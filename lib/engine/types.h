@@ -1,0 +1,109 @@
+// The engine's arguments and results. offstep.h documents the fields.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "lib/device/device.h"
+#include "simd/kernels.h"
+
+namespace offstep {
+
+using simd::Format;
+
+enum class Transfer { automatic, stream, in_place };
+
+enum class GradientMode {
+  at_step,           // passed to step()
+  summed,            // handed over during backward, and summed on the host
+  step_in_backward,  // handed over during backward, and stepped at once
+};
+
+struct Options {
+  bool master_weights = false;
+  std::optional<Format> moments = std::nullopt;
+  Transfer transfer = Transfer::automatic;
+  GradientMode gradients = GradientMode::at_step;
+  int threads = 0;
+  std::int64_t bucket_bytes = std::int64_t{16} << 20;
+  std::function<void(const std::string&)> warn = [](const std::string&) {};
+};
+
+struct Group {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+  bool maximize = false;
+  std::uint64_t seed = 0;
+
+  bool operator==(const Group&) const = default;
+};
+
+struct TensorSpec {
+  int index = 0;
+  std::string name;
+  std::byte* weights = nullptr;
+  std::int64_t element_count = 0;
+  Format format = Format::bf16;
+  int device = device::kHost;
+  int group = 0;
+  bool amsgrad = false;
+
+  std::int64_t bytes() const { return element_count * size_of(format); }
+};
+
+// By tensor index. A null or missing entry means no gradient.
+using Gradients = std::span<const void* const>;
+
+struct StepRequest {
+  Gradients gradients = {};
+  double gradient_scale = 1;
+  double max_grad_norm = std::numeric_limits<double>::infinity();
+  std::optional<bool> skip_nonfinite = std::nullopt;
+  bool measure_norm = false;
+  std::optional<double> known_norm = std::nullopt;
+  bool keep_sums = false;
+  bool overlap = false;
+
+  bool clips() const { return max_grad_norm < std::numeric_limits<double>::infinity(); }
+  bool skips_nonfinite() const { return skip_nonfinite.value_or(clips()); }
+};
+
+// The phases of the last step. All but the first are measured from the step's start to the end of
+// that phase, since they overlap.
+struct StepTimes {
+  double call_seconds = 0;
+  double norm_seconds = 0;
+  double download_seconds = 0;
+  double update_seconds = 0;
+  double upload_seconds = 0;
+};
+
+struct Traffic {
+  std::int64_t bytes_to_host = 0;
+  std::int64_t bytes_to_device = 0;
+  std::int64_t copies = 0;
+};
+
+struct Stats {
+  const char* backend;
+  const char* simd_target;
+  int threads;
+  int numa_nodes;
+  std::int64_t bucket_bytes;
+  std::int64_t host_bytes;
+  std::int64_t pinned_bytes;
+  Traffic traffic;
+  std::optional<double> grad_norm;
+  std::int64_t skipped_steps;
+  bool last_step_skipped;
+  StepTimes times;
+};
+
+}  // namespace offstep

@@ -1,0 +1,58 @@
+// The workers: a oneTBB arena for each NUMA node, with its threads bound there.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "lib/host/topology.h"
+
+namespace offstep::host {
+
+// Independent tasks, and what follows the last of them.
+class Job {
+ public:
+  virtual std::int64_t task_count() const = 0;  // at least one
+  virtual void run(std::int64_t task) noexcept = 0;
+  // The pool does not touch the job once this is called.
+  virtual void finish() noexcept = 0;
+
+ protected:
+  ~Job() = default;
+
+ private:
+  friend class Arena;
+  std::atomic<std::int64_t> unfinished_{0};
+};
+
+class Arena;
+
+// The caller's thread never works or enters oneTBB, so its affinity and its modes stay its own.
+class Pool {
+ public:
+  static constexpr int kMaxThreads = 1024;
+
+  // With threads == 0: OFFSTEP_THREADS, or else one for each usable core, within the CPU quota.
+  Pool(const Topology& topology, int threads);
+  ~Pool();  // finishes the jobs that it has
+
+  // Nodes are numbered among those that got a thread.
+  int node_count() const { return static_cast<int>(arenas_.size()); }
+  const Node& node(int index) const;
+  int threads_on(int node) const;
+  int thread_count() const;
+
+  // Makes room for this many more jobs in flight, so that submitting them does not allocate.
+  void reserve(std::size_t more_jobs);
+
+  // From any thread, without a lock. A node starts its jobs in the order given.
+  void submit(int node, Job& job);
+
+ private:
+  struct WorkerLimit;
+  std::unique_ptr<WorkerLimit> limit_;
+  std::vector<std::unique_ptr<Arena>> arenas_;
+};
+
+}  // namespace offstep::host

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace offstep::host {
+
+// Zeroed memory on huge pages where the system has them. It is untouched, so that it can be bound
+// to NUMA nodes first. A forked child does not inherit it, and so never makes the parent copy it.
+class Slab {
+ public:
+  explicit Slab(std::int64_t bytes);
+  ~Slab();
+  Slab(const Slab&) = delete;
+  Slab& operator=(const Slab&) = delete;
+
+  std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::span<std::byte> bytes_;
+  pid_t owner_;
+};
+
+}  // namespace offstep::host

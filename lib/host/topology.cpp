@@ -1,0 +1,105 @@
+#include "lib/host/topology.h"
+
+#include <hwloc.h>
+
+#include <algorithm>
+#include <new>
+
+#include "lib/base/error.h"
+
+namespace offstep::host {
+namespace {
+
+Bitmap owned(hwloc_bitmap_t bitmap) {
+  if (bitmap == nullptr) throw std::bad_alloc();
+  return Bitmap(bitmap);
+}
+
+int count_cores(hwloc_topology_t topology, hwloc_const_cpuset_t cpus) {
+  int count = 0;
+  hwloc_obj_t core = nullptr;
+  while ((core = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_CORE, core)) != nullptr) {
+    count += hwloc_bitmap_intersects(core->cpuset, cpus);
+  }
+  return count > 0 ? count : hwloc_bitmap_weight(cpus);
+}
+
+}  // namespace
+
+void FreeBitmap::operator()(hwloc_bitmap_s* bitmap) const {
+  hwloc_bitmap_free(bitmap);
+}
+
+void Topology::Destroy::operator()(hwloc_topology* topology) const {
+  hwloc_topology_destroy(topology);
+}
+
+Bitmap Topology::empty_bitmap() {
+  return owned(hwloc_bitmap_alloc());
+}
+
+Topology::Topology() {
+  hwloc_topology_t topology = nullptr;
+  if (hwloc_topology_init(&topology) != 0) throw std::bad_alloc();
+  topology_.reset(topology);
+#if HWLOC_API_VERSION >= 0x00020500
+  hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+#endif
+  if (hwloc_topology_load(topology) != 0) {
+    fail(Fault::system, "hwloc cannot read this machine's topology; check any HWLOC_* variables");
+  }
+
+  // The union over the process's threads: OMP_PROC_BIND may have pinned this one to one core.
+  const Bitmap unclaimed = empty_bitmap();
+  hwloc_const_cpuset_t allowed = hwloc_topology_get_allowed_cpuset(topology);
+  if (hwloc_get_cpubind(topology, unclaimed.get(), HWLOC_CPUBIND_PROCESS) != 0 ||
+      hwloc_bitmap_intersects(unclaimed.get(), allowed) == 0) {
+    hwloc_bitmap_copy(unclaimed.get(), allowed);
+  }
+
+  // Where several kinds of memory share their cores, the first (ordinary RAM) takes them.
+  hwloc_obj_t node = nullptr;
+  while ((node = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_NUMANODE, node)) != nullptr) {
+    Bitmap cpus = empty_bitmap();
+    hwloc_bitmap_and(cpus.get(), node->cpuset, unclaimed.get());
+    if (hwloc_bitmap_iszero(cpus.get()) != 0) continue;
+    hwloc_bitmap_andnot(unclaimed.get(), unclaimed.get(), cpus.get());
+    const int core_count = count_cores(topology, cpus.get());
+    nodes_.push_back({static_cast<int>(node->os_index), core_count,
+                      static_cast<std::int64_t>(node->attr->numanode.local_memory), std::move(cpus),
+                      owned(hwloc_bitmap_dup(node->nodeset))});
+  }
+  if (nodes_.empty()) {  // a cpuset that allows only memory far from its cores
+    nodes_.push_back({-1, count_cores(topology, unclaimed.get()), 0,
+                      owned(hwloc_bitmap_dup(unclaimed.get())),
+                      owned(hwloc_bitmap_dup(hwloc_topology_get_allowed_nodeset(topology)))});
+  }
+}
+
+bool Topology::bind_memory(std::span<std::byte> range, const Node& node) const {
+  // Not strict: a full node spills over, where a strict binding would get the process killed.
+  return hwloc_set_area_membind(topology_.get(), range.data(), range.size(), node.memory.get(),
+                                HWLOC_MEMBIND_BIND, HWLOC_MEMBIND_BYNODESET) == 0;
+}
+
+bool Topology::bind_this_thread(const Bitmap& cpus) const {
+  return hwloc_set_cpubind(topology_.get(), cpus.get(), HWLOC_CPUBIND_THREAD) == 0;
+}
+
+bool Topology::read_this_thread(const Bitmap& cpus) const {
+  return hwloc_get_cpubind(topology_.get(), cpus.get(), HWLOC_CPUBIND_THREAD) == 0;
+}
+
+std::vector<int> share_threads(std::span<const int> core_counts, int threads) {
+  std::vector<int> shares(core_counts.size());
+  for (int dealt = 0; dealt < threads; ++dealt) {
+    std::size_t idlest = 0;
+    for (std::size_t node = 1; node < shares.size(); ++node) {
+      if (shares[node] * core_counts[idlest] < shares[idlest] * core_counts[node]) idlest = node;
+    }
+    ++shares[idlest];
+  }
+  return shares;
+}
+
+}  // namespace offstep::host

@@ -1,0 +1,53 @@
+// The machine's NUMA nodes, and binding threads and memory to them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+struct hwloc_topology;
+struct hwloc_bitmap_s;
+
+namespace offstep::host {
+
+struct FreeBitmap {
+  void operator()(hwloc_bitmap_s* bitmap) const;
+};
+using Bitmap = std::unique_ptr<hwloc_bitmap_s, FreeBitmap>;
+
+struct Node {
+  int os_index;
+  int core_count;  // of the cores that this process may use
+  std::int64_t memory_bytes;
+  Bitmap cpus;
+  Bitmap memory;
+};
+
+class Topology {
+ public:
+  Topology();
+
+  // The nodes where this process may run. Never empty.
+  const std::vector<Node>& nodes() const { return nodes_; }
+
+  // These say whether they worked. Containers often forbid binding, which costs only speed.
+  bool bind_memory(std::span<std::byte> range, const Node& node) const;
+  bool bind_this_thread(const Bitmap& cpus) const;
+  bool read_this_thread(const Bitmap& cpus) const;
+
+  static Bitmap empty_bitmap();
+
+ private:
+  struct Destroy {
+    void operator()(hwloc_topology* topology) const;
+  };
+  std::unique_ptr<hwloc_topology, Destroy> topology_;
+  std::vector<Node> nodes_;
+};
+
+// Deals threads to nodes in proportion to their cores. A node may get none.
+std::vector<int> share_threads(std::span<const int> core_counts, int threads);
+
+}  // namespace offstep::host

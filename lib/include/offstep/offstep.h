@@ -1,0 +1,243 @@
+/* offstep: AdamW on the CPU, for tensors in host or GPU memory. This header is the C reference.
+ *
+ * Calls that can fail return a status, and offstep_last_error() then names the cause. Unless the
+ * status is OFFSTEP_DEVICE_ERROR or the call says otherwise, a failed call has changed nothing.
+ *
+ * Structs begin with their size, so that they can grow. Fill each with its init function first:
+ *     offstep_config config;
+ *     offstep_config_init(&config, sizeof config);
+ *
+ * Any thread may call; calls on one optimizer take turns. An optimizer belongs to the process that
+ * made it: in a forked child calls fail, destroying does nothing, and the state is not mapped.
+ */
+#ifndef OFFSTEP_OFFSTEP_H
+#define OFFSTEP_OFFSTEP_H
+
+/* NOLINTBEGIN(modernize-*): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define OFFSTEP_API __attribute__((visibility("default")))
+
+typedef struct offstep_optimizer offstep_optimizer;
+typedef struct offstep_lease offstep_lease;
+
+typedef enum offstep_status {
+  OFFSTEP_OK = 0,
+  OFFSTEP_INVALID_ARGUMENT = 1,
+  OFFSTEP_OUT_OF_MEMORY = 2,
+  OFFSTEP_INVALID_STATE = 3, /* the call does not suit the optimizer's mode, or this process */
+  OFFSTEP_NONFINITE = 4,     /* the step was skipped, as were the 49 before it */
+  OFFSTEP_DEVICE_ERROR = 5,  /* if it came in mid-step, every later step fails with it too */
+  OFFSTEP_SYSTEM_ERROR = 6
+} offstep_status;
+
+/* Element types. */
+enum { OFFSTEP_DEFAULT = 0, OFFSTEP_BF16 = 1, OFFSTEP_FP16 = 2, OFFSTEP_FP32 = 3, OFFSTEP_INT16 = 4 };
+
+/* Transfer modes. All give the same bits. */
+enum {
+  OFFSTEP_TRANSFER_AUTO = 0,    /* stream GPU tensors, and update host tensors in place */
+  OFFSTEP_TRANSFER_STREAM = 1,  /* stream host tensors too */
+  OFFSTEP_TRANSFER_IN_PLACE = 2 /* refuse GPU tensors */
+};
+
+/* The device number of ordinary memory. GPUs have their CUDA ordinals. */
+enum { OFFSTEP_HOST = -1 };
+
+OFFSTEP_API const char* offstep_version(void);
+
+/* The message of this thread's last failed call. Valid until its next failed call. */
+OFFSTEP_API const char* offstep_last_error(void);
+
+/* ---- Setting up ---- */
+
+typedef struct offstep_config {
+  size_t size;
+  int32_t master_weights;    /* keep bf16 weights to fp32 precision; fp16 ones always are */
+  int32_t moments;           /* OFFSTEP_BF16 or _FP32. Default: the tensor's type. fp16: always fp32 */
+  int32_t transfer;          /* OFFSTEP_TRANSFER_* */
+  int32_t threads;           /* 0: OFFSTEP_THREADS, or else one for each usable core */
+  int32_t offload_gradients; /* gradients come by offstep_gradient_ready, and the host sums them */
+  int32_t step_in_backward;  /* gradients come by offstep_gradient_ready, which starts their step */
+  int64_t bucket_bytes;      /* 0: the default. A bucket always has room for 8192 elements */
+  /* Runs on the calling thread, and must not call the optimizer. Null: print to stderr. */
+  void (*warn)(const char* message, void* context);
+  void* warn_context;
+} offstep_config;
+
+OFFSTEP_API void offstep_config_init(offstep_config* config, size_t size);
+OFFSTEP_API offstep_status offstep_create(const offstep_config* config, offstep_optimizer** created);
+/* Waits for what is in flight, then frees memory and threads. Takes null too. */
+OFFSTEP_API void offstep_destroy(offstep_optimizer* optimizer);
+
+/* The defaults are those of torch.optim.AdamW. */
+typedef struct offstep_group {
+  size_t size;
+  double lr, beta1, beta2, eps, weight_decay;
+  uint64_t seed; /* of stochastic rounding */
+  int64_t maximize;
+} offstep_group;
+
+OFFSTEP_API void offstep_group_init(offstep_group* group, size_t size);
+/* Makes or changes a group. A step that has started keeps the values that it started with. */
+OFFSTEP_API offstep_status offstep_set_group(offstep_optimizer* optimizer, int32_t index,
+                                             const offstep_group* group);
+
+typedef struct offstep_tensor {
+  size_t size;
+  const char* name; /* for messages; copied; may be null */
+  void* weights;    /* contiguous, and overlapping no other tensor's */
+  int64_t element_count;
+  int32_t index;  /* yours to choose, below 2^24. Names the tensor in calls, and seeds its rounding */
+  int32_t dtype;  /* OFFSTEP_BF16, _FP16 or _FP32, for weights and gradient alike */
+  int32_t device; /* default: OFFSTEP_HOST */
+  int32_t group;  /* already set; default: 0 */
+  int64_t amsgrad;
+} offstep_tensor;
+
+OFFSTEP_API void offstep_tensor_init(offstep_tensor* tensor, size_t size);
+/* Takes the host memory for these tensors, at any time. Few large calls make few large slabs.
+ * Weights are first read by the tensor's first step. */
+OFFSTEP_API offstep_status offstep_add_tensors(offstep_optimizer* optimizer,
+                                               const offstep_tensor* tensors, size_t count);
+
+/* Announces that you changed a tensor's weights, or moved them on their device. A streamed tensor
+ * is stepped from a host copy, so its next step would undo a change that is not announced. */
+OFFSTEP_API offstep_status offstep_set_weights(offstep_optimizer* optimizer, int32_t index,
+                                               void* weights);
+
+/* The CUDA stream that your work on this GPU is on, from now on; at first, the null stream.
+ * Gradients are read, and weights overwritten, only after the work queued there before the call
+ * that starts the copy. */
+OFFSTEP_API offstep_status offstep_set_stream(offstep_optimizer* optimizer, int32_t device,
+                                              void* stream);
+
+/* ---- Stepping ---- */
+
+typedef struct offstep_step_options {
+  size_t size;
+  /* By tensor index; a tensor whose entry is null or missing is left alone. Only read. Leave this
+   * empty with offload_gradients or step_in_backward. */
+  const void* const* gradients;
+  size_t gradient_count;
+  double gradient_scale; /* multiplies every gradient, before the norm; default: 1 */
+  double max_grad_norm;  /* clips by the global 2-norm; default: infinity */
+  /* The norm before gradient_scale, if you have it: copies then need not wait for the host to take
+   * it. Infinity or NaN counts as a gradient that is not finite. Default: -1, unknown. */
+  double grad_norm;
+  int32_t skip_nonfinite; /* 1, 0, or the default, -1: on when clipping */
+  int32_t measure_norm;   /* take the norm for offstep_stats, even if nothing needs it */
+  int32_t keep_gradients; /* keep the host's sums; by default a step, skipped or not, drops them */
+  /* Return once the gradients have been read, and the norm taken if one is needed. Then call
+   * offstep_before_use or offstep_wait before touching weights. */
+  int32_t overlap;
+} offstep_step_options;
+
+OFFSTEP_API void offstep_step_options_init(offstep_step_options* options, size_t size);
+/* Steps every tensor that has a gradient; each counts its own steps. On return the new weights are
+ * in place. A skipped step changes nothing, is counted, warns, and returns OFFSTEP_OK. */
+OFFSTEP_API offstep_status offstep_step(offstep_optimizer* optimizer,
+                                        const offstep_step_options* options);
+
+/* The global 2-norm of these gradients or, given none, of the host's sums. */
+OFFSTEP_API offstep_status offstep_gradient_norm(offstep_optimizer* optimizer,
+                                                 const void* const* gradients, size_t gradient_count,
+                                                 double* norm);
+
+/* Steps send these tensors first, in this order: give the order in which forward uses them. */
+OFFSTEP_API offstep_status offstep_set_order(offstep_optimizer* optimizer, const int32_t* indices,
+                                             size_t count);
+/* Waits until this tensor's new weights are in place, for work on any stream. */
+OFFSTEP_API offstep_status offstep_before_use(offstep_optimizer* optimizer, int32_t index);
+/* Waits for everything in flight. */
+OFFSTEP_API offstep_status offstep_wait(offstep_optimizer* optimizer);
+
+/* ---- Gradients handed over during backward (offload_gradients or step_in_backward) ---- */
+
+/* Starts adding this gradient to the tensor's sum on the host. With step_in_backward it starts the
+ * tensor's step instead: queue the last reader of its weights first. offstep_step then completes
+ * the step, and fails after doing so if the tensor's group has changed in between. */
+OFFSTEP_API offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t index,
+                                                  const void* gradient);
+/* Waits until the tensor's last gradient has been read, so that you may overwrite or free it. */
+OFFSTEP_API offstep_status offstep_before_gradient_write(offstep_optimizer* optimizer,
+                                                         int32_t index);
+/* Multiplies the sum. This is only recorded, and folded into the next use of the sum. */
+OFFSTEP_API offstep_status offstep_scale_sum(offstep_optimizer* optimizer, int32_t index,
+                                             double scale);
+/* Leaves the tensor a gradient of zeros, which is stepped, or else none at all. */
+OFFSTEP_API offstep_status offstep_reset_sum(offstep_optimizer* optimizer, int32_t index,
+                                             int32_t to_zeros);
+OFFSTEP_API offstep_status offstep_sum_norm(offstep_optimizer* optimizer, int32_t index,
+                                            double* norm);
+/* Writes the sum to element_count floats in host memory. */
+OFFSTEP_API offstep_status offstep_read_sum(offstep_optimizer* optimizer, int32_t index,
+                                            float* values);
+
+/* ---- State. These wait for the step in flight. After a device error they still work, unless it
+ *      stopped a step half-way. ---- */
+
+/* The live state, in host memory: read it to save, and write it between steps to load. */
+typedef struct offstep_state {
+  size_t size;
+  void* exp_avg;
+  void* exp_avg_sq;
+  void* max_exp_avg_sq; /* null without amsgrad */
+  /* Null, or fp32 values (fp16 tensors), or int16 remainders (bf16 tensors), with which the master
+   * value has the bits (weight << 16) + remainder. */
+  void* master;
+  int32_t moment_dtype;
+  int32_t master_dtype;
+} offstep_state;
+
+/* Set state->size first; there is no other input. */
+OFFSTEP_API offstep_status offstep_get_state(offstep_optimizer* optimizer, int32_t index,
+                                             offstep_state* state);
+/* For indices 0 to count - 1. An index with no tensor gets 0. */
+OFFSTEP_API offstep_status offstep_get_step_counts(offstep_optimizer* optimizer, int64_t* steps,
+                                                   size_t count);
+OFFSTEP_API offstep_status offstep_set_step_count(offstep_optimizer* optimizer, int32_t index,
+                                                  int64_t steps);
+
+/* Keeps the state of the tensors added so far in memory until released, even past destroy. */
+OFFSTEP_API offstep_status offstep_lease_state(offstep_optimizer* optimizer, offstep_lease** lease);
+OFFSTEP_API void offstep_release_state(offstep_lease* lease);
+
+/* ---- Statistics ---- */
+
+typedef struct offstep_stats {
+  size_t size;
+  const char* backend;     /* "cuda" if any tensor is on a GPU, or else "host" */
+  const char* simd_target; /* both strings last as long as the library */
+  int32_t threads;
+  int32_t numa_nodes;
+  int64_t bucket_bytes;
+  int64_t host_bytes;
+  int64_t pinned_bytes;
+  int64_t bytes_to_host; /* these four count from the optimizer's creation */
+  int64_t bytes_to_device;
+  int64_t copies;
+  int64_t skipped_steps;
+  /* The rest describe the last step. */
+  int64_t last_step_skipped;
+  double grad_norm;    /* after gradient_scale and before clipping; -1 if it was not taken */
+  double step_seconds; /* inside offstep_step */
+  /* The phases overlap, so each is given by when it ended, from the step's start; 0 if it did not
+   * happen. */
+  double norm_seconds, download_seconds, update_seconds, upload_seconds;
+} offstep_stats;
+
+/* Set stats->size first; there is no other input. Does not wait. */
+OFFSTEP_API offstep_status offstep_get_stats(offstep_optimizer* optimizer, offstep_stats* stats);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif

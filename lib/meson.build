@@ -1,0 +1,43 @@
+engine_library = static_library('engine',
+  'device/host_device.cpp',
+  'engine/backward.cpp',
+  'engine/budget.cpp',
+  'engine/engine.cpp',
+  'engine/hyperparameters.cpp',
+  'engine/lane.cpp',
+  'engine/layout.cpp',
+  'engine/link.cpp',
+  'engine/pipeline.cpp',
+  'engine/precision.cpp',
+  'engine/progress.cpp',
+  'engine/registry.cpp',
+  'engine/step.cpp',
+  'engine/tensor.cpp',
+  'host/limits.cpp',
+  'host/pool.cpp',
+  'host/slab.cpp',
+  'host/topology.cpp',
+  include_directories: includes, dependencies: libraries, gnu_symbol_visibility: 'hidden')
+engine = declare_dependency(link_with: [engine_library, gpu_library],
+                            dependencies: [simd, libraries])
+
+# A wheel holds no symbolic links, so its copy of the library has no version in its name.
+# oneTBB's workers may outlive the last optimizer, so the library is never unloaded.
+in_wheel = get_option('python')
+exports = meson.current_source_dir() / 'capi/exports.map'
+offstep_library = shared_library('offstep', 'capi/offstep.cpp', 'capi/structs.cpp',
+  dependencies: engine, gnu_symbol_visibility: 'hidden',
+  link_args: ['-Wl,--version-script=' + exports, '-Wl,-z,nodelete'], link_depends: exports,
+  kwargs: in_wheel ? {} : {'version': meson.project_version(), 'soversion': '0'},
+  install: true)
+offstep = declare_dependency(link_with: offstep_library,
+                             include_directories: include_directories('include'))
+
+if in_wheel
+  install_subdir('python/offstep', install_dir: python.get_install_dir(pure: true),
+                 exclude_directories: '__pycache__', install_tag: 'python-runtime')
+else
+  install_headers('include/offstep/offstep.h', subdir: 'offstep')
+  import('pkgconfig').generate(name: 'offstep', libraries: ['-L${libdir}', '-loffstep'],
+                               description: 'AdamW on the CPU, for tensors in host or GPU memory')
+endif

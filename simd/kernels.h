@@ -1,0 +1,116 @@
+// Pure functions over spans. Every instruction set gives the same bits: there is no fused
+// multiply-add, division and square root are exact, and no result depends on the vector width.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace offstep::simd {
+
+enum class Format { bf16, fp16, fp32 };
+
+constexpr std::int64_t size_of(Format format) {
+  return format == Format::fp32 ? 4 : 2;
+}
+
+enum class WeightFormat {
+  bf16,         // rounded stochastically
+  bf16_split,   // the weight and a signed 16-bit remainder make an fp32 value
+  fp16_master,  // the weight is the rounding of a whole fp32 copy
+  fp32,
+};
+
+// The vector loops take whole blocks, which start at multiples of this in the unsharded tensor.
+inline constexpr std::int64_t kBlockElements = 256;
+inline constexpr std::int64_t kLineElements = 32;  // bf16 values in a cache line
+// Norms are summed over runs of this many elements, however the work is shared out.
+inline constexpr std::int64_t kNormElements = 8192;
+
+// Names the random bits of a span: the same key and element index always give the same bits.
+struct NoiseSource {
+  std::uint64_t key = 0;
+  std::int64_t first_element = 0;
+};
+
+// SplitMix64's finalizer.
+constexpr std::uint64_t mix(std::uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
+// Chains a value into a key. XORing two hashes instead would cancel where the values coincide.
+constexpr std::uint64_t chain(std::uint64_t key, std::uint64_t value) {
+  return mix(key + (value + 1) * 0x9E3779B97F4A7C15);
+}
+
+// `micro_batch` is 0 for the update, and counts from 1 for gradient sums.
+constexpr std::uint64_t noise_key(std::uint64_t seed, std::int64_t tensor, std::int64_t step,
+                                  std::int64_t micro_batch) {
+  std::uint64_t key = chain(0, seed);
+  for (const std::int64_t part : {tensor, step, micro_batch}) {
+    key = chain(key, static_cast<std::uint64_t>(part));
+  }
+  return key;
+}
+
+// AdamW's constants, with the gradient's scale, its sign and both bias corrections folded in.
+struct StepScalars {
+  float beta1, gain1;       // m = beta1 m + gain1 g
+  float beta2, root_gain2;  // v = beta2 v + (root_gain2 g)^2
+  float decay, step_size;   // w = decay w - step_size m / (sqrt(v) + eps)
+  float eps;
+};
+
+struct UpdateSpans {
+  WeightFormat weight_format;
+  Format gradient_format;  // the weights' own, or fp32 where there are master weights
+  Format moment_format;    // bf16 or fp32; always fp32 for fp16 weights
+  std::byte* weights;
+  std::byte* master;  // the remainder or the fp32 copy; null in the other formats
+  const std::byte* gradient;
+  std::byte* exp_avg;
+  std::byte* exp_avg_sq;
+  std::byte* max_exp_avg_sq;  // null without amsgrad
+  std::int64_t element_count;
+};
+
+struct SumSpans {
+  Format sum_format;  // fp32, or bf16 for bf16 gradients
+  Format gradient_format;
+  std::byte* sum;
+  const std::byte* gradient;
+  std::int64_t element_count;
+};
+
+// The vector loops of one instruction set. They take whole blocks; the functions below pad.
+struct Target {
+  std::string_view name;
+  void (*adamw)(const StepScalars&, const UpdateSpans&, NoiseSource);
+  void (*accumulate)(const SumSpans&, float kept, NoiseSource);
+  double (*sum_squares)(Format, const std::byte*, std::int64_t element_count);
+  // The memory traffic of the bf16 update with none of its arithmetic. Takes whole lines.
+  void (*roof)(const UpdateSpans&);
+};
+
+// What this CPU can run, best first. Never empty.
+std::vector<Target> supported_targets();
+
+// The best target no wider than `cap` (empty: no cap). Throws std::invalid_argument on a name
+// that is no instruction set of this architecture.
+Target choose_target(std::string_view cap);
+
+// These take any length and any alignment, and flush denormals to zero while they run.
+void adamw(const Target& target, const StepScalars& scalars, const UpdateSpans& spans,
+           NoiseSource noise);
+
+// sum = kept * sum + gradient. With kept == 0 the old sum is not used, so it may hold anything.
+void accumulate(const Target& target, const SumSpans& spans, float kept, NoiseSource noise);
+
+// Finite exactly when every element is.
+double sum_squares(const Target& target, Format format, const std::byte* values,
+                   std::int64_t element_count);
+
+}  // namespace offstep::simd

@@ -1,0 +1,106 @@
+// Vector types, and the 16-bit operations on halves of 32-bit lanes.
+// Included once for each target, hence Highway's toggling guard.
+#if defined(OFFSTEP_SIMD_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef OFFSTEP_SIMD_LANES_INL_H
+#undef OFFSTEP_SIMD_LANES_INL_H
+#else
+#define OFFSTEP_SIMD_LANES_INL_H
+#endif
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include "simd/kernels.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace offstep::simd::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::CappedTag<float, 16>;
+using Words = hn::RebindToUnsigned<Floats>;
+using Ints = hn::RebindToSigned<Floats>;
+using FloatVec = hn::Vec<Floats>;
+using WordVec = hn::Vec<Words>;
+
+// Two bf16 values share a lane, so a shift and a mask unpack them with no shuffle.
+struct Pair {
+  FloatVec even, odd;
+};
+inline constexpr std::int64_t kLanes = hn::MaxLanes(Floats());
+inline constexpr std::int64_t kPairElements = 2 * kLanes;
+inline constexpr std::int64_t kPrefetchBytes = 1024;
+
+HWY_INLINE FloatVec splat(float value) {
+  return hn::Set(Floats(), value);
+}
+HWY_INLINE WordVec word(std::uint32_t value) {
+  return hn::Set(Words(), value);
+}
+HWY_INLINE WordVec bits_of(FloatVec value) {
+  return hn::BitCast(Words(), value);
+}
+HWY_INLINE FloatVec float_of(WordVec bits) {
+  return hn::BitCast(Floats(), bits);
+}
+HWY_INLINE WordVec low_half(WordVec bits) {
+  return hn::And(bits, word(0xFFFF));
+}
+HWY_INLINE WordVec high_half(WordVec bits) {
+  return hn::And(bits, word(0xFFFF0000));
+}
+
+// Arithmetic modulo 2^16 on lanes whose high halves are zero, and a blend of two lanes' halves.
+#if HWY_TARGET == HWY_SCALAR
+HWY_INLINE WordVec add16(WordVec a, WordVec b) {
+  return low_half(hn::Add(a, b));
+}
+HWY_INLINE WordVec multiply16(WordVec a, WordVec b) {
+  return low_half(hn::Mul(a, b));
+}
+HWY_INLINE WordVec join_halves(WordVec high, WordVec low) {
+  return hn::Or(high_half(high), low_half(low));
+}
+// A 16-bit array may start between two words, which a scalar word access must be told.
+HWY_INLINE WordVec load_words(const std::byte* from) {
+  std::uint32_t value = 0;
+  hwy::CopyBytes<4>(from, &value);
+  return word(value);
+}
+HWY_INLINE void store_words(WordVec words, std::byte* to) {
+  const std::uint32_t value = hn::GetLane(words);
+  hwy::CopyBytes<4>(&value, to);
+}
+#else
+using Halves = hn::Repartition<std::uint16_t, Words>;
+HWY_INLINE WordVec add16(WordVec a, WordVec b) {
+  return hn::BitCast(Words(), hn::Add(hn::BitCast(Halves(), a), hn::BitCast(Halves(), b)));
+}
+HWY_INLINE WordVec multiply16(WordVec a, WordVec b) {
+  return hn::BitCast(Words(), hn::Mul(hn::BitCast(Halves(), a), hn::BitCast(Halves(), b)));
+}
+HWY_INLINE WordVec join_halves(WordVec high, WordVec low) {
+#if HWY_TARGET == HWY_AVX2
+  return WordVec{_mm256_blend_epi16(high.raw, low.raw, 0x55)};  // Highway 1.0 uses a byte blend
+#else
+  return hn::BitCast(Words(), hn::OddEven(hn::BitCast(Halves(), high), hn::BitCast(Halves(), low)));
+#endif
+}
+HWY_INLINE WordVec load_words(const std::byte* from) {
+  return hn::BitCast(Words(), hn::LoadU(Halves(), reinterpret_cast<const std::uint16_t*>(from)));
+}
+HWY_INLINE void store_words(WordVec words, std::byte* to) {
+  hn::StoreU(hn::BitCast(Halves(), words), Halves(), reinterpret_cast<std::uint16_t*>(to));
+}
+#endif
+
+// Asks for the lines that hold kLineElements values, some way ahead of element `at`.
+template <std::int64_t kElementBytes>
+HWY_INLINE void prefetch_ahead(const std::byte* array, std::int64_t at) {
+  for (std::int64_t line = 0; line < kLineElements * kElementBytes; line += 64) {
+    hwy::Prefetch(array + at * kElementBytes + kPrefetchBytes + line);
+  }
+}
+
+}  // namespace offstep::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif

@@ -1,0 +1,194 @@
+// Storage formats: each loads pairs of fp32 vectors from memory, and stores them back.
+#if defined(OFFSTEP_SIMD_STORAGE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef OFFSTEP_SIMD_STORAGE_INL_H
+#undef OFFSTEP_SIMD_STORAGE_INL_H
+#else
+#define OFFSTEP_SIMD_STORAGE_INL_H
+#endif
+
+#include "simd/lanes-inl.h"
+#include "simd/noise-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace offstep::simd::HWY_NAMESPACE {
+
+// Rounding adds to the bits, which could carry a NaN's payload into its sign and leave a zero.
+HWY_INLINE WordVec roundable_bits(FloatVec value) {
+  return bits_of(hn::IfThenElse(hn::Eq(value, value), value, float_of(word(0x7FC00000))));
+}
+
+HWY_INLINE WordVec pack_high_halves(WordVec even, WordVec odd) {
+  return join_halves(odd, hn::ShiftRight<16>(even));
+}
+
+// Where every input is bf16, a NaN has nothing in its low half, and needs no care.
+enum class Inputs { all_bf16, mixed };
+
+template <Inputs kInputs>
+struct Bf16 {
+  std::byte* data;
+
+  HWY_INLINE void prefetch(std::int64_t at) const { prefetch_ahead<2>(data, at); }
+
+  HWY_INLINE Pair load(std::int64_t at) const {
+    const WordVec words = load_words(data + 2 * at);
+    return {float_of(hn::ShiftLeft<16>(words)), float_of(high_half(words))};
+  }
+
+  HWY_INLINE void store(std::int64_t at, Pair value, Dither dither) const {
+    const WordVec even = hn::Add(bits(value.even), dither.even);
+    const WordVec odd = hn::Add(bits(value.odd), dither.odd);
+    store_words(pack_high_halves(even, odd), data + 2 * at);
+  }
+
+  static HWY_INLINE WordVec bits(FloatVec value) {
+    return kInputs == Inputs::all_bf16 ? bits_of(value) : roundable_bits(value);
+  }
+};
+
+struct Fp32 {
+  std::byte* data;
+
+  HWY_INLINE void prefetch(std::int64_t at) const { prefetch_ahead<4>(data, at); }
+
+  HWY_INLINE Pair load(std::int64_t at) const {
+    Pair pair;
+    hn::LoadInterleaved2(Floats(), reinterpret_cast<const float*>(data) + at, pair.even, pair.odd);
+    return pair;
+  }
+
+  HWY_INLINE void store(std::int64_t at, Pair value, Dither /*unused*/) const {
+    hn::StoreInterleaved2(value.even, value.odd, Floats(), reinterpret_cast<float*>(data) + at);
+  }
+};
+
+// fp32 where every array is fp32 and nothing is rounded, so that lanes need not be paired up.
+struct UnpairedFp32 : Fp32 {
+  HWY_INLINE Pair load(std::int64_t at) const {
+    const float* from = reinterpret_cast<const float*>(data) + at;
+    return {hn::LoadU(Floats(), from), hn::LoadU(Floats(), from + kLanes)};
+  }
+
+  HWY_INLINE void store(std::int64_t at, Pair value, Dither /*unused*/) const {
+    float* to = reinterpret_cast<float*>(data) + at;
+    hn::StoreU(value.even, Floats(), to);
+    hn::StoreU(value.odd, Floats(), to + kLanes);
+  }
+};
+
+// Converted with integer operations: without F16C, Highway's own conversions lose infinities.
+struct Fp16 {
+  std::byte* data;
+
+  HWY_INLINE void prefetch(std::int64_t at) const { prefetch_ahead<2>(data, at); }
+
+  HWY_INLINE Pair load(std::int64_t at) const {
+    const WordVec words = load_words(data + 2 * at);
+    return {widen(hn::ShiftLeft<16>(words)), widen(high_half(words))};
+  }
+
+  // From the high half of each lane.
+  static HWY_INLINE FloatVec widen(WordVec half) {
+    const WordVec sign = hn::And(half, word(0x80000000));
+    const WordVec rebias = word((127 - 15) << 23);
+    const WordVec normal = hn::Add(hn::ShiftRight<3>(hn::Xor(half, sign)), rebias);
+    const FloatVec value = float_of(normal);
+    // A subnormal read as a normal number is half its value plus 2^-15.
+    const FloatVec subnormal = hn::Sub(hn::Add(value, value), splat(0x1p-14F));
+    const FloatVec special = float_of(hn::Add(normal, rebias));
+    const FloatVec magnitude =
+        hn::IfThenElse(hn::Lt(value, splat(0x1p-14F)), subnormal,
+                       hn::IfThenElse(hn::Lt(value, splat(0x1p16F)), value, special));
+    return float_of(hn::Or(bits_of(magnitude), sign));
+  }
+
+  // To the high half of each lane, rounding to nearest even.
+  static HWY_INLINE WordVec narrow(FloatVec value) {
+    const FloatVec magnitude = hn::Abs(value);
+    const WordVec bits = bits_of(magnitude);
+    const WordVec tie = hn::And(hn::ShiftRight<13>(bits), word(1));
+    const WordVec normal =
+        hn::ShiftRight<13>(hn::Add(hn::Sub(bits, word(((127 - 15) << 23) - 0xFFF)), tie));
+    // Adding 1/2 makes the adder round at 2^-24, the step between subnormals.
+    const WordVec subnormal = hn::Sub(bits_of(hn::Add(magnitude, splat(0.5F))), word(0x3F000000));
+    const WordVec special = select(hn::Eq(value, value), word(0x7C00), word(0x7E00));
+    const WordVec half = select(hn::Lt(magnitude, splat(0x1p-14F)), subnormal,
+                                select(hn::Lt(magnitude, splat(0x1p16F)), normal, special));
+    return hn::Or(hn::ShiftLeft<16>(half), hn::Xor(bits_of(value), bits));
+  }
+
+  static HWY_INLINE WordVec select(hn::Mask<Floats> mask, WordVec yes, WordVec no) {
+    return hn::IfThenElse(hn::RebindMask(Words(), mask), yes, no);
+  }
+};
+
+// An fp32 value kept as its nearest bf16, which the model uses, and a signed 16-bit remainder.
+struct SplitBf16 {
+  std::byte* weights;
+  std::byte* remainders;
+
+  HWY_INLINE void prefetch(std::int64_t at) const {
+    prefetch_ahead<2>(weights, at);
+    prefetch_ahead<2>(remainders, at);
+  }
+
+  HWY_INLINE Pair load(std::int64_t at) const {
+    const WordVec high = load_words(weights + 2 * at);
+    const WordVec low = load_words(remainders + 2 * at);
+    return {join(hn::ShiftLeft<16>(high), hn::ShiftLeft<16>(low)), join(high_half(high), low)};
+  }
+
+  HWY_INLINE void store(std::int64_t at, Pair value, Dither /*unused*/) const {
+    const WordVec even = roundable_bits(value.even);
+    const WordVec odd = roundable_bits(value.odd);
+    store_words(pack_high_halves(hn::Add(even, word(0x8000)), hn::Add(odd, word(0x8000))),
+                weights + 2 * at);
+    store_words(join_halves(hn::ShiftLeft<16>(odd), even), remainders + 2 * at);
+  }
+
+  // Both come in the high half. A weight set to zero or infinity from outside can meet a remainder
+  // that would make it a NaN: it then stands alone.
+  static HWY_INLINE FloatVec join(WordVec weight, WordVec remainder) {
+    const auto extended = hn::ShiftRight<16>(hn::BitCast(Ints(), remainder));
+    const FloatVec value = float_of(hn::Add(weight, hn::BitCast(Words(), extended)));
+    return hn::IfThenElse(hn::Eq(value, value), value, float_of(weight));
+  }
+};
+
+// An fp32 copy, which counts only where it still rounds to the model's fp16 weight.
+struct MasterFp16 {
+  Fp16 weights;
+  Fp32 master;
+
+  HWY_INLINE void prefetch(std::int64_t at) const {
+    weights.prefetch(at);
+    master.prefetch(at);
+  }
+
+  HWY_INLINE Pair load(std::int64_t at) const {
+    const WordVec words = load_words(weights.data + 2 * at);
+    const Pair copy = master.load(at);
+    return {current(hn::ShiftLeft<16>(words), copy.even), current(high_half(words), copy.odd)};
+  }
+
+  HWY_INLINE void store(std::int64_t at, Pair value, Dither dither) const {
+    master.store(at, value, dither);
+    store_words(pack_high_halves(Fp16::narrow(value.even), Fp16::narrow(value.odd)),
+                weights.data + 2 * at);
+  }
+
+  static HWY_INLINE FloatVec current(WordVec weight, FloatVec copy) {
+    const auto unedited = hn::RebindMask(Floats(), hn::Eq(Fp16::narrow(copy), weight));
+    return hn::IfThenElse(unedited, copy, Fp16::widen(weight));
+  }
+};
+
+// Formats hold writable pointers; a gradient's is only ever loaded from.
+template <class Storage>
+HWY_INLINE Storage read_only(const std::byte* data) {
+  return Storage{const_cast<std::byte*>(data)};
+}
+
+}  // namespace offstep::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
