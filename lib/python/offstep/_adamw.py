@@ -1,0 +1,251 @@
+"""The public optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offstep._engine import Engine
+from offstep._options import Options, norm_limit
+from offstep._roster import Roster, name_of
+from offstep._runtime import Runtime
+from offstep._state import require_loadable
+from offstep._tensors import require_floating
+
+
+class AdamW(torch.optim.Optimizer):
+    """torch.optim.AdamW, with its state in host memory and its step on the CPU.
+
+    The first seven arguments are torch's; `foreach` and `fused` are accepted and have no effect.
+
+    Args:
+        master_weights: Keep bf16 weights to fp32 precision, and do not round them stochastically.
+        moments: "bf16" or "fp32". By default, each parameter's own type; always fp32 for fp16.
+        max_grad_norm: Clip every step by the global 2-norm.
+        skip_nonfinite: Skip a step whose gradients are not all finite. Default: when clipping.
+        offload_gradients: Move each gradient to the host during backward, and sum it there.
+        step_in_backward: Offload gradients, and step each tensor as its own arrives.
+        transfer: "auto" streams GPU tensors and updates host tensors in place; "stream" streams
+            both; "in_place" refuses GPU tensors.
+        process_group: Must be None: this release does not shard. Neither does it use
+            `reduce_gradients`.
+        threads: By default OFFSTEP_THREADS, or else one for each core that the process may use.
+        bucket_bytes: The size of the pieces that are copied and stepped. Default: 16 MiB.
+        seed: Seeds stochastic rounding. It is kept in each parameter group.
+    """
+
+    # GradScaler then leaves unscaling and skipping to step().
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        master_weights: bool = False,
+        moments: str | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool | None = None,
+        offload_gradients: bool = False,
+        step_in_backward: bool = False,
+        transfer: str = "auto",
+        process_group: Any = None,
+        reduce_gradients: bool = True,
+        threads: int | None = None,
+        bucket_bytes: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        if process_group is not None:
+            raise NotImplementedError(
+                "offstep: this release does not shard over a process_group. Wrap the model in "
+                "DistributedDataParallel, and leave process_group as None"
+            )
+        self._options = Options(
+            master_weights=master_weights,
+            moments=moments,
+            max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite,
+            offload_gradients=offload_gradients,
+            step_in_backward=step_in_backward,
+            transfer=transfer,
+            threads=threads,
+            bucket_bytes=bucket_bytes,
+        )
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "seed": seed,
+        }
+        super().__init__(params, defaults)
+        self._validate_groups()
+        self._start()
+
+    def _start(self) -> None:
+        self._runtime = Runtime(self, self._options)
+        self._runtime.look_at_parameters()
+
+    def _validate_groups(self) -> None:
+        for index, group in enumerate(self.param_groups):
+            for position, param in enumerate(group["params"]):
+                require_floating(param, name_of(group, index, position))
+            _refuse_coupled_decay(group, index)
+        # An engine with no tensors takes no memory. It is not kept, as the process may yet fork.
+        with contextlib.closing(Engine(self._options)) as engine:
+            engine.set_groups(self.param_groups)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if hasattr(self, "_runtime"):
+            try:
+                self._validate_groups()
+            except BaseException:
+                self.param_groups.pop()
+                raise
+            self._runtime.look_at_parameters()
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Steps every parameter that has a gradient, and returns what the closure returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        grad_scale = getattr(self, "grad_scale", None)
+        self._runtime.step(
+            gradient_scale=1.0 if grad_scale is None else 1 / float(grad_scale),
+            found_inf=bool(getattr(self, "found_inf", False)),
+        )
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._runtime.look_at_parameters()
+
+    @torch._disable_dynamo
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Returns the global 2-norm, and clips the next step to `max_norm`. `.grad` is unchanged.
+
+        Of several limits, `max_grad_norm` among them, the smallest wins. Infinity only measures.
+        """
+        norm = self._runtime.clip_next_step(norm_limit("max_norm", max_norm))
+        params = (param for group in self.param_groups for param in group["params"])
+        device = next((param.device for param in params if param.grad is not None), "cpu")
+        return torch.tensor(norm, dtype=torch.float32, device=device)
+
+    def overlap_forward(self, model: torch.nn.Module) -> None:
+        """From now on step() does not wait for the update: each module waits for its own weights."""
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"offstep: model must be a torch.nn.Module, not {type(model).__name__}")
+        self._runtime.overlap_forward(model)
+
+    def wait(self) -> None:
+        """Waits for an overlapped step to end."""
+        self._runtime.wait()
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch.optim.AdamW's layout. The tensors are views of the live state, in host memory."""
+        self._runtime.make_state_readable()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies in a state dict of this class or of torch.optim.AdamW, or changes nothing."""
+        entries: dict[Tensor, Any] = {}
+
+        def check(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
+            groups = self._groups_from(loaded)
+            entries.update(_entries_from(loaded, groups))
+            self._runtime.bind(groups, entries)
+            # torch would cast the state to the parameters' type, and move it to their device.
+            saved = [{**group, "params": old["params"]} for group, old in zip(groups, loaded["param_groups"], strict=True)]
+            return {"state": {}, "param_groups": saved}
+
+        def install(_: Any) -> None:
+            self.state.update(entries)
+
+        # As hooks, so that they run between the caller's own.
+        with (
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _groups_from(self, loaded: Mapping[str, Any]) -> list[dict[str, Any]]:
+        if not {"state", "param_groups"} <= loaded.keys():
+            raise ValueError("offstep: an optimizer's state dict has 'state' and 'param_groups'")
+        sizes = [len(group["params"]) for group in self.param_groups]
+        saved_sizes = [len(group["params"]) for group in loaded["param_groups"]]
+        if sizes != saved_sizes:
+            raise ValueError(
+                f"offstep: the state dict's parameter groups have sizes {saved_sizes}, "
+                f"but this optimizer's have {sizes}"
+            )
+        groups = []
+        for index, (live, saved) in enumerate(zip(self.param_groups, loaded["param_groups"], strict=True)):
+            _refuse_coupled_decay(saved, index)
+            kept = {key: live[key] for key in (*self.defaults, "param_names") if key in live}
+            groups.append({**kept, **saved, "params": live["params"]})
+        return groups
+
+    def stats(self) -> dict[str, Any]:
+        """Memory, traffic, and the last step's norm and times. docs/python.md lists the keys."""
+        return self._runtime.stats()
+
+    def close(self) -> None:
+        """Frees memory, threads and hooks. A state dict taken earlier stays valid."""
+        self._runtime.close()
+        self.state = defaultdict(dict)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_runtime"):
+            self._runtime.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._runtime.make_state_readable()
+        return {**super().__getstate__(), "_options": self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "_runtime"):
+            self._start()
+
+
+def _refuse_coupled_decay(group: Mapping[str, Any], index: int) -> None:
+    if not group.get("decoupled_weight_decay", True) and group.get("weight_decay"):
+        raise ValueError(
+            f"offstep: parameter group {index} has Adam's L2 decay (decoupled_weight_decay=False), "
+            "which AdamW would apply differently"
+        )
+
+
+def _entries_from(loaded: Mapping[str, Any], groups: list[dict[str, Any]]) -> dict[Tensor, Any]:
+    roster = Roster()
+    roster.refresh(groups)
+    params = {
+        key: param
+        for saved, group in zip(loaded["param_groups"], groups, strict=True)
+        for key, param in zip(saved["params"], group["params"], strict=True)
+    }
+    entries = {}
+    for key, entry in loaded["state"].items():
+        if key not in params:
+            raise ValueError(f"offstep: the state dict has state for {key!r}, which is in no group")
+        require_loadable(entry, roster.places[id(params[key])])
+        if entry:
+            entries[params[key]] = dict(entry)
+    return entries

@@ -1,0 +1,157 @@
+"""One engine, and the parameters that are registered with it."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offstep import _cuda, _native
+from offstep._engine import Engine
+from offstep._mirrors import Mirror, assign_mirrors, packs_first, prepare_mirrors, require_disjoint
+from offstep._options import Options
+from offstep._roster import Place, Roster
+from offstep._slot import Slot
+from offstep._state import Entries, StateViews
+from offstep._tensors import (
+    address_of_gradient,
+    laid_out_like,
+    mark_written,
+    require_gradient_of,
+    require_steppable,
+)
+
+
+class Binding:
+    def __init__(self, options: Options, entries: Callable[[], Entries]) -> None:
+        self.options = options
+        self._entries = entries
+        self.engine = Engine(options)
+        self.slots: dict[int, Slot] = {}  # by id(param)
+        self.state = StateViews(self.engine)
+        self._devices: set[int] = set()
+        self._unsettled = False
+        self._returning: dict[Mirror, None] = {}  # whose new weights are on their way
+
+    def fits(self, roster: Roster) -> bool:
+        places = roster.places
+        return all(slot.still_fits(places.get(key)) for key, slot in self.slots.items())
+
+    def follow_moves(self) -> None:
+        moved = [slot for slot in self.slots.values() if slot.param.data_ptr() != slot.address]
+        if not moved:
+            return
+        try:
+            for slot in moved:
+                require_steppable(slot.param, slot.name)
+                slot.address = slot.param.data_ptr()
+                self.engine.call("set_weights", slot.index, slot.weights_address)
+            require_disjoint(self.slots.values())
+        except BaseException:
+            for slot in moved:
+                slot.address = -1  # so that the next call looks again
+            raise
+
+    def add(self, places: list[Place], index_count: int) -> None:
+        for place in places:
+            require_steppable(place.param, place.name)
+        slots = [Slot(place) for place in places]
+        require_disjoint([*self.slots.values(), *slots])
+        everything = self.options.transfer == "stream"
+        assign_mirrors(
+            [slot for slot in slots if everything or slot.device != _native.HOST],
+            may_pack=not self.options.step_in_backward,
+            pack_gradients=not self.options.offloads,
+        )
+        described = (_native.Tensor * len(slots))(*(s.describe() for s in packs_first(slots)))
+        self.engine.call("add_tensors", described, len(described))
+        self.state.add(slots, index_count)
+        self.slots.update((id(slot.param), slot) for slot in slots)
+        self._devices.update(slot.device for slot in slots)
+
+    def set_order(self, first: Iterable[Slot]) -> None:
+        indices = [slot.index for slot in packs_first(first)]
+        self.engine.call("set_order", (ctypes.c_int32 * len(indices))(*indices), len(indices))
+
+    def announce_streams(self) -> None:
+        for device in self._devices:
+            _cuda.announce_stream(self.engine, device)
+
+    def begin_update(self, slots: list[Slot]) -> None:
+        """Comes before any call that makes the engine write these weights."""
+        self._unsettled = True
+        self._returning.update(dict.fromkeys(prepare_mirrors(self.engine, slots)))
+        mark_written([slot.param for slot in slots])
+
+    def await_weights(self, slot: Slot) -> None:
+        mirror = slot.mirror
+        if mirror is None:
+            self.engine.call("before_use", slot.index)
+        elif mirror in self._returning:
+            for member in mirror.stepping:
+                self.engine.call("before_use", member.index)
+            self._arrived(mirror)
+
+    def settle(self) -> None:
+        """Waits for the step in flight, and completes it on this side."""
+        if self._unsettled:
+            self.engine.call("wait")
+            for mirror in list(self._returning):
+                self._arrived(mirror)
+            self._show_state()
+            self._unsettled = False
+
+    def check_state(self) -> None:
+        """Raises if the state cannot be read: in a forked child, or if a step failed half-way."""
+        self.engine.call("get_step_counts", None, 0)
+        if self._unsettled:
+            self._show_state()
+
+    def _show_state(self) -> None:
+        with torch.inference_mode(False):
+            self.state.show_stepped(self._entries())
+
+    def _arrived(self, mirror: Mirror) -> None:
+        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+            mirror.after_step()
+        del self._returning[mirror]
+
+
+class GradientTable:
+    """The parameters' .grad as the engine takes them. Keeps any copies alive."""
+
+    def __init__(self, binding: Binding, index_count: int) -> None:
+        self.slots: list[Slot] = []
+        self.addresses: Any = (ctypes.c_void_p * index_count)()
+        self._tensors: list[Tensor] = []
+        packed, unpacked = [], []
+        for slot in binding.slots.values():
+            gradient = slot.param.grad
+            if gradient is None:
+                continue
+            require_gradient_of(slot.param, gradient, slot.name)
+            gradient = laid_out_like(slot.param, gradient)
+            self._tensors.append(gradient)
+            if slot.packed_gradient is not None:
+                unpacked.append(gradient)
+                gradient = slot.packed_gradient
+                packed.append(gradient)
+            self.slots.append(slot)
+            self.addresses[slot.index] = address_of_gradient(gradient)
+        if packed:
+            torch._foreach_copy_(packed, unpacked)
+
+    def norm_on_device(self) -> float | None:
+        """None where the host should take it: also if it overflowed, or a tensor must be named."""
+        if not _cuda.norm_is_cheap(self._tensors):
+            return None
+        norms: dict[torch.device, list[Tensor]] = {}
+        for gradient in self._tensors:
+            norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
+            norms.setdefault(gradient.device, []).append(norm)
+        total = math.hypot(*(x for found in norms.values() for x in torch.stack(found).tolist()))
+        return total if math.isfinite(total) else None

@@ -1,0 +1,99 @@
+"""Owns one native optimizer."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import threading
+import warnings
+import weakref
+from typing import Any
+
+from offstep import _native
+from offstep._options import Options, native_group
+
+
+class Lease:
+    """Keeps the state's memory mapped for as long as any tensor views it."""
+
+    def __init__(self, engine: Engine) -> None:
+        handle = ctypes.c_void_p()
+        engine.call("lease_state", handle)
+        weakref.finalize(self, _native.library.offstep_release_state, handle).atexit = False
+
+
+class Engine:
+    def __init__(self, options: Options) -> None:
+        self._handle = ctypes.c_void_p()
+        self._owner = os.getpid()
+        self._turn = threading.RLock()  # so that close() never frees what a call is using
+        self._groups: dict[int, bytes] = {}
+        self._warnings: dict[bytes, None] = {}
+        # A callback written in Python would swallow a Ctrl-C that came during the step.
+        self._warn = _native.Warn(self._warnings.__setitem__)
+        config = options.native_config()
+        config.warn = self._warn
+        _native.check(_native.library.offstep_create(config, self._handle))
+        _open_engines.add(self)
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which has no threads and no state."""
+        return os.getpid() != self._owner
+
+    def call(self, name: str, *arguments: Any) -> None:
+        with self._turn:
+            if not self._handle:
+                raise RuntimeError("offstep: this optimizer is closed")
+            _native.check(getattr(_native.library, f"offstep_{name}")(self._handle, *arguments))
+
+    def norm(self, name: str, *arguments: Any) -> float:
+        norm = ctypes.c_double()
+        self.call(name, *arguments, norm)
+        return norm.value
+
+    def pass_on_warnings(self) -> None:
+        while self._warnings:
+            message, _ = self._warnings.popitem()
+            warnings.warn(message.decode(errors="replace"), RuntimeWarning, stacklevel=2)
+
+    def set_groups(self, groups: list[dict[str, Any]]) -> None:
+        for index, group in enumerate(groups):
+            values = native_group(group, index)
+            if self._groups.get(index) == bytes(values):
+                continue
+            try:
+                self.call("set_group", index, values)
+            except ValueError as error:
+                raise ValueError(f"{error} (in parameter group {index})") from None
+            self._groups[index] = bytes(values)
+
+    def stats(self) -> _native.Stats:
+        stats = _native.Stats()
+        self.call("get_stats", stats)
+        return stats
+
+    def close(self) -> None:
+        if self.inherited:
+            return
+        with self._turn:
+            handle, self._handle = self._handle, ctypes.c_void_p()
+            _native.library.offstep_destroy(handle)
+
+    def __del__(self) -> None:
+        if self._handle:
+            self.close()
+
+
+_open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+@atexit.register
+def _let_steps_end() -> None:
+    """No worker may still be writing to a tensor when the interpreter frees it."""
+    for engine in list(_open_engines):
+        if not engine.inherited:
+            with contextlib.suppress(RuntimeError):
+                engine.call("wait")

@@ -1,0 +1,131 @@
+"""Lets forward start while the step is still running.
+
+A module's hook waits for its own parameters. Any other use of a parameter that is still on its
+way, such as a parent reading a child's weight, is caught by the parameter itself: until it
+arrives, its class is one that intercepts torch functions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
+
+from offstep._binding import Binding
+from offstep._slot import Slot
+
+# These never touch the values. zero_grad() must not wait, nor must model.dtype.
+_METADATA = frozenset({
+    "grad", "requires_grad", "requires_grad_", "is_leaf", "dtype", "device", "is_cuda", "is_meta",
+    "layout", "shape", "ndim", "size", "dim", "stride", "numel", "element_size", "nbytes",
+    "is_floating_point", "__hash__", "__len__",
+})  # fmt: skip
+
+_waits: dict[int, Callable[[], None]] = {}  # by id(param)
+
+
+def _await(value: Any) -> None:
+    if wait := _waits.get(id(value)):
+        wait()
+
+
+class PendingParameter(nn.Parameter):
+    def __new__(cls, *arguments: Any) -> Any:
+        return nn.Parameter(*arguments)  # a copy is not pending
+
+    @classmethod
+    @torch._disable_dynamo
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            name = getattr(func.__self__, "__name__", "")
+        if name not in _METADATA:
+            for value in tree_leaves((args, kwargs)):
+                _await(value)
+            if not any(isinstance(value, cls) for value in tree_leaves((args, kwargs))):
+                return func(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+
+@torch._disable_dynamo
+def _await_own(module: nn.Module, *_: Any) -> None:
+    for param in module._parameters.values():
+        _await(param)
+
+
+@torch._disable_dynamo
+def _await_all(module: nn.Module, *_: Any) -> None:
+    for param in module.parameters():
+        _await(param)
+
+
+def _hook(module: nn.Module, seen: set[nn.Module]) -> Iterator[RemovableHandle]:
+    if module in seen:
+        return
+    seen.add(module)
+    # Compiled code reads all its weights when it starts, and a hook inside would break its graph.
+    opaque = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+    if opaque or module._parameters:
+        hook = _await_all if opaque else _await_own
+        yield module.register_forward_pre_hook(hook, prepend=True)
+        yield module.register_state_dict_pre_hook(hook)
+    if not opaque:
+        for child in module.children():
+            yield from _hook(child, seen)
+
+
+class Overlap:
+    def __init__(self) -> None:
+        self._handles: list[RemovableHandle] = []
+        self._seen: set[nn.Module] = set()
+        self._pending: set[Slot] = set()
+        self._used: list[Slot] = []  # in the order that forward asked for them
+        self._order: list[Slot] = []
+
+    def watch(self, model: nn.Module) -> None:
+        self._handles += _hook(model, self._seen)
+
+    def send_in_order_of_use(self, binding: Binding) -> None:
+        used, self._used = self._used, []
+        if used and used != self._order:
+            binding.set_order(slot for slot in used if binding.slots.get(id(slot.param)) is slot)
+            self._order = used
+
+    def guard(self, binding: Binding, slots: list[Slot]) -> None:
+        for slot in slots:
+            if slot in self._pending:
+                continue
+            if type(slot.param) is not nn.Parameter:  # its class is its owner's business
+                binding.await_weights(slot)
+                continue
+            self._pending.add(slot)
+            _waits[id(slot.param)] = lambda slot=slot: self._use(binding, slot)  # type: ignore[misc]
+            slot.param.__class__ = PendingParameter
+
+    def _use(self, binding: Binding, slot: Slot) -> None:
+        binding.await_weights(slot)
+        self._used.append(slot)
+        self._unguard(slot)
+
+    def _unguard(self, slot: Slot) -> None:
+        param: Tensor = slot.param
+        param.__class__ = nn.Parameter
+        _waits.pop(id(param), None)
+        self._pending.discard(slot)
+
+    def unguard_all(self) -> None:
+        for slot in list(self._pending):
+            self._unguard(slot)
+
+    def close(self) -> None:
+        self.unguard_all()
+        for handle in self._handles:
+            handle.remove()

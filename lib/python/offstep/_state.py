@@ -1,0 +1,151 @@
+"""optimizer.state, as views of the engine's memory."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offstep import _native
+from offstep._engine import Engine, Lease
+from offstep._options import number
+from offstep._roster import Place
+from offstep._slot import Slot
+from offstep._tensors import is_plain
+
+Entries = MutableMapping[Tensor, Any]
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_MASTERS = {_native.INT16: "master_remainder", _native.FP32: "master_weights"}
+_DTYPES = {_native.BF16: torch.bfloat16, _native.FP32: torch.float32, _native.INT16: torch.int16}
+
+
+def require_loadable(entry: Any, place: Place | Slot) -> None:
+    """Raises unless this is AdamW's state for the parameter. An empty entry means a fresh start."""
+    subject = f"offstep: the state of {place.name}"
+    if not isinstance(entry, Mapping):
+        raise TypeError(f"{subject} must be a dict, not {type(entry).__name__}")
+    if not entry:
+        return
+    for key in ("step", *_MOMENTS[: 2 + place.amsgrad]):
+        if key not in entry:
+            raise ValueError(f"{subject} has no {key!r}")
+    step = number(f"the step count of {place.name}", entry["step"])
+    if not (0 <= step <= 2**53 and step.is_integer()):
+        raise ValueError(f"{subject} has {step} as its step count")
+    for key in entry.keys() & {*_MOMENTS, *_MASTERS.values()}:
+        value = entry[key]
+        dense = isinstance(value, Tensor) and value.layout == torch.strided and is_plain(value)
+        if not dense or value.is_meta or (key in _MOMENTS and not value.is_floating_point()):
+            raise TypeError(f"{subject} needs a dense floating-point tensor as {key!r}")
+        if value.shape != place.param.shape:
+            raise ValueError(
+                f"{subject} has shape {tuple(value.shape)} in {key!r}, but the parameter has "
+                f"shape {tuple(place.param.shape)}"
+            )
+
+
+def _view(address: int, dtype: torch.dtype, param: Tensor, lease: Lease) -> Tensor:
+    if param.numel() == 0:
+        return torch.empty(param.shape, dtype=dtype, device="cpu")
+    buffer: Any = (ctypes.c_char * (param.numel() * dtype.itemsize)).from_address(address)
+    buffer.lease = lease
+    return torch.frombuffer(buffer, dtype=dtype).as_strided(param.shape, param.stride())
+
+
+class StateViews:
+    """Shows the engine's state in optimizer.state, and takes over whatever else is put there.
+
+    So resetting or replacing an entry counts, as it does with torch's optimizers.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._views: dict[Slot, dict[str, Tensor]] = {}
+        self._shown: dict[Slot, list[tuple[str, int]]] = {}  # the addresses that an entry has
+        self._exact_steps = torch.zeros(0, dtype=torch.int64, device="cpu")
+        self._steps = self._exact_steps.float()  # torch's type; entries view its elements
+
+    def add(self, slots: list[Slot], index_count: int) -> None:
+        lease = Lease(self._engine)
+        for slot in slots:
+            state = _native.State()
+            self._engine.call("get_state", slot.index, state)
+            arrays = {key: (getattr(state, key), state.moment_dtype) for key in _MOMENTS}
+            if state.master:
+                arrays[_MASTERS[state.master_dtype]] = (state.master, state.master_dtype)
+            self._views[slot] = {
+                key: _view(address, _DTYPES[dtype], slot.param, lease)
+                for key, (address, dtype) in arrays.items()
+                if address
+            }
+        if index_count > len(self._steps):
+            # Entries keep the old counters until take_over() sees that they are not these.
+            self._exact_steps = self._exact_steps.new_zeros(index_count)
+            self._steps = self._exact_steps.float()
+            self._read_steps()
+
+    def _read_steps(self) -> None:
+        exact = self._exact_steps
+        self._engine.call("get_step_counts", exact.data_ptr(), exact.numel())
+        self._steps.copy_(exact)
+
+    def take_over(self, entries: Entries) -> None:
+        """Copies in every entry that is not the engine's own. Needs the engine at rest."""
+        recounted = set((self._steps != self._exact_steps.float()).nonzero().flatten().tolist())
+        foreign = [
+            slot
+            for slot in self._views
+            if not self._is_own(slot, entries.get(slot.param)) or slot.index in recounted
+        ]
+        for slot in foreign:
+            require_loadable(entries.get(slot.param, {}), slot)
+        for slot in foreign:
+            self._load(slot, entries.get(slot.param, {}))
+        if foreign:
+            self._read_steps()
+            self._show([slot for slot in foreign if entries.get(slot.param)], entries)
+
+    def show_stepped(self, entries: Entries) -> None:
+        """Brings the step counts up to date, and gives an entry to each tensor that has one."""
+        self._read_steps()
+        if len(self._shown) < len(self._views):
+            steps = self._exact_steps.tolist()
+            self._show([s for s in self._views if s not in self._shown and steps[s.index]], entries)
+
+    def _is_own(self, slot: Slot, entry: Any) -> bool:
+        shown = self._shown.get(slot)
+        if shown is None:
+            return not entry
+        try:
+            for key, address in shown:
+                if entry[key].data_ptr() != address:
+                    return False
+        except (KeyError, TypeError, AttributeError):
+            return False
+        return True
+
+    def _load(self, slot: Slot, entry: Mapping[str, Any]) -> None:
+        self._shown.pop(slot, None)
+        for key, view in self._views[slot].items():
+            value = entry.get(key)
+            # torch's own load casts every tensor to the parameter's type, which ruins a master.
+            if value is None or (key not in _MOMENTS and value.dtype != view.dtype):
+                view.zero_()
+            elif value.data_ptr() != view.data_ptr() or value.stride() != view.stride():
+                view.copy_(value)
+        self._engine.call("set_step_count", slot.index, int(entry.get("step", 0)))
+
+    def _show(self, slots: list[Slot], entries: Entries) -> None:
+        for slot in slots:
+            # Fresh aliases, so that assigning to an entry's .data cannot move the engine's views.
+            own = {"step": self._steps[slot.index]}
+            own.update((key, view.detach()) for key, view in self._views[slot].items())
+            entry = entries.setdefault(slot.param, {})
+            for key in (*_MOMENTS, *_MASTERS.values()):
+                entry.pop(key, None)
+            entry.update(own)
+            self._shown[slot] = [(key, view.data_ptr()) for key, view in own.items()]

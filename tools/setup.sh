@@ -1,0 +1,95 @@
+# Installs system packages, the virtual environment and offstep itself. Sourced by tools/dev.
+
+venv=$root/.venv
+python=$venv/bin/python
+export PATH=$venv/bin:$PATH
+
+die() {
+  echo "tools/dev: $*" >&2
+  exit 1
+}
+
+# Says what is happening, and shows the output only on failure.
+quietly() {
+  local log
+  log=$(mktemp)
+  echo "$1 ..." >&2
+  shift
+  if ! "$@" >"$log" 2>&1; then
+    tail -n 60 "$log" >&2
+    die "this failed: $* (the whole output is in $log)"
+  fi
+  rm -f "$log"
+}
+
+has_header() {
+  # shellcheck disable=SC2086 # CPPFLAGS is a list of words
+  printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" |
+    "${CXX-c++}" ${CPPFLAGS-} -E -x c++ - >/dev/null 2>&1
+}
+
+# Looks for the thing itself, not for Debian's package, so that any other source of it will do.
+is_present() {
+  case $1 in
+    g++) command -v "${CXX-c++}" ;;
+    libhwy-dev) pkg-config --atleast-version=1.0.3 libhwy ;;
+    libtbb-dev) has_header oneapi/tbb.h ;;
+    libhwloc-dev) pkg-config --exists hwloc ;;
+    libboost-dev) has_header boost/lockfree/queue.hpp ;;
+    libcli11-dev) has_header CLI/CLI.hpp ;;
+    doctest-dev) has_header doctest/doctest.h ;;
+    python3-venv) [[ -x $python ]] || python3 -c 'import ensurepip' ;;
+    qemu-user) command -v qemu-aarch64 ;;
+    g++-aarch64-linux-gnu) command -v aarch64-linux-gnu-g++ ;;
+    *) command -v "$1" ;;
+  esac >/dev/null 2>&1
+}
+
+need_system() {
+  local package missing=() as_root=()
+  for package in g++ pkg-config python3-venv libhwy-dev libtbb-dev libhwloc-dev libboost-dev \
+    libcli11-dev doctest-dev "$@"; do
+    is_present "$package" || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  command -v apt-get >/dev/null ||
+    die "install your system's equivalents of these Debian packages (docs/install.md has conda-forge's): ${missing[*]}"
+  if ((EUID != 0)); then
+    { command -v sudo && { sudo -n true || { [[ -t 0 ]] && sudo -v; }; }; } >/dev/null 2>&1 ||
+      die "system packages are missing. As root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  quietly "Updating the package lists" "${as_root[@]}" apt-get update
+  quietly "Installing ${missing[*]}" "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+need_python() {
+  local package missing=()
+  if [[ ! -x $python ]]; then
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' || die "python3 must be 3.10 or later"
+    quietly "Making .venv" python3 -m venv "$venv"
+  fi
+  for package in "$@"; do
+    compgen -G "$venv/lib/python*/site-packages/${package//-/_}-*.dist-info" >/dev/null ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} == 0)) ||
+    quietly "Installing ${missing[*]} into .venv" "$python" -m pip install "${missing[@]}"
+}
+
+# The arguments are further Python packages. PyTorch's own dependencies bring cuda.h.
+install_package() {
+  need_system
+  need_python torch numpy meson-python ninja patchelf "$@"
+  local stamp=$venv/.offstep-installed
+  [[ -f $stamp && -f $root/build/release/build.ninja &&
+    -z $(cd "$root" && find simd gpu lib tools/offload-bench meson* */meson.build pyproject.toml \
+      -newer "$stamp" -not -name __pycache__ -print -quit) ]] && return
+  [[ -n $("$python" "$root/gpu/find_cuda_header.py") ]] || need_python nvidia-cuda-runtime-cu12
+  quietly "Building offstep" "$python" -m pip install --no-build-isolation --no-deps \
+    --force-reinstall --config-settings=build-dir="$root/build/release" \
+    --config-settings=setup-args=-Dtests=true "$root"
+  touch "$stamp"
+}
