@@ -6,6 +6,8 @@
 #define OFFSTEP_SIMD_ADAMW_INL_H
 #endif
 
+#include <array>
+
 #include "simd/storage-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -20,9 +22,8 @@ HWY_INLINE FloatVec second_moment(const StepScalars& s, FloatVec v, FloatVec g) 
   return hn::Add(hn::Mul(splat(s.beta2), v), hn::Mul(scaled, scaled));
 }
 
-HWY_INLINE FloatVec new_weight(const StepScalars& s, FloatVec w, FloatVec m, FloatVec v) {
-  const FloatVec change =
-      hn::Div(hn::Mul(splat(s.step_size), m), hn::Add(hn::Sqrt(v), splat(s.eps)));
+HWY_INLINE FloatVec new_weight(const StepScalars& s, FloatVec w, FloatVec m, FloatVec root_v) {
+  const FloatVec change = hn::Div(hn::Mul(splat(s.step_size), m), hn::Add(root_v, splat(s.eps)));
   return hn::Sub(hn::Mul(splat(s.decay), w), change);
 }
 
@@ -39,35 +40,53 @@ HWY_NOINLINE void update(const StepScalars s, const Weights weights, const Updat
   const Moment exp_avg_sq{spans.exp_avg_sq};
   const Moment max_exp_avg_sq{spans.max_exp_avg_sq};
 
+  // A block takes two loops, with these in the L1 cache between them. As one loop, the chain from
+  // the gradient through the root and the division is too long for the CPU to overlap its rounds.
+  alignas(64) std::array<std::byte, 4 * kBlockElements> m_bytes;
+  alignas(64) std::array<std::byte, 4 * kBlockElements> root_bytes;
+  const UnpairedFp32 new_m{{m_bytes.data()}};
+  const UnpairedFp32 root_v{{root_bytes.data()}};
+
   for (std::int64_t block = 0; block < spans.element_count; block += kBlockElements) {
     const BlockNoise noise(source, block);
+
     for (std::int64_t line = 0; line < kBlockElements; line += kLineElements) {
-      weights.prefetch(block + line);
       gradient.prefetch(block + line);
-      exp_avg.prefetch(block + line);
       exp_avg_sq.prefetch(block + line);
       if constexpr (kAmsgrad) max_exp_avg_sq.prefetch(block + line);
-
       for (std::int64_t pair = 0; pair < kLineElements; pair += kPairElements) {
         const std::int64_t in_block = line + pair;
         const std::int64_t at = block + in_block;
+        const Dither m_noise = noise.exp_avg(in_block);
+        const Dither v_noise = noise.exp_avg_sq(in_block);
         const Pair g = gradient.load(at);
         Pair m = exp_avg.load(at);
         Pair v = exp_avg_sq.load(at);
-        Pair w = weights.load(at);
-
         m = {first_moment(s, m.even, g.even), first_moment(s, m.odd, g.odd)};
         v = {second_moment(s, v.even, g.even), second_moment(s, v.odd, g.odd)};
-        exp_avg.store(at, m, noise.exp_avg(in_block));
-        exp_avg_sq.store(at, v, noise.exp_avg_sq(in_block));
+        exp_avg.store(at, m, m_noise);
+        exp_avg_sq.store(at, v, v_noise);
         if constexpr (kAmsgrad) {
           const Pair peak = max_exp_avg_sq.load(at);
           v = {larger(peak.even, v.even), larger(peak.odd, v.odd)};
           // The same noise keeps the stored peak at or above the stored moment.
-          max_exp_avg_sq.store(at, v, noise.exp_avg_sq(in_block));
+          max_exp_avg_sq.store(at, v, v_noise);
         }
-        w = {new_weight(s, w.even, m.even, v.even), new_weight(s, w.odd, m.odd, v.odd)};
-        weights.store(at, w, noise.value(in_block));
+        new_m.store(in_block, m, m_noise);
+        root_v.store(in_block, {hn::Sqrt(v.even), hn::Sqrt(v.odd)}, v_noise);
+      }
+    }
+
+    for (std::int64_t line = 0; line < kBlockElements; line += kLineElements) {
+      weights.prefetch(block + line);
+      exp_avg.prefetch(block + line);  // here, so that both loops keep the memory busy
+      for (std::int64_t pair = 0; pair < kLineElements; pair += kPairElements) {
+        const std::int64_t in_block = line + pair;
+        const Pair m = new_m.load(in_block);
+        const Pair root = root_v.load(in_block);
+        Pair w = weights.load(block + in_block);
+        w = {new_weight(s, w.even, m.even, root.even), new_weight(s, w.odd, m.odd, root.odd)};
+        weights.store(block + in_block, w, noise.value(in_block));
       }
     }
   }
