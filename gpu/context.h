@@ -57,8 +57,9 @@ class Context {
     if (entered != CUDA_SUCCESS) return entered;
     const CUresult result = (driver_.*call)(arguments...);
     CUcontext left = nullptr;
-    const CUresult restored = driver_.cuCtxPopCurrent(&left);
-    return result != CUDA_SUCCESS ? result : restored;
+    // The call has happened either way, and an error that matters comes again in the next.
+    driver_.cuCtxPopCurrent(&left);
+    return result;
   }
 
   // The same, throwing on failure. `what` completes "GPU 0 failed to ...".

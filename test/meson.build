@@ -1,0 +1,41 @@
+# "ninja tests" builds these; tools/dev test runs them, each test case in its own process.
+assert(cpp.has_header('doctest/doctest.h'), 'doctest is missing')
+quiet = {'build_by_default': false, 'override_options': ['optimization=1'],
+         'include_directories': includes}
+doctest_main = static_library('doctest_main', 'cpp/main.cpp', kwargs: quiet)
+
+programs = [
+  executable('unit_tests', 'cpp/kernels_test.cpp', 'cpp/rounding_test.cpp',
+             'cpp/planning_test.cpp', 'cpp/host_test.cpp',
+             dependencies: engine, link_whole: doctest_main, kwargs: quiet),
+  executable('language_model', '../docs/examples/language_model.c',
+             dependencies: [offstep, cpp.find_library('m')], c_args: '-pedantic-errors',
+             build_by_default: false),
+]
+
+if get_option('cuda')
+  # Named like the driver, so that programs linked to it hand it to offstep's dlopen.
+  cuda_double = shared_library('cuda',
+    'cuda_double/contexts.cpp', 'cuda_double/memory.cpp', 'cuda_double/streams.cpp',
+    soversion: '1', dependencies: [cuda_header, dependency('threads')], kwargs: quiet)
+  on_cuda = declare_dependency(link_with: cuda_double,
+                               dependencies: [offstep, cuda_header, dependency('threads')])
+  caller = static_library('caller', 'cpp/caller.cpp', dependencies: on_cuda, kwargs: quiet)
+  trainer = static_library('trainer', 'cpp/trainer.cpp', dependencies: on_cuda, kwargs: quiet)
+  api_cases = static_library('api_cases',
+    'cpp/step_test.cpp', 'cpp/sums_test.cpp', 'cpp/races_test.cpp', 'cpp/bad_input_test.cpp',
+    dependencies: on_cuda, kwargs: quiet)
+  with_trainer = quiet + {'dependencies': on_cuda, 'link_with': [trainer, caller]}
+
+  programs += executable('pipeline_tests', 'cpp/double_main.cpp', 'cpp/double_test.cpp',
+                         link_whole: api_cases, kwargs: with_trainer)
+  if get_option('b_sanitize') == 'none'
+    programs += [
+      # Uses only what a real driver has.
+      executable('driver_tests', link_whole: [api_cases, doctest_main], kwargs: with_trainer),
+      executable('allocation_tests', 'cpp/allocation_test.cpp', link_whole: doctest_main,
+                 kwargs: with_trainer),
+    ]
+  endif
+endif
+alias_target('tests', programs)

@@ -1,0 +1,121 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+#include "lib/engine/bucket.h"
+#include "lib/engine/budget.h"
+
+using namespace offstep;
+using doctest::Contains;
+
+namespace {
+
+std::vector<TensorSpec> one_tensor(double count, Format format) {
+  return {{.name = "w", .element_count = static_cast<std::int64_t>(count), .format = format, .device = 0}};
+}
+
+std::int64_t bytes_each(Format format, Options options, int device = 0) {
+  return choose_precision({.name = "w", .format = format, .device = device}, options).bytes_per_element();
+}
+
+}  // namespace
+
+TEST_CASE("each precision takes the bytes that the manual says") {
+  CHECK(bytes_each(Format::bf16, {}) == 8);
+  CHECK(bytes_each(Format::bf16, {.master_weights = true}) == 10);
+  CHECK(bytes_each(Format::bf16, {.master_weights = true, .moments = Format::fp32}) == 14);
+  CHECK(bytes_each(Format::fp16, {.moments = Format::bf16}) == 16);
+  CHECK(bytes_each(Format::fp32, {}) == 16);
+  CHECK(bytes_each(Format::bf16, {}, device::kHost) == 4);
+  CHECK(bytes_each(Format::bf16, {.gradients = GradientMode::summed}) == 8);
+  CHECK(bytes_each(Format::bf16, {.master_weights = true, .gradients = GradientMode::summed}) == 12);
+}
+
+TEST_CASE("a layout covers every element once, with aligned arrays that do not overlap") {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 200; ++trial) {
+    const Options options{.master_weights = random() % 2 == 0,
+                          .transfer = random() % 2 == 0 ? Transfer::stream : Transfer::automatic,
+                          .gradients = static_cast<GradientMode>(random() % 3),
+                          .bucket_bytes = std::int64_t{1} << random() % 24};
+    std::vector<TensorSpec> specs(1 + random() % 12);
+    for (TensorSpec& spec : specs) {
+      spec.element_count = static_cast<std::int64_t>(random() % (1U << random() % 22));
+      spec.format = static_cast<Format>(random() % 3);
+      spec.amsgrad = random() % 4 == 0;
+    }
+    const std::vector threads = {static_cast<int>(random() % 2), 3, 1};
+    const Layout layout = plan_layout(specs, options, threads);
+
+    std::array<std::vector<std::pair<std::int64_t, std::int64_t>>, kSlabKinds> used;
+    for (std::size_t i = 0; i < specs.size(); ++i) {
+      const TensorLayout& tensor = layout.tensors[i];
+      std::int64_t next = 0;
+      for (const Cut& cut : tensor.cuts) {
+        REQUIRE((cut.first == next && cut.count > 0 && cut.first % simd::kNormElements == 0));
+        REQUIRE(threads.at(cut.node) > 0);
+        if (const std::int64_t slot = staging_slot_bytes(specs, options)) {
+          REQUIRE(cut.count * size_of(specs[i].format) <= slot);
+        }
+        next += cut.count;
+      }
+      REQUIRE(next == specs[i].element_count);
+      for (std::size_t array = 0; array < kArrayCount; ++array) {
+        const std::int64_t bytes = tensor.precision.element_bytes[array];
+        if (bytes == 0) continue;
+        const Placement& place = tensor.arrays[array];
+        REQUIRE(place.offset % bytes == 0);
+        used[place.slab].emplace_back(place.offset, place.offset + bytes * next);
+      }
+    }
+    std::int64_t total = 0;
+    for (std::size_t slab = 0; slab < kSlabKinds; ++slab) {
+      std::ranges::sort(used[slab]);
+      std::int64_t end = 0;
+      for (const auto& range : used[slab]) REQUIRE(std::exchange(end, range.second) <= range.first);
+      REQUIRE(end <= layout.slab_bytes[slab]);
+      total += layout.slab_bytes[slab];
+    }
+    REQUIRE(total <= host_bytes_for(specs, options) + 50000);
+  }
+}
+
+TEST_CASE("nodes get work in proportion to their threads, and hold the memory that they step") {
+  const Layout layout = plan_layout(one_tensor(1e9, Format::bf16), {}, std::vector{6, 2});
+  double first_node = 0;
+  for (const Cut& cut : layout.tensors[0].cuts) {
+    if (cut.node == 0) first_node += static_cast<double>(cut.count);
+    for (const Array array : {kWeights, kGradient, kExpAvg, kExpAvgSq}) {
+      const Placement& place = layout.tensors[0].arrays[array];
+      const std::int64_t byte = place.offset + 2 * cut.first;
+      const auto range = std::ranges::find_if(layout.node_ranges, [&](const NodeRange& r) {
+        return r.start.slab == place.slab && byte >= r.start.offset && byte < r.start.offset + r.bytes;
+      });
+      REQUIRE((range != layout.node_ranges.end() && range->node == cut.node));
+    }
+  }
+  CHECK(first_node / 1e9 == doctest::Approx(0.75).epsilon(0.01));
+}
+
+TEST_CASE("a bucket takes what fits, from one node, and never nothing") {
+  Tensor tensor;
+  const std::vector<Piece> pieces = {{{0, 50, 0}, &tensor}, {{50, 50, 0}, &tensor}, {{100, 50, 1}, &tensor}};
+  CHECK(bucket_length(pieces, 1) == 1);
+  CHECK(bucket_length(pieces, 199) == 1);
+  CHECK(bucket_length(pieces, 200) == 2);
+  CHECK(bucket_length(pieces, 1000) == 2);
+}
+
+TEST_CASE("state that does not fit is refused with what it needs, what is free and what would fit") {
+  const host::FreeMemory free{70'000'000'000, "this cgroup"};
+  CHECK_NOTHROW(require_room(one_tensor(8.03e9, Format::bf16), {}, free));
+  CHECK_THROWS_WITH(require_room(one_tensor(8.03e9, Format::fp32), {}, free),
+                    "8.03B parameters need 128 GB of host memory, but this cgroup has 70 GB free. "
+                    "With the model loaded in bf16 they need 64.2 GB. That would fit.");
+  CHECK_THROWS_WITH(
+      require_room(one_tensor(6.5e9, Format::bf16), {.master_weights = true, .moments = Format::fp32}, free),
+      Contains("With the default moments they need 65 GB. That would fit."));
+  CHECK_THROWS_WITH(require_room(one_tensor(70e9, Format::bf16), {}, free), Contains("free. No option fits"));
+}

@@ -1,0 +1,35 @@
+// Steers the stand-in for libcuda.so.1, and reads what it has caught.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace cuda_double {
+
+inline constexpr int kDeviceCount = 2;
+
+struct Settings {
+  std::uint64_t seed = 0;
+  int most_delay_microseconds = 300;  // each operation of a stream first waits up to this long
+  double link_bytes_per_second = 0;   // each way; 0 is as fast as memcpy
+  bool moves_data = true;             // false: asynchronous copies take time but, like DMA, no CPU
+  bool refuses_to_pin = false;
+
+  // Makes one call fail: the one with this number, from 1, among those named (or among all).
+  std::int64_t failing_call = 0;
+  std::string failing_name = {};
+  bool failure_is_sticky = false;  // like a kernel's fault: the context is lost, and streams stop
+};
+
+// Also revives lost contexts, and restarts the count of calls.
+void configure(const Settings& settings);
+
+std::int64_t call_count();
+bool failure_was_injected();
+
+// Broken rules since the last call of this, and resources that are still held.
+std::vector<std::string> take_violations();
+std::vector<std::string> leaks();
+
+}  // namespace cuda_double

@@ -1,0 +1,171 @@
+// Device memory, pinned memory and copies.
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "test/cuda_double/state.h"
+
+namespace cuda_double {
+namespace {
+
+std::uintptr_t address_of(const void* pointer) {
+  return reinterpret_cast<std::uintptr_t>(pointer);
+}
+
+// Addresses that fault when touched. Allocations follow each other with no gap, as real ones can.
+std::uintptr_t take_device_addresses(std::size_t bytes) {
+  constexpr std::size_t kSpace = std::size_t{1} << 35;
+  static std::uintptr_t next = address_of(
+      mmap(nullptr, kSpace, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  return std::exchange(next, next + (bytes + 255) / 256 * 256);
+}
+
+Regions::iterator find(Regions& regions, std::uintptr_t address) {
+  auto after = regions.upper_bound(address);
+  if (after == regions.begin()) return regions.end();
+  --after;
+  return address < after->first + after->second->bytes ? after : regions.end();
+}
+
+struct Span {
+  std::shared_ptr<Region> region;
+  std::byte* data;
+};
+
+Span on_device(const Call& call, CUdeviceptr address, std::size_t bytes) {
+  const auto found = find(state().device_memory, address);
+  call.require(found != state().device_memory.end(), "not device memory");
+  Region& region = *found->second;
+  call.require(address + bytes <= found->first + region.bytes, "the copy leaves its allocation");
+  call.require(region.context == call.context(), "the memory belongs to another context");
+  return {found->second, region.contents.data() + (address - found->first)};
+}
+
+Span pinned(const Call& call, const void* pointer, std::size_t bytes) {
+  const auto found = find(state().pinned_memory, address_of(pointer));
+  call.require(found != state().pinned_memory.end() &&
+                   address_of(pointer) + bytes <= found->first + found->second->bytes,
+               "an asynchronous copy of memory that is not pinned");
+  call.require(found->second->context == call.context(), "pinned for another context");
+  return {found->second, static_cast<std::byte*>(const_cast<void*>(pointer))};
+}
+
+void queue_copy(const Call& call, CUstream stream, const Span& to, const Span& from, std::size_t bytes) {
+  const Settings& settings = state().settings;
+  const double rate = settings.link_bytes_per_second;
+  call.stream(stream).push({
+      .work = [to = to.data, from = from.data, moved = settings.moves_data ? bytes : 0] { std::memcpy(to, from, moved); },
+      .seconds = rate > 0 ? static_cast<double>(bytes) / rate : 0,
+      .uses = {to.region, from.region},
+  });
+}
+
+void release(const Call& call, Regions& regions, std::uintptr_t address) {
+  const auto found = regions.find(address);
+  call.require(found != regions.end(), "not the start of a live range");
+  const std::shared_ptr<Region> region = found->second;
+  regions.erase(found);
+  call.require(region->context == call.context(), "the memory belongs to another context");
+  call.require(region->copies_in_flight == 0, "memory freed under a copy");
+}
+
+void pin(const Call& call, const void* memory, std::size_t bytes) {
+  Regions& regions = state().pinned_memory;
+  const auto next = regions.lower_bound(address_of(memory));
+  call.require(find(regions, address_of(memory)) == regions.end() &&
+                   (next == regions.end() || next->first >= address_of(memory) + bytes),
+               "pinned twice");
+  regions[address_of(memory)] = std::make_shared<Region>(Region{bytes, call.context()});
+}
+
+void answer(CUpointer_attribute question, void* answer, std::uintptr_t address, const Call& call) {
+  const auto device = find(state().device_memory, address);
+  const auto host = find(state().pinned_memory, address);
+  const bool is_device = device != state().device_memory.end();
+  const bool known = is_device || host != state().pinned_memory.end();
+  const auto found = is_device ? device : host;
+  switch (question) {
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+      *static_cast<unsigned*>(answer) = is_device ? CU_MEMORYTYPE_DEVICE : known ? CU_MEMORYTYPE_HOST : 0;
+      break;
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+      *static_cast<int*>(answer) = known ? found->second->context->ordinal : -2;
+      break;
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+      *static_cast<CUdeviceptr*>(answer) = known ? found->first : 0;
+      break;
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+      *static_cast<std::size_t*>(answer) = known ? found->second->bytes : 0;
+      break;
+    default: call.violation("the double does not know this attribute");
+  }
+}
+
+}  // namespace
+}  // namespace cuda_double
+
+using namespace cuda_double;
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the declarations are NVIDIA's
+CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
+  return driver_call("cuMemAlloc", [&](Call& call) {
+    call.require(bytes > 0, "an empty allocation");
+    *address = take_device_addresses(bytes);
+    state().device_memory[*address] =
+        std::make_shared<Region>(Region{bytes, call.context(), std::vector<std::byte>(bytes)});
+  });
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  return releasing_call("cuMemFree", [&](Call& call) { release(call, state().device_memory, address); });
+}
+
+CUresult cuMemHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {
+  return driver_call("cuMemHostAlloc", [&](Call& call) {
+    call.context();
+    pin(call, *memory = std::calloc(bytes, 1), bytes);
+  });
+}
+
+CUresult cuMemFreeHost(void* memory) {
+  return releasing_call("cuMemFreeHost", [&](Call& call) {
+    release(call, state().pinned_memory, address_of(memory));
+    std::free(memory);
+  });
+}
+
+CUresult cuMemHostRegister(void* memory, std::size_t bytes, unsigned /*flags*/) {
+  return driver_call("cuMemHostRegister", [&](Call& call) {
+    if (state().settings.refuses_to_pin) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+    pin(call, memory, bytes);
+  });
+}
+
+CUresult cuMemHostUnregister(void* memory) {
+  return releasing_call("cuMemHostUnregister", [&](Call& call) {
+    release(call, state().pinned_memory, address_of(memory));
+    call.require(msync(memory, 1, MS_ASYNC) == 0, "the memory was unmapped while pinned");
+  });
+}
+
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* questions, void** answers,
+                                CUdeviceptr address) {
+  return driver_call("cuPointerGetAttributes", [&](Call& call) {
+    for (unsigned i = 0; i < count; ++i) answer(questions[i], answers[i], address, call);
+  });
+}
+
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t bytes, CUstream stream) {
+  return driver_call("cuMemcpyDtoHAsync", [&](Call& call) {
+    queue_copy(call, stream, pinned(call, to, bytes), on_device(call, from, bytes), bytes);
+  });
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, std::size_t bytes, CUstream stream) {
+  return driver_call("cuMemcpyHtoDAsync", [&](Call& call) {
+    queue_copy(call, stream, on_device(call, to, bytes), pinned(call, from, bytes), bytes);
+  });
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,162 @@
+// Streams, each a thread with seeded random delays, and events.
+#include "test/cuda_double/state.h"
+
+using cuda_double::Call;
+using cuda_double::Clock;
+using cuda_double::driver_call;
+using cuda_double::Lock;
+using cuda_double::Operation;
+using cuda_double::releasing_call;
+using cuda_double::state;
+
+CUstream_st::CUstream_st(CUcontext context, std::uint64_t seed)
+    : context(context), random_(seed), thread_([this] { run(); }) {}
+
+CUstream_st::~CUstream_st() {
+  {
+    const Lock lock(state().mutex);
+    closing_ = true;
+    wake_.notify_one();
+  }
+  thread_.join();
+}
+
+void CUstream_st::push(Operation operation) {
+  for (const auto& region : operation.uses) ++region->copies_in_flight;
+  queue_.push_back(std::move(operation));
+  wake_.notify_one();
+}
+
+void CUstream_st::drain(Lock& lock) {
+  const auto mark = std::make_shared<bool>(false);
+  push({.reaches = mark});
+  state().progress.wait(lock, [&] { return *mark; });
+}
+
+void CUstream_st::run() {
+  Lock lock(state().mutex);
+  Clock::time_point busy_until = Clock::now();
+  while (true) {
+    // Work that was already waiting starts when the last ended, however late this thread woke.
+    const bool idled = queue_.empty() || (queue_.front().awaits && !*queue_.front().awaits);
+    wake_.wait(lock, [&] { return closing_ || !queue_.empty(); });
+    if (queue_.empty()) return;
+    const Operation operation = std::move(queue_.front());
+    queue_.pop_front();
+    if (operation.awaits) state().progress.wait(lock, [&] { return *operation.awaits; });
+    if (idled) busy_until = Clock::now();
+
+    if (operation.work && !context->lost) {
+      const auto delay = random_() % (state().settings.most_delay_microseconds + 1);
+      lock.unlock();
+      std::this_thread::sleep_for(std::chrono::microseconds(delay));
+      operation.work();
+      busy_until += std::chrono::duration_cast<Clock::duration>(
+          std::chrono::duration<double>(operation.seconds));
+      std::this_thread::sleep_until(busy_until);
+      lock.lock();
+    }
+    for (const auto& region : operation.uses) --region->copies_in_flight;
+    if (operation.reaches) {
+      *operation.reaches = true;
+      state().progress.notify_all();
+    }
+  }
+}
+
+namespace cuda_double {
+namespace {
+
+std::shared_ptr<CUstream_st> make_stream(CUcontext context) {
+  return std::make_shared<CUstream_st>(context, state().settings.seed * 1000 + state().streams_made++);
+}
+
+}  // namespace
+
+CUstream_st& Call::stream(CUstream handle) const {
+  CUcontext current = context();
+  if (handle == nullptr) {
+    if (!current->null_stream) current->null_stream = make_stream(current);
+    return *current->null_stream;
+  }
+  require(state().streams.contains(handle), "not a live stream");
+  require(handle->context == current, "the stream belongs to another context");
+  return *handle;
+}
+
+CUevent_st& Call::event(CUevent handle) const {
+  require(state().events.contains(handle), "not a live event");
+  require(handle->context == context(), "the event belongs to another context");
+  return *handle;
+}
+
+}  // namespace cuda_double
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the declarations are NVIDIA's
+CUresult cuStreamCreate(CUstream* handle, unsigned flags) {
+  return driver_call("cuStreamCreate", [&](Call& call) {
+    call.require(flags == CU_STREAM_NON_BLOCKING, "the stream would wait for the null stream");
+    auto stream = cuda_double::make_stream(call.context());
+    *handle = stream.get();
+    state().streams[*handle] = std::move(stream);
+  });
+}
+
+CUresult cuStreamDestroy(CUstream handle) {
+  return releasing_call("cuStreamDestroy", [&](Call& call) {
+    call.stream(handle);
+    const auto stream = state().streams.extract(handle);
+    call.lock.unlock();
+  });
+}
+
+CUresult cuStreamSynchronize(CUstream handle) {
+  return releasing_call("cuStreamSynchronize", [&](Call& call) { call.stream(handle).drain(call.lock); });
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
+  return driver_call("cuStreamWaitEvent", [&](Call& call) {
+    call.stream(stream).push({.awaits = call.event(event).mark});
+  });
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+  return driver_call("cuLaunchHostFunc", [&](Call& call) {
+    call.stream(stream).push({.work = [=] {
+      cuda_double::inside_host_function() = true;
+      function(argument);
+      cuda_double::inside_host_function() = false;
+    }});
+  });
+}
+
+CUresult cuEventCreate(CUevent* handle, unsigned flags) {
+  return driver_call("cuEventCreate", [&](Call& call) {
+    auto event = std::make_unique<CUevent_st>(
+        CUevent_st{call.context(), (flags & CU_EVENT_BLOCKING_SYNC) != 0});
+    *handle = event.get();
+    state().events[*handle] = std::move(event);
+  });
+}
+
+CUresult cuEventDestroy(CUevent handle) {
+  return releasing_call("cuEventDestroy", [&](Call& call) { state().events.erase(&call.event(handle)); });
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return driver_call("cuEventRecord", [&](Call& call) {
+    CUstream_st& target = call.stream(stream);
+    target.push({.reaches = call.event(event).mark = std::make_shared<bool>(false)});
+  });
+}
+
+CUresult cuEventSynchronize(CUevent handle) {
+  return driver_call("cuEventSynchronize", [&](Call& call) {
+    const CUevent_st& event = call.event(handle);
+    call.require(event.blocks, "waiting on this event would spin a core");
+    const cuda_double::Mark mark = event.mark;
+    CUcontext context = event.context;
+    if (mark) state().progress.wait(call.lock, [&] { return *mark || context->lost; });
+  });
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

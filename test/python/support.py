@@ -1,0 +1,148 @@
+import copy
+import mmap
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import offstep
+
+# Tensors on both sides of the size at which they stop being packed and get a checksum.
+SHAPES = [(7,), (130, 257), (3, 5), (1,), (20000,)]
+PRECISIONS = {
+    "bf16": (torch.bfloat16, {}),
+    "bf16-master": (torch.bfloat16, {"master_weights": True}),
+    "bf16-master-fp32": (torch.bfloat16, {"master_weights": True, "moments": "fp32"}),
+    "fp16": (torch.float16, {}),
+    "fp32": (torch.float32, {}),
+}
+
+
+@dataclass(frozen=True)
+class Route:
+    device: str
+    transfer: str
+
+    def adamw(self, params, **options):
+        return offstep.AdamW(params, transfer=self.transfer, **options)
+
+    def params(self, dtype=torch.float32, shapes=SHAPES):
+        return [nn.Parameter(noise(s, i).to(self.device, dtype)) for i, s in enumerate(shapes)]
+
+    def model(self, dtype=torch.float32):
+        torch.manual_seed(0)
+        layers = [nn.Linear(16, 160), nn.Tanh(), nn.Linear(160, 160), nn.Tanh(), nn.Linear(160, 4)]
+        return nn.Sequential(*layers).to(self.device, dtype)
+
+
+IN_PLACE = Route("cpu", "in_place")
+
+
+def noise(shape, seed):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def private_zeros(size):
+    """Memory that costs nothing until it is written."""
+    no_reserve = 0x4000
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+
+
+def loss_of(model, seed):
+    first = next(model.parameters())
+    return model(noise((8, 16), seed).to(first.device, first.dtype)).float().square().mean()
+
+
+def train(model, optimizer, steps, micro_batches=1, after_backward=lambda: None):
+    for step in range(steps):
+        for batch in range(micro_batches):
+            loss_of(model, 100 * step + batch).backward()
+        after_backward()
+        optimizer.step()
+        model.zero_grad()
+
+
+def give_gradients(params, seed):
+    for i, param in enumerate(params):
+        param.grad = noise(param.shape, 1000 * (seed + 1) + i).to(param.device, param.dtype)
+
+
+def run(optimizer, params, seeds):
+    for seed in seeds:
+        give_gradients(params, seed)
+        optimizer.step()
+
+
+class Twin:
+    """torch.optim.AdamW on CPU copies of some parameters."""
+
+    def __init__(self, params, dtype=torch.float32, groups=lambda copies: copies, **options):
+        self.params = list(params)
+        self.copies = [nn.Parameter(p.detach().to("cpu", dtype, copy=True)) for p in self.params]
+        self.optimizer = torch.optim.AdamW(groups(self.copies), **options)
+
+    def step(self, max_norm=None):
+        for param, twin in zip(self.params, self.copies, strict=True):
+            twin.grad = None if param.grad is None else param.grad.to("cpu", twin.dtype, copy=True)
+        if max_norm is not None:
+            nn.utils.clip_grad_norm_(self.copies, max_norm)
+        self.optimizer.step()
+
+    def step_beside(self, optimizer, seeds):
+        for seed in seeds:
+            give_gradients(self.params, seed)
+            self.step()
+            optimizer.step()
+
+    def check(self, optimizer):
+        assert_matches(optimizer, self.params, self.optimizer, self.copies)
+
+
+def master_value(param, entry):
+    param = param.detach().cpu()
+    if "master_remainder" in entry:
+        bits = (param.view(torch.int16).int() << 16) + entry["master_remainder"].int()
+        return bits.view(torch.float32)
+    return entry.get("master_weights", param)
+
+
+def assert_matches(optimizer, params, reference, reference_params, atol=2e-6):
+    """Weights, moments and step counts agree to fp32's rounding."""
+    optimizer.wait()
+    for param, expected in zip(params, reference_params, strict=True):
+        ours, theirs = optimizer.state.get(param, {}), reference.state.get(expected, {})
+        assert theirs.keys() == ours.keys() - {"master_remainder", "master_weights"}
+        found = master_value(param, ours).double()
+        torch.testing.assert_close(found, expected.detach().cpu().double(), rtol=1e-5, atol=atol)
+        for key, value in theirs.items():
+            scale = value.abs().max().item() if value.numel() and key != "step" else 0
+            torch.testing.assert_close(
+                ours[key].double(), value.cpu().double(), rtol=1e-5, atol=atol * scale
+            )
+
+
+def snapshot(optimizer):
+    optimizer.wait()
+    weights = [p.detach().cpu().clone() for g in optimizer.param_groups for p in g["params"]]
+    return weights, copy.deepcopy(optimizer.state_dict()["state"])
+
+
+def assert_same_bits(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def python(script, **environment):
+    """Runs a script in a process of its own, and returns what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

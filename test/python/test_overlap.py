@@ -1,0 +1,136 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from offstep._engine import Engine
+from support import assert_same_bits, loss_of, noise, snapshot, train
+
+MODES = [{}, {"offload_gradients": True, "max_grad_norm": 0.5}, {"step_in_backward": True}]
+
+
+class Awkward(nn.Module):
+    """Reads weights in every way but through their own module, and not in their order."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head = nn.Linear(160, 160, bias=False)
+        self.attention = nn.MultiheadAttention(160, 2)
+        self.tied = nn.Linear(160, 160)
+        self.tied.weight = self.head.weight
+        self.unused = nn.Linear(3, 3)
+        self.listed = nn.ParameterList([torch.randn(16, 160) / 4, torch.randn(160, 160) / 12])
+        self.hidden = [self.listed[1]]
+
+    def forward(self, x):
+        x = x @ self.listed[0] @ self.hidden[0] + self.tied.bias
+        return self.head(self.attention(x, x, self.tied(x))[0])
+
+
+@pytest.fixture
+def late(monkeypatch):
+    """Lets no update start until something waits for it, so that an unguarded read is stale."""
+    call, held = Engine.call, []
+
+    def delayed(engine, name, *arguments):
+        if name == "step" and arguments[0].overlap and not arguments[0].gradient_count:
+            held.append(arguments[0])
+            return
+        if held and name != "set_stream":
+            call(engine, "step", held.pop())
+        call(engine, name, *arguments)
+
+    monkeypatch.setattr(Engine, "call", delayed)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_overlap_gives_the_same_bits(route, mode, dtype, late):
+    results = []
+    for overlap in (False, True):
+        model = Awkward().to(route.device, dtype)
+        optimizer = route.adamw(model.parameters(), lr=0.01, bucket_bytes=1, **mode)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        if overlap:
+            optimizer.overlap_forward(model)
+        for step in range(4):
+            loss_of(model, step).backward()
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad(set_to_none=step % 2 == 0)
+        results.append(snapshot(optimizer))
+    assert_same_bits(*results)
+
+
+def evaluate(model):
+    with torch.inference_mode():
+        return loss_of(model, 50).clone()
+
+
+READS = {
+    "evaluate": lambda model, optimizer: evaluate(model),
+    "save": lambda model, optimizer: copy.deepcopy(model.state_dict()),
+    "save the optimizer": lambda model, optimizer: copy.deepcopy(optimizer.state_dict()["state"]),
+    "log": lambda model, optimizer: [param.data.norm() for param in model.parameters()],
+    "copy": lambda model, optimizer: evaluate(copy.deepcopy(model)),
+    "edit": lambda model, optimizer: [param.detach().mul_(0.5).clone() for param in model.parameters()],
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_read_right_after_step_sees_the_new_weights(route, read, late):
+    results = []
+    for overlap in (False, True):
+        model = route.model()
+        optimizer = route.adamw(model.parameters(), offload_gradients=True)
+        if overlap:
+            optimizer.overlap_forward(model)
+        train(model, optimizer, 2)
+        seen = READS[read](model, optimizer)
+        train(model, optimizer, 1)
+        results.append((seen, snapshot(optimizer)))
+    assert_same_bits(*results)
+
+
+def test_each_module_waits_for_its_own_weights_and_they_are_sent_in_order_of_use(route, monkeypatch):
+    layers = nn.ModuleList(nn.Linear(130, 130, bias=False) for _ in range(3)).to(route.device)
+    optimizer = route.adamw(layers.parameters(), offload_gradients=True)
+    optimizer.overlap_forward(layers)
+    call, log = Engine.call, []
+
+    def logged(engine, name, *arguments):
+        if name == "before_use":
+            log.append(arguments[0])
+        elif name == "set_order":
+            log.append(list(arguments[0]))
+        call(engine, name, *arguments)
+
+    monkeypatch.setattr(Engine, "call", logged)
+    for _ in range(3):
+        log.append("iteration")
+        x = noise((130,), 0).to(route.device)
+        for index in (2, 0, 1):
+            x = layers[index](x)
+            log.append("ran")
+        x.sum().backward()
+        optimizer.step()
+        layers.zero_grad()
+    forward = ["iteration", 2, "ran", 0, "ran", 1, "ran"]
+    assert log[4:] == [*forward, [2, 0, 1], *forward]
+
+
+@pytest.mark.parametrize("compiled_first", [False, True])
+def test_a_compiled_model_overlaps_safely(route, compiled_first, late):
+    results = []
+    for overlap in (False, True):
+        torch.compiler.reset()
+        model = Awkward().to(route.device)
+        optimizer = route.adamw(model.parameters(), lr=0.01, eps=1e-3, offload_gradients=True)
+        compiled = torch.compile(model, backend="eager")
+        if overlap:
+            optimizer.overlap_forward(compiled if compiled_first else model)
+        train(compiled, optimizer, 3)
+        results.append(snapshot(optimizer))
+    assert_same_bits(*results)

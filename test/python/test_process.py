@@ -1,0 +1,207 @@
+"""What offstep does to the process that hosts it. Each of these gets a process of its own."""
+
+import os
+
+import pytest
+
+from support import python
+
+PRELUDE = """
+        import gc, os, sys, time, torch, offstep
+
+        def status(key):
+            line = next(line for line in open("/proc/self/status") if line.startswith(key + ":"))
+            return line.split()[1]
+
+        def bytes_of(key):
+            return 1024 * int(status(key))
+
+        def make(count, tensors=1):
+            params = [torch.ones(count, dtype=torch.bfloat16).requires_grad_() for _ in range(tensors)]
+            for param in params:
+                param.grad = torch.ones_like(param)
+            return params
+"""
+
+
+def check(script, **environment):
+    assert python(PRELUDE + script + '\n        print("done")', **environment).endswith("done\n")
+
+
+@pytest.mark.parametrize(("transfer", "bytes_each"), [("stream", 8), ("in_place", 4)])
+def test_peak_memory_is_as_promised_and_as_reported_also_while_saving(transfer, bytes_each):
+    check(f"""
+        warm = offstep.AdamW(make(20000), transfer="{transfer}", max_grad_norm=1)
+        warm.step()
+        torch.save(warm.state_dict(), os.devnull)
+        params = make(33_333_333, 3)
+        before = bytes_of("VmRSS")
+        optimizer = offstep.AdamW(params, transfer="{transfer}", max_grad_norm=1)
+        for _ in range(2):
+            optimizer.step()
+            torch.save(optimizer.state_dict(), os.devnull)
+        peak, reported = bytes_of("VmHWM") - before, optimizer.stats()["host_bytes"]
+        assert peak <= 1.05e8 * {bytes_each}, peak
+        assert abs(peak / reported - 1) < 0.05, (peak, reported)
+    """)
+
+
+@pytest.mark.parametrize("ending", ["optimizer.close(); kept.append(optimizer)", "del optimizer"])
+def test_thirty_optimizers_leave_memory_threads_and_hooks_flat(ending):
+    check(f"""
+        model, kept, seen = torch.nn.Linear(1500, 1500), [], []
+        gc.disable()
+        for turn in range(30):
+            optimizer = offstep.AdamW(model.parameters(), transfer="stream", offload_gradients=turn % 2)
+            optimizer.overlap_forward(model)
+            model(torch.ones(1500)).sum().backward()
+            optimizer.step()
+            model.zero_grad()
+            {ending}
+            seen.append((bytes_of("VmRSS"), int(status("Threads"))))
+            assert not model._forward_pre_hooks and not model.weight._post_accumulate_grad_hooks
+            assert not torch.nn.modules.module._global_forward_pre_hooks
+            assert type(model.weight) is torch.nn.Parameter
+        assert seen[-1][0] < seen[3][0] + 30e6, seen  # one optimizer takes 36 MB
+        assert seen[-1][1] <= seen[3][1] + os.cpu_count(), seen
+    """)
+
+
+def test_a_forked_data_loader_works_and_does_not_inherit_the_state():
+    check("""
+        params = make(25_000_000)
+        optimizer = offstep.AdamW(params, transfer="stream")
+        optimizer.step()
+        parent = bytes_of("RssAnon")
+
+        class Sizes(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                try:
+                    optimizer.state_dict()
+                except RuntimeError as error:
+                    assert "fork" in str(error) or "closed" in str(error)
+                    optimizer.close()
+                    return bytes_of("RssAnon")
+
+        for child in torch.utils.data.DataLoader(Sizes(), num_workers=2, multiprocessing_context="fork"):
+            optimizer.step()
+            assert child < parent - 0.9 * optimizer.stats()["host_bytes"]
+        assert optimizer.state[params[0]]["step"] == 5
+    """)
+
+
+def test_an_optimizer_made_before_a_fork_trains_in_the_child():
+    check("""
+        torch.set_num_threads(1)
+        busy = offstep.AdamW(make(1_000_000))
+        busy.step()
+        params = make(1_000_000)
+        optimizer = offstep.AdamW(params, lr=0.5, weight_decay=0)
+        if (child := os.fork()) == 0:
+            optimizer.step()
+            optimizer.close()
+            os._exit(int(abs(params[0].float().mean() - 0.5) > 0.01))
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_stepping_leaves_modes_affinity_and_signals_alone_and_loads_no_cuda():
+    python("""
+        import os, struct, torch
+
+        def surroundings():
+            signals = [l for l in open("/proc/thread-self/status") if l.startswith(("SigBlk", "SigIgn"))]
+            caught = next(l for l in open("/proc/self/status") if l.startswith("SigCgt"))
+            libraries = {l.split()[-1] for l in open("/proc/self/maps") if "libcuda.so" in l}
+            denormal = struct.unpack("d", struct.pack("Q", 3))[0]
+            ordinary = int(caught.split()[1], 16) & 0x7FFFFFFF  # glibc keeps two more for threads
+            return signals, ordinary, libraries, os.sched_getaffinity(0), struct.pack("d", denormal * 2)
+
+        param = torch.ones(1_000_000, requires_grad=True)
+        param.grad = torch.ones_like(param)
+        torch.optim.AdamW([param]).step()
+        before = surroundings()
+        import offstep
+        offstep.AdamW([param], transfer="stream", max_grad_norm=1).step()
+        assert surroundings() == before
+    """, PATH="")  # fmt: skip
+
+
+def test_threads_follow_the_affinity_mask_and_not_openmp():
+    script = "import offstep, torch; print(offstep.AdamW([torch.ones(1)]).stats()['threads'])"
+    assert python(script, OMP_NUM_THREADS="1") == python(script)
+    one_cpu = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); "
+    assert python(one_cpu + script) == "1\n"
+
+
+def test_the_environment_caps_the_instruction_set_and_sets_the_threads():
+    script = """
+        stats = offstep.AdamW(make(1)).stats()
+        assert (stats["simd_target"], stats["threads"]) == ("baseline", 3)
+    """
+    check(script, OFFSTEP_SIMD="baseline", OFFSTEP_THREADS="3")
+
+
+def test_idle_threads_sleep():
+    check("""
+        def wakings():
+            total = 0
+            for task in os.listdir("/proc/self/task"):
+                fields = dict(line.split(":", 1) for line in open(f"/proc/self/task/{task}/status"))
+                if "offstep" in fields["Name"]:
+                    total += 1 + int(open(f"/proc/self/task/{task}/stat").read().split()[13])
+                    total += int(fields["voluntary_ctxt_switches"])
+            return total
+
+        optimizer = offstep.AdamW(make(1_000_000), transfer="stream")
+        optimizer.step()
+        time.sleep(1)
+        before = wakings()
+        time.sleep(0.5)
+        assert wakings() == before > 0
+    """)
+
+
+def test_ctrl_c_at_any_moment_leaves_whole_steps():
+    check("""
+        import random, signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        params = make(2_000_000) + make(10, 3)
+        optimizer = offstep.AdamW(params, transfer="stream", bucket_bytes=1 << 18)
+        optimizer.step()
+        random.seed(0)
+        for _ in range(150):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 8e-3), 0.5)
+                while True:
+                    optimizer.step()
+            except KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        state = optimizer.state_dict()["state"]
+
+        others = make(2_000_000) + make(10, 3)
+        unbroken = offstep.AdamW(others)
+        for _ in range(int(state[0]["step"])):
+            unbroken.step()
+        torch.testing.assert_close((params, state), (others, unbroken.state_dict()["state"]), rtol=0, atol=0)
+    """)
+
+
+def test_the_interpreter_exits_in_mid_step():
+    check("""
+        import threading
+        model = torch.nn.ParameterList(make(50_000_000))
+        overlapped = offstep.AdamW(model.parameters(), transfer="stream", offload_gradients=True)
+        overlapped.overlap_forward(model)
+        model[0].grad = torch.ones_like(model[0])
+
+        def train(optimizer=offstep.AdamW(make(20_000_000))):
+            while True:
+                optimizer.step()
+
+        threading.Thread(target=train, daemon=True).start()
+        overlapped.step()
+    """)
