@@ -9,7 +9,8 @@ extern "C" double roof_seconds(std::byte* weights, const std::byte* gradient,
   try {
     offstep::Engine engine({.threads = threads}, nullptr);
     engine.set_group(0, {});
-    const offstep::TensorSpec tensor{.name = "weights", .weights = weights, .element_count = element_count};
+    const offstep::TensorSpec tensor{
+        .name = "weights", .weights = weights, .element_count = element_count};
     engine.add_tensors({&tensor, 1});
     return offstep::bench::roof_seconds(engine, 0, gradient);
   } catch (const std::exception& error) {

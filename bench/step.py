@@ -69,15 +69,23 @@ def contenders(count: int, threads: int) -> dict[str, Timer]:
     fused = torch.optim.AdamW([param], lr=1e-5, fused=True)
     tiny = [parameter(256) for _ in range(1000)]
 
-    def ours(params: list[torch.Tensor], clip: float | None = None, transfer: str = "auto") -> Timer:
-        return timed(offstep.AdamW(params, lr=1e-5, max_grad_norm=clip, transfer=transfer, threads=threads).step)
+    def ours(
+        params: list[torch.Tensor], clip: float | None = None, transfer: str = "auto"
+    ) -> Timer:
+        return timed(
+            offstep.AdamW(
+                params, lr=1e-5, max_grad_norm=clip, transfer=transfer, threads=threads
+            ).step
+        )
 
     return {
         "memory roof": roof(param, threads),
         "offstep": ours([param]),
         "torch fused": timed(fused.step),
         "offstep, clipping": ours([param], clip=1.0),
-        "torch fused, clipping": timed(lambda: torch.nn.utils.clip_grad_norm_(param, 1.0), fused.step),
+        "torch fused, clipping": timed(
+            lambda: torch.nn.utils.clip_grad_norm_(param, 1.0), fused.step
+        ),
         "offstep, denormal moments": with_denormal_moments(count, threads),
         "offstep, streamed on the host": ours([parameter(count)], transfer="stream"),
         "offstep, 1000 tiny tensors": ours(tiny),
@@ -89,7 +97,10 @@ RATIOS = {
     "share of the memory roof": ("memory roof", "offstep"),
     "speed against torch fused": ("torch fused", "offstep"),
     "the same, with clipping": ("torch fused, clipping", "offstep, clipping"),
-    "the same, with 1000 tiny tensors": ("torch fused, 1000 tiny tensors", "offstep, 1000 tiny tensors"),
+    "the same, with 1000 tiny tensors": (
+        "torch fused, 1000 tiny tensors",
+        "offstep, 1000 tiny tensors",
+    ),
     "cost of denormal moments": ("offstep, denormal moments", "offstep"),
 }
 
@@ -117,7 +128,11 @@ def main() -> None:
 
     if arguments.json:
         setting = {key: stats[key] for key in ("simd_target", "threads")}
-        print(json.dumps({"params": arguments.params, **setting, "seconds": seconds, "ratios": ratios}))
+        print(
+            json.dumps(
+                {"params": arguments.params, **setting, "seconds": seconds, "ratios": ratios}
+            )
+        )
         return
     print(
         f"{arguments.params:,} bf16 parameters, {stats['threads']} threads, {stats['simd_target']}, "

@@ -6,30 +6,30 @@
 namespace offstep::gpu {
 
 // cuda.h turns each name into its versioned symbol. These are the same in CUDA 12 and 13.
-#define OFFSTEP_CUDA_CALLS(X)   \
-  X(cuInit)                     \
-  X(cuGetErrorName)             \
-  X(cuDeviceGet)                \
-  X(cuDeviceGetPCIBusId)        \
-  X(cuDevicePrimaryCtxRetain)   \
-  X(cuDevicePrimaryCtxRelease)  \
-  X(cuCtxPushCurrent)           \
-  X(cuCtxPopCurrent)            \
-  X(cuPointerGetAttributes)     \
-  X(cuMemHostRegister)          \
-  X(cuMemHostUnregister)        \
-  X(cuMemHostAlloc)             \
-  X(cuMemFreeHost)              \
-  X(cuMemcpyDtoHAsync)          \
-  X(cuMemcpyHtoDAsync)          \
-  X(cuLaunchHostFunc)           \
-  X(cuStreamCreate)             \
-  X(cuStreamDestroy)            \
-  X(cuStreamWaitEvent)          \
-  X(cuStreamSynchronize)        \
-  X(cuEventCreate)              \
-  X(cuEventDestroy)             \
-  X(cuEventRecord)              \
+#define OFFSTEP_CUDA_CALLS(X)  \
+  X(cuInit)                    \
+  X(cuGetErrorName)            \
+  X(cuDeviceGet)               \
+  X(cuDeviceGetPCIBusId)       \
+  X(cuDevicePrimaryCtxRetain)  \
+  X(cuDevicePrimaryCtxRelease) \
+  X(cuCtxPushCurrent)          \
+  X(cuCtxPopCurrent)           \
+  X(cuPointerGetAttributes)    \
+  X(cuMemHostRegister)         \
+  X(cuMemHostUnregister)       \
+  X(cuMemHostAlloc)            \
+  X(cuMemFreeHost)             \
+  X(cuMemcpyDtoHAsync)         \
+  X(cuMemcpyHtoDAsync)         \
+  X(cuLaunchHostFunc)          \
+  X(cuStreamCreate)            \
+  X(cuStreamDestroy)           \
+  X(cuStreamWaitEvent)         \
+  X(cuStreamSynchronize)       \
+  X(cuEventCreate)             \
+  X(cuEventDestroy)            \
+  X(cuEventRecord)             \
   X(cuEventSynchronize)
 
 struct Driver {

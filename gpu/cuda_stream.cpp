@@ -74,7 +74,8 @@ class CudaStream final : public device::Stream {
   }
 
   void wait(device::Event& event) override {
-    context_.must("order a copy", &Driver::cuStreamWaitEvent, handle_, CudaEvent::handle(event), 0U);
+    context_.must("order a copy", &Driver::cuStreamWaitEvent, handle_, CudaEvent::handle(event),
+                  0U);
   }
 
   void synchronize() override {
@@ -102,9 +103,11 @@ class CudaStream final : public device::Stream {
 
   void copy_pinned(std::byte* to, const std::byte* from, std::size_t bytes) {
     if (to_host_) {
-      context_.must("copy to the host", &Driver::cuMemcpyDtoHAsync, to, on_device(from), bytes, handle_);
+      context_.must("copy to the host", &Driver::cuMemcpyDtoHAsync, to, on_device(from), bytes,
+                    handle_);
     } else {
-      context_.must("copy from the host", &Driver::cuMemcpyHtoDAsync, on_device(to), from, bytes, handle_);
+      context_.must("copy from the host", &Driver::cuMemcpyHtoDAsync, on_device(to), from, bytes,
+                    handle_);
     }
   }
 

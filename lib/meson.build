@@ -1,3 +1,8 @@
+# oneTBB's binary is not built for ThreadSanitizer, which would therefore see races in its headers.
+arena_library = static_library('arena', 'host/arena.cpp',
+  cpp_args: get_option('b_sanitize') == 'thread' ? ['-fno-sanitize=thread'] : [],
+  include_directories: includes, dependencies: libraries, gnu_symbol_visibility: 'hidden')
+
 engine_library = static_library('engine',
   'device/host_device.cpp',
   'engine/backward.cpp',
@@ -18,7 +23,7 @@ engine_library = static_library('engine',
   'host/slab.cpp',
   'host/topology.cpp',
   include_directories: includes, dependencies: libraries, gnu_symbol_visibility: 'hidden')
-engine = declare_dependency(link_with: [engine_library, gpu_library],
+engine = declare_dependency(link_with: [engine_library, arena_library, gpu_library],
                             dependencies: [simd, libraries])
 
 # A wheel holds no symbolic links, so its copy of the library has no version in its name.

@@ -26,8 +26,12 @@ class FlushDenormals {
 #if defined(__x86_64__)
   using Mode = unsigned;
   static constexpr Mode kMode = 0x9FC0;
-  static Mode read() { return _mm_getcsr(); }
-  static void write(Mode mode) { _mm_setcsr(mode); }
+  static Mode read() {
+    return _mm_getcsr();
+  }
+  static void write(Mode mode) {
+    _mm_setcsr(mode);
+  }
 #elif defined(__aarch64__)
   using Mode = std::uint64_t;
   static constexpr Mode kMode = Mode{1} << 24;
@@ -36,7 +40,9 @@ class FlushDenormals {
     asm volatile("mrs %0, fpcr" : "=r"(mode));
     return mode;
   }
-  static void write(Mode mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+  static void write(Mode mode) {
+    asm volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+  }
 #else
 #error "offstep runs on x86-64 and aarch64"
 #endif

@@ -55,7 +55,7 @@ need_system() {
 
   command -v apt-get >/dev/null ||
     die "install your system's equivalents of these Debian packages (docs/install.md has conda-forge's): ${missing[*]}"
-  if ((EUID != 0)); then
+  if (($(id -u) != 0)); then
     { command -v sudo && { sudo -n true || { [[ -t 0 ]] && sudo -v; }; }; } >/dev/null 2>&1 ||
       die "system packages are missing. As root, run: apt-get install ${missing[*]}"
     as_root=(sudo)

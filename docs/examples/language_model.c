@@ -48,7 +48,8 @@ static float forward_and_backward(size_t at) {
   for (int i = 0; i < WIDTH; ++i) hidden[i] = tanhf(hidden[i]);
   for (int next = 0; next < BYTES; ++next) {
     float logit = 0;
-    for (int i = 0; i < WIDTH; ++i) logit += hidden[i] * from_bf16(weights[EMBEDDING + next * WIDTH + i]);
+    for (int i = 0; i < WIDTH; ++i)
+      logit += hidden[i] * from_bf16(weights[EMBEDDING + next * WIDTH + i]);
     total += odds[next] = expf(logit);
   }
 
@@ -60,7 +61,8 @@ static float forward_and_backward(size_t at) {
     }
   }
   for (int back = 0; back < CONTEXT; ++back) {
-    for (int i = 0; i < WIDTH; ++i) sums[rows[back] + i] += hidden_gradient[i] * (1 - hidden[i] * hidden[i]);
+    for (int i = 0; i < WIDTH; ++i)
+      sums[rows[back] + i] += hidden_gradient[i] * (1 - hidden[i] * hidden[i]);
   }
   return -logf(odds[text[at] % BYTES] / total);
 }

@@ -59,7 +59,8 @@ template <class Body>
 offstep_status with_engine(offstep_optimizer* optimizer, Body body) noexcept {
   return guarded([&] {
     if (required(optimizer, "optimizer").owner != getpid()) {
-      fail(Fault::invalid_state, "this optimizer was made before a fork, and belongs to the parent");
+      fail(Fault::invalid_state,
+           "this optimizer was made before a fork, and belongs to the parent");
     }
     const std::lock_guard lock(optimizer->turn);
     body(optimizer->engine);
@@ -92,11 +93,14 @@ void offstep_destroy(offstep_optimizer* optimizer) {
   if (optimizer != nullptr && optimizer->owner == getpid()) delete optimizer;
 }
 
-offstep_status offstep_set_group(offstep_optimizer* optimizer, int32_t index, const offstep_group* group) {
-  return with_engine(optimizer, [&](Engine& engine) { engine.set_group(index, from_c(sized(group, "group"))); });
+offstep_status offstep_set_group(offstep_optimizer* optimizer, int32_t index,
+                                 const offstep_group* group) {
+  return with_engine(
+      optimizer, [&](Engine& engine) { engine.set_group(index, from_c(sized(group, "group"))); });
 }
 
-offstep_status offstep_add_tensors(offstep_optimizer* optimizer, const offstep_tensor* tensors, size_t count) {
+offstep_status offstep_add_tensors(offstep_optimizer* optimizer, const offstep_tensor* tensors,
+                                   size_t count) {
   return with_engine(optimizer, [&](Engine& engine) {
     std::vector<offstep::TensorSpec> specs;
     for (const offstep_tensor& tensor : required(tensors, count, "tensors")) {
@@ -107,7 +111,9 @@ offstep_status offstep_add_tensors(offstep_optimizer* optimizer, const offstep_t
 }
 
 offstep_status offstep_set_weights(offstep_optimizer* optimizer, int32_t index, void* weights) {
-  return with_engine(optimizer, [&](Engine& engine) { engine.set_weights(index, static_cast<std::byte*>(weights)); });
+  return with_engine(optimizer, [&](Engine& engine) {
+    engine.set_weights(index, static_cast<std::byte*>(weights));
+  });
 }
 
 offstep_status offstep_set_stream(offstep_optimizer* optimizer, int32_t device, void* stream) {
@@ -115,7 +121,8 @@ offstep_status offstep_set_stream(offstep_optimizer* optimizer, int32_t device, 
 }
 
 offstep_status offstep_step(offstep_optimizer* optimizer, const offstep_step_options* options) {
-  return with_engine(optimizer, [&](Engine& engine) { engine.step(from_c(sized(options, "options"))); });
+  return with_engine(optimizer,
+                     [&](Engine& engine) { engine.step(from_c(sized(options, "options"))); });
 }
 
 offstep_status offstep_gradient_norm(offstep_optimizer* optimizer, const void* const* gradients,
@@ -125,8 +132,10 @@ offstep_status offstep_gradient_norm(offstep_optimizer* optimizer, const void* c
   });
 }
 
-offstep_status offstep_set_order(offstep_optimizer* optimizer, const int32_t* indices, size_t count) {
-  return with_engine(optimizer, [&](Engine& engine) { engine.set_order(required(indices, count, "indices")); });
+offstep_status offstep_set_order(offstep_optimizer* optimizer, const int32_t* indices,
+                                 size_t count) {
+  return with_engine(
+      optimizer, [&](Engine& engine) { engine.set_order(required(indices, count, "indices")); });
 }
 
 offstep_status offstep_before_use(offstep_optimizer* optimizer, int32_t index) {
@@ -137,7 +146,8 @@ offstep_status offstep_wait(offstep_optimizer* optimizer) {
   return with_engine(optimizer, [&](Engine& engine) { engine.wait(); });
 }
 
-offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t index, const void* gradient) {
+offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t index,
+                                      const void* gradient) {
   return with_engine(optimizer, [&](Engine& engine) {
     engine.gradient_ready(index, static_cast<const std::byte*>(gradient));
   });
@@ -156,19 +166,23 @@ offstep_status offstep_reset_sum(offstep_optimizer* optimizer, int32_t index, in
 }
 
 offstep_status offstep_sum_norm(offstep_optimizer* optimizer, int32_t index, double* norm) {
-  return with_engine(optimizer, [&](Engine& engine) { required(norm, "norm") = engine.sum_norm(index); });
+  return with_engine(optimizer,
+                     [&](Engine& engine) { required(norm, "norm") = engine.sum_norm(index); });
 }
 
 offstep_status offstep_read_sum(offstep_optimizer* optimizer, int32_t index, float* values) {
   return with_engine(optimizer, [&](Engine& engine) { engine.read_sum(index, values); });
 }
 
-offstep_status offstep_get_state(offstep_optimizer* optimizer, int32_t index, offstep_state* state) {
-  return with_engine(optimizer, [&](Engine& engine) { sized(state, "state") = to_c(engine.state(index)); });
+offstep_status offstep_get_state(offstep_optimizer* optimizer, int32_t index,
+                                 offstep_state* state) {
+  return with_engine(optimizer,
+                     [&](Engine& engine) { sized(state, "state") = to_c(engine.state(index)); });
 }
 
 offstep_status offstep_get_step_counts(offstep_optimizer* optimizer, int64_t* steps, size_t count) {
-  return with_engine(optimizer, [&](Engine& engine) { engine.read_step_counts(required(steps, count, "steps")); });
+  return with_engine(
+      optimizer, [&](Engine& engine) { engine.read_step_counts(required(steps, count, "steps")); });
 }
 
 offstep_status offstep_set_step_count(offstep_optimizer* optimizer, int32_t index, int64_t steps) {
@@ -187,5 +201,6 @@ void offstep_release_state(offstep_lease* lease) {
 }
 
 offstep_status offstep_get_stats(offstep_optimizer* optimizer, offstep_stats* stats) {
-  return with_engine(optimizer, [&](Engine& engine) { sized(stats, "stats") = to_c(engine.stats()); });
+  return with_engine(optimizer,
+                     [&](Engine& engine) { sized(stats, "stats") = to_c(engine.stats()); });
 }

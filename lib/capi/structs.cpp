@@ -10,7 +10,8 @@ Format format_of(std::int32_t dtype, const std::string& subject) {
     case OFFSTEP_BF16: return Format::bf16;
     case OFFSTEP_FP16: return Format::fp16;
     case OFFSTEP_FP32: return Format::fp32;
-    default: fail(Fault::invalid_argument, subject, " is ", dtype, ", which is not a floating-point type");
+    default:
+      fail(Fault::invalid_argument, subject, " is ", dtype, ", which is not a floating-point type");
   }
 }
 
@@ -19,7 +20,9 @@ Transfer transfer_of(std::int32_t transfer) {
     case OFFSTEP_TRANSFER_AUTO: return Transfer::automatic;
     case OFFSTEP_TRANSFER_STREAM: return Transfer::stream;
     case OFFSTEP_TRANSFER_IN_PLACE: return Transfer::in_place;
-    default: fail(Fault::invalid_argument, "transfer is ", transfer, ", which is no OFFSTEP_TRANSFER_* value");
+    default:
+      fail(Fault::invalid_argument, "transfer is ", transfer,
+           ", which is no OFFSTEP_TRANSFER_* value");
   }
 }
 

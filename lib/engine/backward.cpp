@@ -26,7 +26,8 @@ Tensor& Engine::summed(int index) {
 
 void Engine::gradient_ready(int index, const std::byte* gradient) {
   Tensor& tensor = summed(index);
-  if (tensor.stepped_with) refuse_in_backward("take a second gradient for ", tensor.spec.name, " before step()");
+  if (tensor.stepped_with)
+    refuse_in_backward("take a second gradient for ", tensor.spec.name, " before step()");
   require_gradient(tensor, gradient);
   // The last micro-batch, or the last step, may still be using the sum.
   progress().wait_finished(tensor);

@@ -57,7 +57,8 @@ std::string advice_for(const Plan& asked, std::int64_t free_bytes) {
 
   std::string advice;
   for (std::size_t i = 0; i < kSavings.size(); ++i) {
-    if ((chosen >> i & 1U) != 0) advice += text(advice.empty() ? "With " : " and ", kSavings[i].advice);
+    if ((chosen >> i & 1U) != 0)
+      advice += text(advice.empty() ? "With " : " and ", kSavings[i].advice);
   }
   const Plan best = with_savings(asked, chosen);
   if (!advice.empty()) advice += text(" they need ", bytes_text(best.bytes()), ". ");

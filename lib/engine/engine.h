@@ -66,7 +66,7 @@ class Engine {
   std::int64_t skipped_steps_ = 0;
   std::int64_t skips_in_a_row_ = 0;
   const Tensor* culprit_ = nullptr;  // of the last skip, if known
-  Pipeline pipeline_;  // last, so that it stops before the tensors go
+  Pipeline pipeline_;                // last, so that it stops before the tensors go
 };
 
 }  // namespace offstep

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "lib/base/error.h"
-#include "lib/host/pool.h"
+#include "lib/host/arena.h"
 
 namespace offstep {
 namespace {
@@ -38,14 +38,15 @@ void validate(const Group& group) {
 }
 
 void validate(const Options& options) {
-  require(options.threads >= 0 && options.threads <= host::Pool::kMaxThreads, "threads",
-          text("from 1 to ", host::Pool::kMaxThreads), options.threads);
+  require(options.threads >= 0 && options.threads <= host::kMaxThreads, "threads",
+          text("from 1 to ", host::kMaxThreads), options.threads);
   require(options.bucket_bytes > 0, "bucket_bytes", "positive", options.bucket_bytes);
   require(options.moments != Format::fp16, "moments", "bf16 or fp32", "fp16");
 }
 
 void validate(const StepRequest& request) {
-  require(std::isfinite(request.gradient_scale), "gradient_scale", "finite", request.gradient_scale);
+  require(std::isfinite(request.gradient_scale), "gradient_scale", "finite",
+          request.gradient_scale);
   require(request.max_grad_norm > 0, "max_grad_norm", "positive", request.max_grad_norm);
 }
 

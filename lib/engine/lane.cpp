@@ -39,7 +39,8 @@ Lane::Lane(std::unique_ptr<Link> link, std::int64_t bucket_bytes, const simd::Ta
 void Lane::make_room_for(const Tensor& tensor) {
   const bool staged = link_ && link_->slot_bytes() > 0;
   const std::int64_t limit = staged ? std::min(link_->slot_bytes(), bucket_bytes_) : bucket_bytes_;
-  for (std::span rest(tensor.pieces); !rest.empty(); rest = rest.subspan(bucket_length(rest, limit))) {
+  for (std::span rest(tensor.pieces); !rest.empty();
+       rest = rest.subspan(bucket_length(rest, limit))) {
     auto bucket = std::make_unique<Bucket>();
     bucket->lane = this;
     if (link_) link_->equip(*bucket);

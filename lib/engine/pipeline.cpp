@@ -21,7 +21,8 @@ simd::Target target_from_environment() {
 }
 
 std::unique_ptr<Tensor> make_tensor(const TensorSpec& spec, const TensorLayout& layout,
-                                    std::span<const std::shared_ptr<host::Slab>> slabs, Lane& lane) {
+                                    std::span<const std::shared_ptr<host::Slab>> slabs,
+                                    Lane& lane) {
   auto tensor = std::make_unique<Tensor>();
   tensor->spec = spec;
   tensor->precision = layout.precision;
@@ -85,7 +86,8 @@ Lane& Pipeline::lane_for(std::span<const TensorSpec> specs) {
     link = std::make_unique<Link>(open_device_(device), staging_slot_bytes(specs, options_), pool_,
                                   progress_);
   }
-  auto lane = std::make_unique<Lane>(std::move(link), options_.bucket_bytes, target_, pool_, progress_);
+  auto lane =
+      std::make_unique<Lane>(std::move(link), options_.bucket_bytes, target_, pool_, progress_);
   caller_streams_.try_emplace(device, nullptr);
   return *lanes_.emplace(device, std::move(lane)).first->second;
 }
@@ -93,7 +95,8 @@ Lane& Pipeline::lane_for(std::span<const TensorSpec> specs) {
 // All of a GPU's state goes on its nearest node if it fits there, since copies to the far socket
 // are slower. Anything else is spread over every node.
 std::vector<int> Pipeline::node_threads(const Lane& lane, std::int64_t bytes) const {
-  const std::optional<int> nearest = lane.link() != nullptr ? lane.link()->device().numa_node() : std::nullopt;
+  const std::optional<int> nearest =
+      lane.link() != nullptr ? lane.link()->device().numa_node() : std::nullopt;
   std::vector<int> threads(pool_.node_count());
   for (int node = 0; node < pool_.node_count(); ++node) {
     if (pool_.node(node).os_index == nearest && bytes <= pool_.node(node).memory_bytes / 4 * 3) {
@@ -111,7 +114,8 @@ Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> sp
                                                   std::vector<std::unique_ptr<Tensor>>& tensors) {
   Lane& lane = lane_for(specs);
   for (const TensorSpec& spec : specs) require_on_device(spec, spec.weights, "weights");
-  const Layout layout = plan_layout(specs, options_, node_threads(lane, host_bytes_for(specs, options_)));
+  const Layout layout =
+      plan_layout(specs, options_, node_threads(lane, host_bytes_for(specs, options_)));
 
   Memory memory;
   for (std::size_t kind = 0; kind < kSlabKinds; ++kind) {
@@ -166,7 +170,8 @@ void Pipeline::submit(std::span<const Piece> pieces) {
   }
 }
 
-void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memory, const char* what) {
+void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memory,
+                                 const char* what) {
   Link* link = lanes_.at(tensor.device)->link();
   if (link == nullptr || tensor.element_count == 0) return;
   if (const char* fault = link->device().fault_in(memory, tensor.bytes())) {

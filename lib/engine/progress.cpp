@@ -91,7 +91,8 @@ void Progress::landed(const Bucket& bucket) {
   for (const Piece& piece : bucket.pieces) {
     if (--piece.tensor->unread == 0 && wanted_ == piece.tensor) changed_.notify_all();
   }
-  if (bucket.work() == Work::update || measuring_) times_.download_seconds = now_seconds() - step_start_;
+  if (bucket.work() == Work::update || measuring_)
+    times_.download_seconds = now_seconds() - step_start_;
 }
 
 void Progress::worked(const Bucket& bucket) {

@@ -130,7 +130,8 @@ void Registry::require_valid_gradient(const Tensor& tensor, const std::byte* gra
   const TensorSpec& spec = tensor.spec;
   require_valid_pointer(spec, gradient, "gradient");
   if (spec.element_count == 0) return;
-  const auto next = std::ranges::upper_bound(by_address_, address(spec.device, gradient), {}, end_of);
+  const auto next =
+      std::ranges::upper_bound(by_address_, address(spec.device, gradient), {}, end_of);
   if (next != by_address_.end() && start_of(*next) < address(spec.device, gradient, spec.bytes())) {
     fail(Fault::invalid_argument, "the gradient of ", spec.name, " overlaps the weights of ",
          (*next)->name);

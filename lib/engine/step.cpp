@@ -37,7 +37,8 @@ void Engine::select(Gradients gradients) {
   gradients_ = gradients;
   selected_.clear();
   for (Tensor* tensor : tensors_.in_step_order()) {
-    if (tensor->sum.present || gradient_in(gradients, *tensor) != nullptr) selected_.push_back(tensor);
+    if (tensor->sum.present || gradient_in(gradients, *tensor) != nullptr)
+      selected_.push_back(tensor);
   }
 }
 

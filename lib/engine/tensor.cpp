@@ -38,10 +38,11 @@ void measure(const simd::Target& target, const Piece& piece) {
 void accumulate(const simd::Target& target, const Piece& piece, const std::byte* staged) {
   const Tensor& tensor = *piece.tensor;
   const Orders& orders = tensor.orders;
-  simd::accumulate(target,
-                   {tensor.precision.gradient, tensor.spec.format, tensor.host(kGradient, piece.first),
-                    staged != nullptr ? staged : orders.gradient + caller_offset(piece), piece.count},
-                   orders.kept, {orders.noise_key, piece.first});
+  simd::accumulate(
+      target,
+      {tensor.precision.gradient, tensor.spec.format, tensor.host(kGradient, piece.first),
+       staged != nullptr ? staged : orders.gradient + caller_offset(piece), piece.count},
+      orders.kept, {orders.noise_key, piece.first});
 }
 
 void update(const simd::Target& target, const Piece& piece) {
@@ -50,12 +51,12 @@ void update(const simd::Target& target, const Piece& piece) {
   if (tensor.orders.zero_gradient) clear(piece, kGradient);
   std::byte* weights = precision.streamed ? tensor.host(kWeights, piece.first)
                                           : tensor.spec.weights + caller_offset(piece);
-  simd::adamw(target, tensor.orders.scalars,
-              {precision.weights, precision.gradient, precision.moments, weights,
-               tensor.host(kMaster, piece.first), gradient_of(piece),
-               tensor.host(kExpAvg, piece.first), tensor.host(kExpAvgSq, piece.first),
-               tensor.host(kMaxExpAvgSq, piece.first), piece.count},
-              {tensor.orders.noise_key, piece.first});
+  simd::adamw(
+      target, tensor.orders.scalars,
+      {precision.weights, precision.gradient, precision.moments, weights,
+       tensor.host(kMaster, piece.first), gradient_of(piece), tensor.host(kExpAvg, piece.first),
+       tensor.host(kExpAvgSq, piece.first), tensor.host(kMaxExpAvgSq, piece.first), piece.count},
+      {tensor.orders.noise_key, piece.first});
 }
 
 }  // namespace

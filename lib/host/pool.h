@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "lib/host/topology.h"
+#include "lib/host/arena.h"
 
 namespace offstep::host {
 
@@ -22,23 +22,21 @@ class Job {
   ~Job() = default;
 
  private:
-  friend class Arena;
+  friend class Crew;
   std::atomic<std::int64_t> unfinished_{0};
 };
 
-class Arena;
+class Crew;
 
 // The caller's thread never works or enters oneTBB, so its affinity and its modes stay its own.
 class Pool {
  public:
-  static constexpr int kMaxThreads = 1024;
-
   // With threads == 0: OFFSTEP_THREADS, or else one for each usable core, within the CPU quota.
   Pool(const Topology& topology, int threads);
   ~Pool();  // finishes the jobs that it has
 
   // Nodes are numbered among those that got a thread.
-  int node_count() const { return static_cast<int>(arenas_.size()); }
+  int node_count() const { return static_cast<int>(crews_.size()); }
   const Node& node(int index) const;
   int threads_on(int node) const;
   int thread_count() const;
@@ -50,9 +48,7 @@ class Pool {
   void submit(int node, Job& job);
 
  private:
-  struct WorkerLimit;
-  std::unique_ptr<WorkerLimit> limit_;
-  std::vector<std::unique_ptr<Arena>> arenas_;
+  std::vector<std::unique_ptr<Crew>> crews_;
 };
 
 }  // namespace offstep::host

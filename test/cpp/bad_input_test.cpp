@@ -41,9 +41,11 @@ constexpr offstep_status kInvalid = OFFSTEP_INVALID_ARGUMENT;
 TEST_CASE("a bad tensor is refused by name, and none of its batch is added") {
   changes_nothing(kStreamed, [](Trainer& t) {
     using T = offstep_tensor;
-    REFUSED(add_spoilt(t, [](T& x) { x.weights = nullptr; }), kInvalid, "pointer of spoilt is null");
+    REFUSED(add_spoilt(t, [](T& x) { x.weights = nullptr; }), kInvalid,
+            "pointer of spoilt is null");
     REFUSED(add_spoilt(t, [&](T& x) { x.weights = t.gradients[1] + 1; }), kInvalid, "not aligned");
-    REFUSED(add_spoilt(t, [&](T& x) { x.weights = t.weights[1] + 2; }), kInvalid, "tensor 1 and spoilt overlap");
+    REFUSED(add_spoilt(t, [&](T& x) { x.weights = t.weights[1] + 2; }), kInvalid,
+            "tensor 1 and spoilt overlap");
     REFUSED(add_spoilt(t, [](T& x) { x.dtype = OFFSTEP_INT16; }), kInvalid, "dtype of spoilt");
     REFUSED(add_spoilt(t, [](T& x) { x.element_count = -1; }), kInvalid, "negative element_count");
     REFUSED(add_spoilt(t, [](T& x) { x.index = 10; }), kInvalid, "which is taken");
@@ -51,12 +53,14 @@ TEST_CASE("a bad tensor is refused by name, and none of its batch is added") {
     REFUSED(add_spoilt(t, [](T& x) { x.group = 1; }), kInvalid, "has not been set");
     REFUSED(add_spoilt(t, [](T& x) { x.device = -2; }), kInvalid, "invalid device");
     REFUSED(add_spoilt(t, [](T& x) { x.size = 8; }), kInvalid, "not initialised");
-    REFUSED(add_spoilt(t, [](T& x) { x.element_count = INT64_MAX; }), OFFSTEP_OUT_OF_MEMORY, "no machine");
+    REFUSED(add_spoilt(t, [](T& x) { x.element_count = INT64_MAX; }), OFFSTEP_OUT_OF_MEMORY,
+            "no machine");
     const auto huge = [](T& x) {
       x.device = 0;
       x.element_count = std::int64_t{1} << 44;
     };
-    REFUSED(add_spoilt(t, huge), OFFSTEP_OUT_OF_MEMORY, "17.6T parameters need 141 TB of host memory");
+    REFUSED(add_spoilt(t, huge), OFFSTEP_OUT_OF_MEMORY,
+            "17.6T parameters need 141 TB of host memory");
     REFUSED(offstep_before_use(t.optimizer, 10), kInvalid, "no tensor has index 10");
   });
 }
@@ -66,7 +70,8 @@ TEST_CASE("a pointer that is not on its GPU is refused") {
     Bytes host(t.bytes(3));
     REFUSED(add_spoilt(t, [&](offstep_tensor& x) { x.weights = host.data(); }), kInvalid,
             "weights pointer of spoilt should be on GPU 0, but it is not GPU memory");
-    REFUSED(add_spoilt(t, [](offstep_tensor& x) { x.device = 99; }), OFFSTEP_DEVICE_ERROR, "GPU 99");
+    REFUSED(add_spoilt(t, [](offstep_tensor& x) { x.device = 99; }), OFFSTEP_DEVICE_ERROR,
+            "GPU 99");
     REFUSED(offstep_set_weights(t.optimizer, 3, host.data()), kInvalid, "not GPU memory");
     t.given[3] = host.data();
     REFUSED(t.step(), kInvalid, "gradient pointer of tensor 3");
@@ -95,7 +100,8 @@ TEST_CASE("a bad step is refused before anything is updated") {
     OK(offstep_set_weights(t.optimizer, 3, t.weights[1]));
     REFUSED(t.step(), kInvalid, "overlap in memory");
     OK(offstep_set_weights(t.optimizer, 3, t.weights[3]));
-    REFUSED(offstep_gradient_ready(t.optimizer, 0, t.gradients[0]), OFFSTEP_INVALID_STATE, "offload_gradients");
+    REFUSED(offstep_gradient_ready(t.optimizer, 0, t.gradients[0]), OFFSTEP_INVALID_STATE,
+            "offload_gradients");
     REFUSED(offstep_set_step_count(t.optimizer, 0, -1), kInvalid, "step count of tensor 0");
   });
 }

@@ -95,7 +95,8 @@ void Caller::write(std::byte* to, const Bytes& contents) {
 }
 
 const std::byte* Caller::begin_read(const std::byte* from, std::size_t bytes) {
-  if (context_ == nullptr || bytes == 0) return host_memory_.emplace_back(from, from + bytes).data();
+  if (context_ == nullptr || bytes == 0)
+    return host_memory_.emplace_back(from, from + bytes).data();
   const Current current(context_);
   std::byte* to = scratch(bytes);
   must(cuMemcpyDtoHAsync(to, on_device(from), bytes, stream_));

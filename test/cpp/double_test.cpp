@@ -41,7 +41,8 @@ bool survives_a_fault(const Setup& setup, cuda_double::Settings settings) {
   const std::array whole = {plain_run(setup, 0), plain_run(setup, 1), plain_run(setup, 2)};
   cuda_double::configure({.most_delay_microseconds = 0});
   Trainer trainer(setup, false);
-  for (int i = 0; i < trainer.count(); ++i) trainer.caller.write(trainer.gradients[i], trainer.gradient(i, 0));
+  for (int i = 0; i < trainer.count(); ++i)
+    trainer.caller.write(trainer.gradients[i], trainer.gradient(i, 0));
   std::vector<std::byte*> second;
   for (int i = 0; i < trainer.count(); ++i) {
     second.push_back(trainer.caller.allocate(trainer.bytes(i)));
@@ -171,9 +172,10 @@ TEST_CASE("the caller's current context is left as it was") {
 TEST_CASE("memory of another GPU, or too short for its tensor, is refused") {
   Caller other(1);
   Trainer trainer({.route = kGpu});
-  REFUSED(offstep_set_weights(trainer.optimizer, 3, other.allocate(260)), OFFSTEP_INVALID_ARGUMENT, "another GPU");
-  REFUSED(offstep_set_weights(trainer.optimizer, 3, trainer.caller.allocate(100)), OFFSTEP_INVALID_ARGUMENT,
-          "its allocation ends before");
+  REFUSED(offstep_set_weights(trainer.optimizer, 3, other.allocate(260)), OFFSTEP_INVALID_ARGUMENT,
+          "another GPU");
+  REFUSED(offstep_set_weights(trainer.optimizer, 3, trainer.caller.allocate(100)),
+          OFFSTEP_INVALID_ARGUMENT, "its allocation ends before");
 }
 
 TEST_CASE("the double catches what it should") {
@@ -193,7 +195,8 @@ TEST_CASE("the double catches what it should") {
   CHECK(caught() == Contains("not pinned"));
   cuStreamSynchronize(static_cast<CUstream>(other.stream()));
   CHECK(caught() == Contains("another context"));
-  cuLaunchHostFunc(stream, [](void*) { cuInit(0); }, nullptr);
+  cuLaunchHostFunc(
+      stream, [](void*) { cuInit(0); }, nullptr);
   caller.finish();
   CHECK(caught() == Contains("from a host function"));
 
@@ -204,7 +207,8 @@ TEST_CASE("the double catches what it should") {
   CHECK(caught() == Contains("leaves its allocation"));
   cuMemAlloc(&freed, 8);
   std::atomic<bool> go = false;
-  cuLaunchHostFunc(stream, [](void* flag) { static_cast<std::atomic<bool>*>(flag)->wait(false); }, &go);
+  cuLaunchHostFunc(
+      stream, [](void* flag) { static_cast<std::atomic<bool>*>(flag)->wait(false); }, &go);
   cuMemcpyDtoHAsync(pinned, freed, 8, stream);
   cuMemFree(freed);
   go = true;

@@ -63,7 +63,9 @@ struct Census final : Job {
     ++runs[task];
     threads[std::this_thread::get_id()] = allowed_cpus();
     arrived.notify_all();
-    if (!arrived.wait_for(lock, std::chrono::seconds(10), [&] { return threads.size() >= company; })) company = 0;
+    if (!arrived.wait_for(lock, std::chrono::seconds(10),
+                          [&] { return threads.size() >= company; }))
+      company = 0;
   }
   void finish() noexcept override { std::promise<void>(std::move(done)).set_value(); }
 
@@ -78,14 +80,15 @@ struct Census final : Job {
 }  // namespace
 
 TEST_CASE("the tightest version 2 cgroup sets the limits, and its file cache counts as free") {
-  const Root root({{"proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:    8000 kB\n"},
-                   {"proc/self/cgroup", "0::/jobs/one\n"},
-                   {"sys/fs/cgroup/jobs/memory.max", "5000000\n"},
-                   {"sys/fs/cgroup/jobs/memory.current", "3000000\n"},
-                   {"sys/fs/cgroup/jobs/memory.stat", "anon 1\ninactive_file 400000\nactive_file 100000\n"},
-                   {"sys/fs/cgroup/jobs/cpu.max", "250000 100000\n"},
-                   {"sys/fs/cgroup/jobs/one/memory.max", "max\n"},
-                   {"sys/fs/cgroup/jobs/one/cpu.max", "max 100000\n"}});
+  const Root root(
+      {{"proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:    8000 kB\n"},
+       {"proc/self/cgroup", "0::/jobs/one\n"},
+       {"sys/fs/cgroup/jobs/memory.max", "5000000\n"},
+       {"sys/fs/cgroup/jobs/memory.current", "3000000\n"},
+       {"sys/fs/cgroup/jobs/memory.stat", "anon 1\ninactive_file 400000\nactive_file 100000\n"},
+       {"sys/fs/cgroup/jobs/cpu.max", "250000 100000\n"},
+       {"sys/fs/cgroup/jobs/one/memory.max", "max\n"},
+       {"sys/fs/cgroup/jobs/one/cpu.max", "max 100000\n"}});
   CHECK(free_memory(root.path)->bytes == 2500000);
   CHECK(free_memory(root.path)->holder == std::string("this cgroup"));
   CHECK(cpu_quota(root.path) == 2);
@@ -134,9 +137,10 @@ TEST_CASE("each node's workers are bound to it, and the caller is left alone") {
   const int last = *before.rbegin();
   // Two nodes of one real CPU each, or one node if that is all that there is.
   const Variable shape("HWLOC_SYNTHETIC",
-                       first == last ? "pu:1(indexes=" + std::to_string(first) + ")"
-                                     : "pack:2 numa:1 core:1 pu:1(indexes=" + std::to_string(first) +
-                                           "," + std::to_string(last) + ")");
+                       first == last
+                           ? "pu:1(indexes=" + std::to_string(first) + ")"
+                           : "pack:2 numa:1 core:1 pu:1(indexes=" + std::to_string(first) + "," +
+                                 std::to_string(last) + ")");
   const Variable real("HWLOC_THISSYSTEM", "1");
   const Topology topology;
   Pool pool(topology, 4);
@@ -145,7 +149,8 @@ TEST_CASE("each node's workers are bound to it, and the caller is left alone") {
     Census census;
     census.run_on(pool, node);
     CHECK(census.threads.size() >= 2);
-    for (const auto& thread : census.threads) CHECK(thread.second == std::set{node == 0 ? first : last});
+    for (const auto& thread : census.threads)
+      CHECK(thread.second == std::set{node == 0 ? first : last});
   }
   CHECK(allowed_cpus() == before);
 }

@@ -11,12 +11,20 @@ TEST_CASE("every target and format matches float64") {
   for (const simd::Target& target : simd::supported_targets()) {
     for (const Formats& formats : kAllFormats) {
       for (const int variant : {0, 1, 2}) {
-        INFO(std::string(target.name), ", formats ", &formats - kAllFormats.data(), ", variant ", variant);
+        INFO(std::string(target.name), ", formats ", &formats - kAllFormats.data(), ", variant ",
+             variant);
         Case tensor(formats, 777, variant == 1);
         tensor.steps = 6;
-        AdamW expected{decode(tensor.weights, formats.model), decode(tensor.m, formats.moments),
-                       decode(tensor.v, formats.moments), decode(tensor.peak, formats.moments),
-                       6, 0.3, 0.8, 0.9, 1e-2, 0.2};
+        AdamW expected{decode(tensor.weights, formats.model),
+                       decode(tensor.m, formats.moments),
+                       decode(tensor.v, formats.moments),
+                       decode(tensor.peak, formats.moments),
+                       6,
+                       0.3,
+                       0.8,
+                       0.9,
+                       1e-2,
+                       0.2};
         expected.step(decode(tensor.gradient, formats.gradient), variant == 2 ? -0.5 : 0.5);
         tensor.step(target, {0.3, 0.8, 0.9, 1e-2, 0.2, variant == 2}, 0.5);
 
@@ -62,7 +70,8 @@ TEST_CASE("every size from 0 to 130 is updated, and nothing beyond it") {
       part.update(target, {.lr = 0.1}, 0, size);
       std::vector<Bytes> expected = start.arrays();
       for (std::size_t i = 0; i < expected.size(); ++i) {
-        std::copy_n(whole.arrays()[i].begin(), expected[i].size() / 140 * size, expected[i].begin());
+        std::copy_n(whole.arrays()[i].begin(), expected[i].size() / 140 * size,
+                    expected[i].begin());
       }
       REQUIRE(part.arrays() == expected);
     }
@@ -175,8 +184,9 @@ TEST_CASE("the norm matches float64 at every magnitude, with the same bits on ev
     for (const double size : {1e-30, 1e-18, 1e-6, 1.0, 6e4, 1e30}) {
       if (format == Format::fp16 && (size < 1e-6 || size > 6e4)) continue;
       // Equal values make rounding errors add up rather than cancel.
-      for (const Bytes& values : {random(8192, format, 1, -size, size), random(8001, format, 2, 0, size),
-                                  filled(8192, size * 0.7, format), filled(8192, size * 0.33, format)}) {
+      for (const Bytes& values :
+           {random(8192, format, 1, -size, size), random(8001, format, 2, 0, size),
+            filled(8192, size * 0.7, format), filled(8192, size * 0.33, format)}) {
         const std::int64_t count = std::ssize(values) / size_of(format);
         const double first = sum_squares(simd::choose_target(""), format, values.data(), count);
         CHECK(std::abs(std::sqrt(first) / norm(decode(values, format)) - 1) < 1e-6);
@@ -202,11 +212,13 @@ TEST_CASE("one value that is not finite shows in the norm, wherever it is") {
 }
 
 TEST_CASE("sums match float64, with the same bits on every target") {
-  for (const auto& formats : {std::pair(Format::bf16, Format::bf16), std::pair(Format::fp32, Format::bf16),
-                              std::pair(Format::fp32, Format::fp16), std::pair(Format::fp32, Format::fp32)}) {
+  for (const auto& formats :
+       {std::pair(Format::bf16, Format::bf16), std::pair(Format::fp32, Format::bf16),
+        std::pair(Format::fp32, Format::fp16), std::pair(Format::fp32, Format::fp32)}) {
     const Bytes gradient = random(700, formats.second, 1);
     const auto add = [&](const simd::Target& target, Bytes sum, float kept) {
-      accumulate(target, {formats.first, formats.second, sum.data(), gradient.data(), 700}, kept, {});
+      accumulate(target, {formats.first, formats.second, sum.data(), gradient.data(), 700}, kept,
+                 {});
       return sum;
     };
     const Bytes old = random(700, formats.first, 2);
@@ -217,8 +229,10 @@ TEST_CASE("sums match float64, with the same bits on every target") {
     const std::vector<double> before = decode(old, formats.first);
     for (std::size_t i = 0; i < expected.size(); ++i) expected[i] += before[i] / 2;
     const Bytes sum = add(simd::choose_target(""), old, 0.5);
-    CHECK(excess(decode(sum, formats.first), expected, formats.first == Format::bf16 ? 0x1p-7 : 1e-7, 1e-30) <= 1);
-    for (const simd::Target& target : simd::supported_targets()) CHECK(add(target, old, 0.5) == sum);
+    CHECK(excess(decode(sum, formats.first), expected,
+                 formats.first == Format::bf16 ? 0x1p-7 : 1e-7, 1e-30) <= 1);
+    for (const simd::Target& target : simd::supported_targets())
+      CHECK(add(target, old, 0.5) == sum);
   }
 }
 

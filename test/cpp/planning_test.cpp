@@ -13,11 +13,15 @@ using doctest::Contains;
 namespace {
 
 std::vector<TensorSpec> one_tensor(double count, Format format) {
-  return {{.name = "w", .element_count = static_cast<std::int64_t>(count), .format = format, .device = 0}};
+  return {{.name = "w",
+           .element_count = static_cast<std::int64_t>(count),
+           .format = format,
+           .device = 0}};
 }
 
 std::int64_t bytes_each(Format format, Options options, int device = 0) {
-  return choose_precision({.name = "w", .format = format, .device = device}, options).bytes_per_element();
+  return choose_precision({.name = "w", .format = format, .device = device}, options)
+      .bytes_per_element();
 }
 
 }  // namespace
@@ -30,7 +34,8 @@ TEST_CASE("each precision takes the bytes that the manual says") {
   CHECK(bytes_each(Format::fp32, {}) == 16);
   CHECK(bytes_each(Format::bf16, {}, device::kHost) == 4);
   CHECK(bytes_each(Format::bf16, {.gradients = GradientMode::summed}) == 8);
-  CHECK(bytes_each(Format::bf16, {.master_weights = true, .gradients = GradientMode::summed}) == 12);
+  CHECK(bytes_each(Format::bf16, {.master_weights = true, .gradients = GradientMode::summed}) ==
+        12);
 }
 
 TEST_CASE("a layout covers every element once, with aligned arrays that do not overlap") {
@@ -91,7 +96,8 @@ TEST_CASE("nodes get work in proportion to their threads, and hold the memory th
       const Placement& place = layout.tensors[0].arrays[array];
       const std::int64_t byte = place.offset + 2 * cut.first;
       const auto range = std::ranges::find_if(layout.node_ranges, [&](const NodeRange& r) {
-        return r.start.slab == place.slab && byte >= r.start.offset && byte < r.start.offset + r.bytes;
+        return r.start.slab == place.slab && byte >= r.start.offset &&
+               byte < r.start.offset + r.bytes;
       });
       REQUIRE((range != layout.node_ranges.end() && range->node == cut.node));
     }
@@ -101,21 +107,24 @@ TEST_CASE("nodes get work in proportion to their threads, and hold the memory th
 
 TEST_CASE("a bucket takes what fits, from one node, and never nothing") {
   Tensor tensor;
-  const std::vector<Piece> pieces = {{{0, 50, 0}, &tensor}, {{50, 50, 0}, &tensor}, {{100, 50, 1}, &tensor}};
+  const std::vector<Piece> pieces = {
+      {{0, 50, 0}, &tensor}, {{50, 50, 0}, &tensor}, {{100, 50, 1}, &tensor}};
   CHECK(bucket_length(pieces, 1) == 1);
   CHECK(bucket_length(pieces, 199) == 1);
   CHECK(bucket_length(pieces, 200) == 2);
   CHECK(bucket_length(pieces, 1000) == 2);
 }
 
-TEST_CASE("state that does not fit is refused with what it needs, what is free and what would fit") {
+TEST_CASE(
+    "state that does not fit is refused with what it needs, what is free and what would fit") {
   const host::FreeMemory free{70'000'000'000, "this cgroup"};
   CHECK_NOTHROW(require_room(one_tensor(8.03e9, Format::bf16), {}, free));
   CHECK_THROWS_WITH(require_room(one_tensor(8.03e9, Format::fp32), {}, free),
                     "8.03B parameters need 128 GB of host memory, but this cgroup has 70 GB free. "
                     "With the model loaded in bf16 they need 64.2 GB. That would fit.");
-  CHECK_THROWS_WITH(
-      require_room(one_tensor(6.5e9, Format::bf16), {.master_weights = true, .moments = Format::fp32}, free),
-      Contains("With the default moments they need 65 GB. That would fit."));
-  CHECK_THROWS_WITH(require_room(one_tensor(70e9, Format::bf16), {}, free), Contains("free. No option fits"));
+  CHECK_THROWS_WITH(require_room(one_tensor(6.5e9, Format::bf16),
+                                 {.master_weights = true, .moments = Format::fp32}, free),
+                    Contains("With the default moments they need 65 GB. That would fit."));
+  CHECK_THROWS_WITH(require_room(one_tensor(70e9, Format::bf16), {}, free),
+                    Contains("free. No option fits"));
 }

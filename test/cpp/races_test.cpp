@@ -49,7 +49,8 @@ TEST_CASE("a read right after the step, or after before_use, sees the new weight
   for (const Route& route : kRoutes) {
     for (const int overlap : {0, 1}) {
       // Many small buckets, so that the last is still queued long after it was issued.
-      Trainer trainer({.route = route, .mode = Mode::offloaded, .bucket_bytes = 1, .sizes = {900000, 100}});
+      Trainer trainer(
+          {.route = route, .mode = Mode::offloaded, .bucket_bytes = 1, .sizes = {900000, 100}});
       const Snapshot expected = after_plain_steps(1, trainer.setup);
       const std::vector<std::int32_t> order = {0, 1};
       OK(offstep_set_order(trainer.optimizer, order.data(), order.size()));

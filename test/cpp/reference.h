@@ -18,7 +18,8 @@ using Bytes = std::vector<std::byte>;
 inline double fp16_value(std::uint16_t bits) {
   const int exponent = bits >> 10 & 31;
   const int fraction = bits & 1023;
-  double size = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
+  double size =
+      exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
   if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
   return bits >> 15 != 0 ? -size : size;
 }
@@ -30,7 +31,8 @@ inline std::uint16_t fp16_bits(double value) {
   if (std::isnan(value)) return 0x7E00;
   if (size >= 65520) return sign | 0x7C00;
   const int exponent = size < 0x1p-14 ? -14 : std::ilogb(size);
-  return sign | (((exponent + 14) << 10) + static_cast<int>(std::nearbyint(std::ldexp(size, 10 - exponent))));
+  return sign | (((exponent + 14) << 10) +
+                 static_cast<int>(std::nearbyint(std::ldexp(size, 10 - exponent))));
 }
 
 template <class T>
@@ -75,10 +77,12 @@ inline Bytes filled(std::size_t count, double value, Format format) {
   return encode(std::vector(count, value), format);
 }
 
-inline Bytes random(std::size_t count, Format format, std::uint64_t seed, double low = -1, double high = 1) {
+inline Bytes random(std::size_t count, Format format, std::uint64_t seed, double low = -1,
+                    double high = 1) {
   std::mt19937_64 generator(seed);
   std::vector<double> values(count);
-  for (double& value : values) value = low + (high - low) * static_cast<double>(generator() >> 11) * 0x1p-53;
+  for (double& value : values)
+    value = low + (high - low) * static_cast<double>(generator() >> 11) * 0x1p-53;
   return encode(values, format);
 }
 
@@ -99,7 +103,8 @@ inline double excess(const std::vector<double>& found, const std::vector<double>
                      double relative, double absolute) {
   double worst = found.size() == expected.size() ? 0 : INFINITY;
   for (std::size_t i = 0; i < found.size() && std::isfinite(worst); ++i) {
-    const double error = std::abs(found[i] - expected[i]) / (absolute + relative * std::abs(expected[i]));
+    const double error =
+        std::abs(found[i] - expected[i]) / (absolute + relative * std::abs(expected[i]));
     if (!(error <= worst)) worst = error;
   }
   return worst;
@@ -122,7 +127,8 @@ struct AdamW {
       m[i] = beta1 * m[i] + (1 - beta1) * g;
       v[i] = beta2 * v[i] + (1 - beta2) * g * g;
       const double second = peak.empty() ? v[i] : peak[i] = std::max(peak[i], v[i]);
-      w[i] -= lr * (weight_decay * w[i] + m[i] / correction1 / (std::sqrt(second / correction2) + eps));
+      w[i] -=
+          lr * (weight_decay * w[i] + m[i] / correction1 / (std::sqrt(second / correction2) + eps));
     }
   }
 };

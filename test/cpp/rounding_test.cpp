@@ -37,7 +37,8 @@ std::vector<double> coin_flips(Bytes Case::*array, int step, std::uint64_t seed 
   return flips;
 }
 
-double correlation(const std::vector<double>& a, const std::vector<double>& b, std::size_t lag = 0) {
+double correlation(const std::vector<double>& a, const std::vector<double>& b,
+                   std::size_t lag = 0) {
   double total = 0;
   for (std::size_t i = lag; i < a.size(); ++i) total += a[i] * b[i - lag];
   return std::abs(total) / static_cast<double>(a.size());

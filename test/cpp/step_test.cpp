@@ -110,7 +110,8 @@ TEST_CASE("one NaN in the last element skips the whole step, and the next is as 
       OK(trainer.step());
       CHECK(trainer.snapshot() == before);
       CHECK(trainer.stats().skipped_steps == 1);
-      CHECK(trainer.warnings.at(0).c_str() == doctest::Contains("gradient of tensor 5 is not finite"));
+      CHECK(trainer.warnings.at(0).c_str() ==
+            doctest::Contains("gradient of tensor 5 is not finite"));
       trainer.backward(2);
       OK(trainer.step());
       CHECK(trainer.snapshot() == trained({}, 1));
@@ -163,7 +164,8 @@ TEST_CASE("announced edits and moves of weights are what the next step updates")
     }
     trainer.train(1);
     results.push_back(trainer.snapshot());
-    for (const int i : {1, 5}) CHECK(std::abs(mean(decode(results.back().weights[i], Format::bf16)) - 8) < 0.02);
+    for (const int i : {1, 5})
+      CHECK(std::abs(mean(decode(results.back().weights[i], Format::bf16)) - 8) < 0.02);
     CHECK(results.back() == results.front());
   }
 }
@@ -171,7 +173,8 @@ TEST_CASE("announced edits and moves of weights are what the next step updates")
 TEST_CASE("each byte crosses the link once, and tiny neighbours share their copies") {
   for (const Route& route : {kStreamed, kGpu}) {
     // 256 bytes each, so that they are neighbours on the GPU too, in allocations of their own.
-    Trainer trainer({.route = route, .bucket_bytes = 0, .sizes = std::vector<std::int64_t>(2000, 128)}, false);
+    Trainer trainer(
+        {.route = route, .bucket_bytes = 0, .sizes = std::vector<std::int64_t>(2000, 128)}, false);
     if (route.device == OFFSTEP_HOST) {
       std::byte* flat = trainer.caller.allocate(std::size_t{4000} * 256);
       for (std::ptrdiff_t i = 0; i < 2000; ++i) {

@@ -50,7 +50,10 @@ TEST_CASE("sums and norms match float64 when micro-batches vary, miss tensors an
 
 TEST_CASE("512 micro-batches of 1 sum to 512") {
   for (const bool fp32_sums : {false, true}) {
-    Trainer trainer({.route = kStreamed, .mode = Mode::offloaded, .master_weights = fp32_sums, .sizes = {20000}});
+    Trainer trainer({.route = kStreamed,
+                     .mode = Mode::offloaded,
+                     .master_weights = fp32_sums,
+                     .sizes = {20000}});
     const Bytes ones = filled(20000, 1, Format::bf16);
     for (int batch = 0; batch < 512; ++batch) OK(trainer.give(0, ones));
     std::vector<double> errors = sum_of(trainer, 0);
@@ -63,7 +66,9 @@ TEST_CASE("512 micro-batches of 1 sum to 512") {
 TEST_CASE("rounded sums have the same bits on every route") {
   std::vector<Snapshot> results;
   for (const Route& route : kRoutes) {
-    Trainer trainer({.route = route, .mode = Mode::offloaded, .bucket_bytes = 20000 * (1 + std::ssize(results))});
+    Trainer trainer({.route = route,
+                     .mode = Mode::offloaded,
+                     .bucket_bytes = 20000 * (1 + std::ssize(results))});
     trainer.options.max_grad_norm = 1;
     for (int round = 0; round < 6; ++round) {
       trainer.backward(round);
@@ -110,16 +115,19 @@ TEST_CASE("one buffer can serve every tensor's gradient") {
 }
 
 TEST_CASE("offloading stays within 8 bytes a parameter, plus 5%") {
-  const Trainer trainer({.route = kGpu, .mode = Mode::offloaded, .bucket_bytes = 0, .sizes = {5'000'000}});
+  const Trainer trainer(
+      {.route = kGpu, .mode = Mode::offloaded, .bucket_bytes = 0, .sizes = {5'000'000}});
   CHECK(trainer.stats().host_bytes <= 42'000'000);
-  CHECK(trainer.stats().pinned_bytes == doctest::Approx(trainer.stats().host_bytes - 20'000'000).epsilon(0.01));
+  CHECK(trainer.stats().pinned_bytes ==
+        doctest::Approx(trainer.stats().host_bytes - 20'000'000).epsilon(0.01));
 }
 
 TEST_CASE("step_in_backward refuses whatever needs to look ahead") {
   Trainer trainer({.mode = Mode::in_backward});
   const offstep_step_options usual = trainer.options;
   trainer.backward(0);
-  REFUSED(trainer.give(1, trainer.gradient(1, 0)), OFFSTEP_INVALID_STATE, "second gradient for tensor 1");
+  REFUSED(trainer.give(1, trainer.gradient(1, 0)), OFFSTEP_INVALID_STATE,
+          "second gradient for tensor 1");
   REFUSED(offstep_scale_sum(trainer.optimizer, 1, 0.5), OFFSTEP_INVALID_STATE, "scale or clip");
   REFUSED(offstep_reset_sum(trainer.optimizer, 1, 1), OFFSTEP_INVALID_STATE, "discard");
   trainer.options.max_grad_norm = 1;

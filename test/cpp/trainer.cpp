@@ -56,7 +56,8 @@ Bytes Trainer::gradient(int tensor, int round) const {
 offstep_status Trainer::give(int tensor, const Bytes& gradient) {
   if (const offstep_status status = offstep_before_gradient_write(optimizer, tensor)) return status;
   caller.write(gradients[tensor], gradient);
-  if (setup.mode != Mode::at_step) return offstep_gradient_ready(optimizer, tensor, gradients[tensor]);
+  if (setup.mode != Mode::at_step)
+    return offstep_gradient_ready(optimizer, tensor, gradients[tensor]);
   given[tensor] = gradients[tensor];
   return OFFSTEP_OK;
 }

@@ -10,9 +10,9 @@
 #define OK(call) REQUIRE_MESSAGE((call) == OFFSTEP_OK, std::string(offstep_last_error()))
 
 // The call fails with this status, and a message that holds these words.
-#define REFUSED(call, status, words)                      \
-  do {                                                    \
-    CHECK((call) == (status));                            \
+#define REFUSED(call, status, words)                         \
+  do {                                                       \
+    CHECK((call) == (status));                               \
     CHECK(offstep_last_error() == doctest::Contains(words)); \
   } while (false)
 

@@ -71,7 +71,8 @@ std::int64_t call_count() {
 
 bool failure_was_injected() {
   const Lock lock(state().mutex);
-  return state().settings.failing_call > 0 && state().matching_calls >= state().settings.failing_call;
+  return state().settings.failing_call > 0 &&
+         state().matching_calls >= state().settings.failing_call;
 }
 
 std::vector<std::string> take_violations() {

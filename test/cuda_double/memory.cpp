@@ -52,11 +52,13 @@ Span pinned(const Call& call, const void* pointer, std::size_t bytes) {
   return {found->second, static_cast<std::byte*>(const_cast<void*>(pointer))};
 }
 
-void queue_copy(const Call& call, CUstream stream, const Span& to, const Span& from, std::size_t bytes) {
+void queue_copy(const Call& call, CUstream stream, const Span& to, const Span& from,
+                std::size_t bytes) {
   const Settings& settings = state().settings;
   const double rate = settings.link_bytes_per_second;
   call.stream(stream).push({
-      .work = [to = to.data, from = from.data, moved = settings.moves_data ? bytes : 0] { std::memcpy(to, from, moved); },
+      .work = [to = to.data, from = from.data,
+               moved = settings.moves_data ? bytes : 0] { std::memcpy(to, from, moved); },
       .seconds = rate > 0 ? static_cast<double>(bytes) / rate : 0,
       .uses = {to.region, from.region},
   });
@@ -88,7 +90,9 @@ void answer(CUpointer_attribute question, void* answer, std::uintptr_t address, 
   const auto found = is_device ? device : host;
   switch (question) {
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-      *static_cast<unsigned*>(answer) = is_device ? CU_MEMORYTYPE_DEVICE : known ? CU_MEMORYTYPE_HOST : 0;
+      *static_cast<unsigned*>(answer) = is_device ? CU_MEMORYTYPE_DEVICE
+                                        : known   ? CU_MEMORYTYPE_HOST
+                                                  : 0;
       break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
       *static_cast<int*>(answer) = known ? found->second->context->ordinal : -2;
@@ -119,7 +123,8 @@ CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-  return releasing_call("cuMemFree", [&](Call& call) { release(call, state().device_memory, address); });
+  return releasing_call("cuMemFree",
+                        [&](Call& call) { release(call, state().device_memory, address); });
 }
 
 CUresult cuMemHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {

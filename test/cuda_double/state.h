@@ -104,7 +104,8 @@ class Call {
 
   // Throws the injected or sticky error, if any. Calls that release something do so first.
   void fail_if_told() const;
-  [[noreturn]] void violation(const std::string& what, CUresult result = CUDA_ERROR_INVALID_VALUE) const;
+  [[noreturn]] void violation(const std::string& what,
+                              CUresult result = CUDA_ERROR_INVALID_VALUE) const;
   void require(bool holds, const char* what) const;
 
   CUcontext context() const;

@@ -68,7 +68,8 @@ namespace cuda_double {
 namespace {
 
 std::shared_ptr<CUstream_st> make_stream(CUcontext context) {
-  return std::make_shared<CUstream_st>(context, state().settings.seed * 1000 + state().streams_made++);
+  return std::make_shared<CUstream_st>(context,
+                                       state().settings.seed * 1000 + state().streams_made++);
 }
 
 }  // namespace
@@ -111,7 +112,8 @@ CUresult cuStreamDestroy(CUstream handle) {
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
-  return releasing_call("cuStreamSynchronize", [&](Call& call) { call.stream(handle).drain(call.lock); });
+  return releasing_call("cuStreamSynchronize",
+                        [&](Call& call) { call.stream(handle).drain(call.lock); });
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
@@ -140,7 +142,8 @@ CUresult cuEventCreate(CUevent* handle, unsigned flags) {
 }
 
 CUresult cuEventDestroy(CUevent handle) {
-  return releasing_call("cuEventDestroy", [&](Call& call) { state().events.erase(&call.event(handle)); });
+  return releasing_call("cuEventDestroy",
+                        [&](Call& call) { state().events.erase(&call.event(handle)); });
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {

@@ -12,7 +12,11 @@ from support import IN_PLACE, Twin, give_gradients, private_zeros
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *((name, v) for name in ("lr", "eps", "weight_decay") for v in (-1, math.nan, math.inf, "1")),
+        *(
+            (name, v)
+            for name in ("lr", "eps", "weight_decay")
+            for v in (-1, math.nan, math.inf, "1")
+        ),
         ("lr", torch.ones(2)),
         *(("betas", v) for v in ((1.0, 0.9), (0.9, -0.1), (0.9,), 0.9)),
         *(("max_grad_norm", v) for v in (0, -1, math.nan, "big")),

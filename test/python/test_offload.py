@@ -68,7 +68,9 @@ def test_varying_micro_batches_and_clipping_match_torch(route, clip):
         for model, optimizer in (ours, theirs):
             optimizer.step()
             model.zero_grad()
-        assert (ours[1].stats()["grad_norm"] if limit else norm.item()) == pytest.approx(exact, rel=1e-5)
+        assert (ours[1].stats()["grad_norm"] if limit else norm.item()) == pytest.approx(
+            exact, rel=1e-5
+        )
     check(ours, theirs)
 
 
@@ -146,7 +148,12 @@ def test_an_offloaded_gradient_can_be_copied_out_until_it_is_replaced(route):
         loss_of(model, 0).backward()
         model[2].weight.grad.mul_(2)
     held, expected = ours[0][2].weight.grad, theirs[0][2].weight.grad
-    for found in (held.clone(), held.double(), torch.empty_like(expected).copy_(held), copy.deepcopy(held)):
+    for found in (
+        held.clone(),
+        held.double(),
+        torch.empty_like(expected).copy_(held),
+        copy.deepcopy(held),
+    ):
         assert type(found) is torch.Tensor
         assert_same_bits(found.float(), expected)
     ours[0].zero_grad()
@@ -171,7 +178,12 @@ def test_only_a_few_buckets_of_gradients_are_ever_on_the_device(route, mode):
     storages, alive = [], []
 
     def note(gradient):
-        storages.append((torch.multiprocessing.reductions.StorageWeakRef(gradient.untyped_storage()), gradient.nbytes))
+        storages.append(
+            (
+                torch.multiprocessing.reductions.StorageWeakRef(gradient.untyped_storage()),
+                gradient.nbytes,
+            )
+        )
         alive.append(sum(size for storage, size in storages if not storage.expired()))
 
     for param in params:
@@ -184,7 +196,10 @@ def test_only_a_few_buckets_of_gradients_are_ever_on_the_device(route, mode):
 
 
 def test_tensors_swapped_in_after_construction_are_offloaded_from_the_first_backward(route):
-    optimizer, model = route.adamw(route.model().parameters(), offload_gradients=True), route.model()
+    optimizer, model = (
+        route.adamw(route.model().parameters(), offload_gradients=True),
+        route.model(),
+    )
     optimizer.param_groups[0]["params"] = list(model.parameters())
     loss_of(model, 0).backward()
     assert all("held on the host" in repr(param.grad) for param in model.parameters())

@@ -75,7 +75,9 @@ READS = {
     "save the optimizer": lambda model, optimizer: copy.deepcopy(optimizer.state_dict()["state"]),
     "log": lambda model, optimizer: [param.data.norm() for param in model.parameters()],
     "copy": lambda model, optimizer: evaluate(copy.deepcopy(model)),
-    "edit": lambda model, optimizer: [param.detach().mul_(0.5).clone() for param in model.parameters()],
+    "edit": lambda model, optimizer: [
+        param.detach().mul_(0.5).clone() for param in model.parameters()
+    ],
 }
 
 
@@ -94,7 +96,9 @@ def test_a_read_right_after_step_sees_the_new_weights(route, read, late):
     assert_same_bits(*results)
 
 
-def test_each_module_waits_for_its_own_weights_and_they_are_sent_in_order_of_use(route, monkeypatch):
+def test_each_module_waits_for_its_own_weights_and_they_are_sent_in_order_of_use(
+    route, monkeypatch
+):
     layers = nn.ModuleList(nn.Linear(130, 130, bias=False) for _ in range(3)).to(route.device)
     optimizer = route.adamw(layers.parameters(), offload_gradients=True)
     optimizer.overlap_forward(layers)

@@ -70,5 +70,7 @@ class Task:
 
     def held_out_loss(self, model: Any) -> float:
         with torch.no_grad(), self._products:
-            total = sum(self._loss(model, rows).item() * len(rows) for rows in self._held_out.split(4))
+            total = sum(
+                self._loss(model, rows).item() * len(rows) for rows in self._held_out.split(4)
+            )
         return total / len(self._held_out)

@@ -6,7 +6,7 @@
 #include <cstdio>
 
 #include "lib/base/error.h"
-#include "lib/host/pool.h"
+#include "lib/host/arena.h"
 #include "tools/offload-bench/step.h"
 
 namespace {
@@ -24,7 +24,8 @@ std::int64_t parse_count(const std::string& word) {
     }
   }
   if (rest != end || !(value >= 1 && value <= 1e15) || value != std::floor(value)) {
-    fail(offstep::Fault::invalid_argument, "--params must be a count such as 350M, 1.5B or 7e9, not \"", word, "\"");
+    fail(offstep::Fault::invalid_argument,
+         "--params must be a count such as 350M, 1.5B or 7e9, not \"", word, "\"");
   }
   return static_cast<std::int64_t>(value);
 }
@@ -38,7 +39,7 @@ int run(int argc, char** argv) {
   CLI::App& step = *app.add_subcommand("step", "Time the step beside this machine's memory roof");
   step.add_option("--params", params, "How many parameters, such as 350M or 1.5B (default: 2^27)");
   step.add_option("--threads", arguments.threads, "Worker threads (default: one for each core)")
-      ->check(CLI::Range(1, offstep::host::Pool::kMaxThreads));
+      ->check(CLI::Range(1, offstep::host::kMaxThreads));
   step.add_option("--repeats", arguments.repeats, "Timed rounds (default: 15)")
       ->check(CLI::Range(1, 100000));
   step.add_flag("--json", arguments.json, "Print one JSON object");

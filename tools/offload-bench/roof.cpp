@@ -22,11 +22,11 @@ double time_pass(Engine& engine, const Tensor& tensor, const std::byte* gradient
   std::deque<RoofJob> jobs(engine.pool().node_count());
   for (const Piece& piece : tensor.pieces) {
     jobs[piece.node].target = &engine.target();
-    jobs[piece.node].spans.push_back(
-        {simd::WeightFormat::bf16, Format::bf16, Format::bf16, tensor.spec.weights + 2 * piece.first,
-         nullptr, gradient + 2 * piece.first, tensor.host(kExpAvg, piece.first),
-         tensor.host(kExpAvgSq, piece.first), nullptr,
-         piece.count / simd::kLineElements * simd::kLineElements});
+    jobs[piece.node].spans.push_back({simd::WeightFormat::bf16, Format::bf16, Format::bf16,
+                                      tensor.spec.weights + 2 * piece.first, nullptr,
+                                      gradient + 2 * piece.first, tensor.host(kExpAvg, piece.first),
+                                      tensor.host(kExpAvgSq, piece.first), nullptr,
+                                      piece.count / simd::kLineElements * simd::kLineElements});
   }
   std::vector<std::future<void>> running;
   running.reserve(jobs.size());

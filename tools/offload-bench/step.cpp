@@ -14,8 +14,8 @@
 namespace offstep::bench {
 namespace {
 
-constexpr std::int64_t kHeldBytes = 8;   // weight, gradient and two moments
-constexpr double kMovedBytes = 8 + 6;  // all four in, all but the gradient out
+constexpr std::int64_t kHeldBytes = 8;  // weight, gradient and two moments
+constexpr double kMovedBytes = 8 + 6;   // all four in, all but the gradient out
 
 // Both signs, and magnitudes that span a factor of 16 from the given exponent.
 void fill_bf16(std::span<std::uint16_t> values, int exponent) {
@@ -34,19 +34,20 @@ double median(std::vector<double> values) {
 void print(const StepArguments& arguments, const Stats& stats, double step, double roof) {
   const auto params = static_cast<double>(arguments.params);
   if (arguments.json) {
-    std::printf(
-        "{\"params\": %" PRId64 ", \"threads\": %d, \"numa_nodes\": %d, \"simd_target\": \"%s\", "
-        "\"step_seconds\": %.6g, \"roof_seconds\": %.6g, \"params_per_second\": %.6g, "
-        "\"roof_fraction\": %.4f}\n",
-        arguments.params, stats.threads, stats.numa_nodes, stats.simd_target, step, roof,
-        params / step, roof / step);
+    std::printf("{\"params\": %" PRId64
+                ", \"threads\": %d, \"numa_nodes\": %d, \"simd_target\": \"%s\", "
+                "\"step_seconds\": %.6g, \"roof_seconds\": %.6g, \"params_per_second\": %.6g, "
+                "\"roof_fraction\": %.4f}\n",
+                arguments.params, stats.threads, stats.numa_nodes, stats.simd_target, step, roof,
+                params / step, roof / step);
     return;
   }
   std::printf("%s bf16 parameters, in place; SIMD target %s, threads %d, NUMA nodes %d\n\n",
               count_text(arguments.params).c_str(), stats.simd_target, stats.threads,
               stats.numa_nodes);
   std::printf("%-12s %10s %12s %8s\n", "", "ms", "Gparams/s", "GB/s");
-  for (const auto& [name, seconds] : {std::pair("AdamW step", step), std::pair("memory roof", roof)}) {
+  for (const auto& [name, seconds] :
+       {std::pair("AdamW step", step), std::pair("memory roof", roof)}) {
     std::printf("%-12s %10.3f %12.2f %8.1f\n", name, seconds * 1e3, params / seconds / 1e9,
                 params * kMovedBytes / seconds / 1e9);
   }
@@ -59,8 +60,9 @@ void print(const StepArguments& arguments, const Stats& stats, double step, doub
 void run_step(const StepArguments& arguments) {
   const std::int64_t count = arguments.params;
   if (const auto free = host::free_memory(); free && count > free->bytes / kHeldBytes) {
-    fail(Fault::out_of_memory, count_text(count), " parameters need ", bytes_text(count * kHeldBytes),
-         " of host memory, but ", free->holder, " has ", bytes_text(free->bytes), " free");
+    fail(Fault::out_of_memory, count_text(count), " parameters need ",
+         bytes_text(count * kHeldBytes), " of host memory, but ", free->holder, " has ",
+         bytes_text(free->bytes), " free");
   }
   // One slab, with a gap that keeps the two arrays from sharing cache sets.
   const std::int64_t gradient_start = round_up(count, 32) + 5 * 1024 + 32;
@@ -72,7 +74,8 @@ void run_step(const StepArguments& arguments) {
 
   Engine engine({.threads = arguments.threads}, nullptr);
   engine.set_group(0, {.lr = 1e-5});
-  const TensorSpec tensor{.name = "weights", .weights = model.bytes().data(), .element_count = count};
+  const TensorSpec tensor{
+      .name = "weights", .weights = model.bytes().data(), .element_count = count};
   engine.add_tensors({&tensor, 1});
 
   std::vector<double> steps;

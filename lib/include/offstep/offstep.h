@@ -37,7 +37,13 @@ typedef enum offstep_status {
 } offstep_status;
 
 /* Element types. */
-enum { OFFSTEP_DEFAULT = 0, OFFSTEP_BF16 = 1, OFFSTEP_FP16 = 2, OFFSTEP_FP32 = 3, OFFSTEP_INT16 = 4 };
+enum {
+  OFFSTEP_DEFAULT = 0,
+  OFFSTEP_BF16 = 1,
+  OFFSTEP_FP16 = 2,
+  OFFSTEP_FP32 = 3,
+  OFFSTEP_INT16 = 4
+};
 
 /* Transfer modes. All give the same bits. */
 enum {
@@ -58,10 +64,10 @@ OFFSTEP_API const char* offstep_last_error(void);
 
 typedef struct offstep_config {
   size_t size;
-  int32_t master_weights;    /* keep bf16 weights to fp32 precision; fp16 ones always are */
-  int32_t moments;           /* OFFSTEP_BF16 or _FP32. Default: the tensor's type. fp16: always fp32 */
-  int32_t transfer;          /* OFFSTEP_TRANSFER_* */
-  int32_t threads;           /* 0: OFFSTEP_THREADS, or else one for each usable core */
+  int32_t master_weights; /* keep bf16 weights to fp32 precision; fp16 ones always are */
+  int32_t moments;        /* OFFSTEP_BF16 or _FP32. Default: the tensor's type. fp16: always fp32 */
+  int32_t transfer;       /* OFFSTEP_TRANSFER_* */
+  int32_t threads;        /* 0: OFFSTEP_THREADS, or else one for each usable core */
   int32_t offload_gradients; /* gradients come by offstep_gradient_ready, and the host sums them */
   int32_t step_in_backward;  /* gradients come by offstep_gradient_ready, which starts their step */
   int64_t bucket_bytes;      /* 0: the default. A bucket always has room for 8192 elements */
@@ -71,7 +77,8 @@ typedef struct offstep_config {
 } offstep_config;
 
 OFFSTEP_API void offstep_config_init(offstep_config* config, size_t size);
-OFFSTEP_API offstep_status offstep_create(const offstep_config* config, offstep_optimizer** created);
+OFFSTEP_API offstep_status offstep_create(const offstep_config* config,
+                                          offstep_optimizer** created);
 /* Waits for what is in flight, then frees memory and threads. Takes null too. */
 OFFSTEP_API void offstep_destroy(offstep_optimizer* optimizer);
 
@@ -93,7 +100,8 @@ typedef struct offstep_tensor {
   const char* name; /* for messages; copied; may be null */
   void* weights;    /* contiguous, and overlapping no other tensor's */
   int64_t element_count;
-  int32_t index;  /* yours to choose, below 2^24. Names the tensor in calls, and seeds its rounding */
+  int32_t
+      index; /* yours to choose, below 2^24. Names the tensor in calls, and seeds its rounding */
   int32_t dtype;  /* OFFSTEP_BF16, _FP16 or _FP32, for weights and gradient alike */
   int32_t device; /* default: OFFSTEP_HOST */
   int32_t group;  /* already set; default: 0 */
@@ -146,8 +154,8 @@ OFFSTEP_API offstep_status offstep_step(offstep_optimizer* optimizer,
 
 /* The global 2-norm of these gradients or, given none, of the host's sums. */
 OFFSTEP_API offstep_status offstep_gradient_norm(offstep_optimizer* optimizer,
-                                                 const void* const* gradients, size_t gradient_count,
-                                                 double* norm);
+                                                 const void* const* gradients,
+                                                 size_t gradient_count, double* norm);
 
 /* Steps send these tensors first, in this order: give the order in which forward uses them. */
 OFFSTEP_API offstep_status offstep_set_order(offstep_optimizer* optimizer, const int32_t* indices,

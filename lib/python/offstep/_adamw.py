@@ -170,9 +170,12 @@ class AdamW(torch.optim.Optimizer):
         def check(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
             groups = self._groups_from(loaded)
             entries.update(_entries_from(loaded, groups))
-            self._runtime.bind(groups, entries)
+            self._runtime.load(groups, entries)
             # torch would cast the state to the parameters' type, and move it to their device.
-            saved = [{**group, "params": old["params"]} for group, old in zip(groups, loaded["param_groups"], strict=True)]
+            saved = [
+                {**group, "params": old["params"]}
+                for group, old in zip(groups, loaded["param_groups"], strict=True)
+            ]
             return {"state": {}, "param_groups": saved}
 
         def install(_: Any) -> None:
@@ -196,7 +199,9 @@ class AdamW(torch.optim.Optimizer):
                 f"but this optimizer's have {sizes}"
             )
         groups = []
-        for index, (live, saved) in enumerate(zip(self.param_groups, loaded["param_groups"], strict=True)):
+        for index, (live, saved) in enumerate(
+            zip(self.param_groups, loaded["param_groups"], strict=True)
+        ):
             _refuse_coupled_decay(saved, index)
             kept = {key: live[key] for key in (*self.defaults, "param_names") if key in live}
             groups.append({**kept, **saved, "params": live["params"]})

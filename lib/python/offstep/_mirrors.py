@@ -121,7 +121,9 @@ def prepare_mirrors(engine: Engine, slots: list[Slot]) -> list[Mirror]:
         else:
             compared.append(mirror)
             pairs.append((old, new))
-    edited += [mirror for mirror, differs in zip(compared, differing(pairs), strict=True) if differs]
+    edited += [
+        mirror for mirror, differs in zip(compared, differing(pairs), strict=True) if differs
+    ]
     for mirror in edited:
         for slot in mirror.slots:
             engine.call("set_weights", slot.index, slot.weights_address)

@@ -18,6 +18,8 @@ from offstep._tensors import address_of_gradient, as_flat, laid_out_like, requir
 # Backward waits once this many buckets of gradients are still on the device, being copied.
 _HELD_BUCKETS = 8
 
+_backward_id = torch._C._current_graph_task_id  # -1 outside backward
+
 
 class Sum:
     """A placeholder's way to the host's sum.
@@ -42,7 +44,8 @@ class Sum:
 
     def add(self, gradient: Tensor) -> None:
         offloader, slot = self._find()
-        offloader.send(slot, gradient)
+        # Outside backward this may be any tensor, even the weight, as in p.grad.add_(p).
+        offloader.send(slot, gradient if _backward_id() >= 0 else gradient.clone())
 
     def scale(self, factor: float) -> None:
         offloader, slot = self._find()
@@ -117,7 +120,7 @@ class Offloader:
             self._held_bytes += gradient.nbytes
             binding.engine.call("gradient_ready", slot.index, address_of_gradient(gradient))
 
-            backward = torch._C._current_graph_task_id()
+            backward = _backward_id()
             if backward != self._backward and backward >= 0:
                 self._backward = backward
                 torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)

@@ -35,7 +35,9 @@ def _whole_number(name: str, value: Any, least: int, bits: int) -> int:
     except TypeError:
         raise TypeError(f"offstep: {name} must be a whole number, not {value!r}") from None
     if not least <= whole < 2**bits:
-        raise ValueError(f"offstep: {name} must be at least {least} and below 2**{bits}, not {value}")
+        raise ValueError(
+            f"offstep: {name} must be at least {least} and below 2**{bits}, not {value}"
+        )
     return whole
 
 

@@ -44,7 +44,9 @@ class Runtime:
         self._binding: Binding | None = None
         self._offloader: Offloader | None = None
         self._overlap: Overlap | None = None
-        self._hooks = GradientHooks(self._on_gradient, self._on_forward) if options.offloads else None
+        self._hooks = (
+            GradientHooks(self._on_gradient, self._on_forward) if options.offloads else None
+        )
         self._bound_for_backward = False  # since the last step
         self._looked_for_ddp = False
         self._autograd_turn = threading.Lock()  # autograd has a thread for each GPU
@@ -78,7 +80,7 @@ class Runtime:
             refuse_ddp((place.param for place in self._roster.places.values()), self.options.mode)
             self._looked_for_ddp = True
         if not self._bound_for_backward or not self._is_current(param):
-            self.bind(self._optimizer.param_groups, self._optimizer.state)
+            self._bind_for_training()
             self._bound_for_backward = True
         assert self._offloader
         if slot := self._offloader.binding.slots.get(id(param)):
@@ -123,18 +125,29 @@ class Runtime:
         self._release_engine()
         return self._open()
 
-    def _needs_state(self, place: Place, entries: Entries) -> bool:
+    def _trains(self, place: Place) -> bool:
         param = place.param
         if param.requires_grad:
             require_real_device(param, place.name)
-        expects_gradient = self.options.offloads and param.requires_grad
-        return expects_gradient or param.grad is not None or bool(entries.get(param))
+        return param.grad is not None or (self.options.offloads and param.requires_grad)
 
-    def bind(self, groups: list[dict[str, Any]], entries: Entries) -> Binding:
+    def _bind_for_training(self) -> Binding:
+        self._looks_at_gpu_memory = False
+        if self._hooks:
+            self._hooks.training_started()
+            self.look_at_parameters()
+        return self._bind(self._optimizer.param_groups, self._optimizer.state, self._trains)
+
+    def load(self, groups: list[dict[str, Any]], entries: Entries) -> None:
+        """Copies the entries in, and replaces their tensors with views of the engine's own."""
+        self._bind(groups, entries, lambda _: False)
+
+    def _bind(
+        self, groups: list[dict[str, Any]], entries: Entries, trains: Callable[[Place], bool]
+    ) -> Binding:
         """Brings the engine up to date with the parameters, their groups and their state."""
         self.wait()
         binding, roster = self._open(), self._roster
-        self._looks_at_gpu_memory = False
         with _outside_autograd():
             roster.refresh(groups)
             if not binding.fits(roster):
@@ -144,11 +157,8 @@ class Runtime:
             new = [
                 place
                 for key, place in roster.places.items()
-                if key not in binding.slots and self._needs_state(place, entries)
+                if key not in binding.slots and (trains(place) or entries.get(place.param))
             ]
-            if self._hooks:
-                self._hooks.training_started()
-                self._hooks.watch(place.param for place in roster.places.values())
             if new:
                 binding.add(new, roster.count)
                 binding.engine.pass_on_warnings()
@@ -165,7 +175,7 @@ class Runtime:
         """Returns the norm."""
         if limit < math.inf:
             self.options.refuse_in_backward("clip_grad_norm_")
-        binding = self.bind(self._optimizer.param_groups, self._optimizer.state)
+        binding = self._bind_for_training()
         with _outside_autograd():
             _, table = self._gradients(binding)
             norm = table.norm_on_device() if table else None
@@ -198,7 +208,7 @@ class Runtime:
         self._open().engine.pass_on_warnings()
 
     def _take_step(self, request: _native.StepOptions) -> None:
-        binding = self.bind(self._optimizer.param_groups, self._optimizer.state)
+        binding = self._bind_for_training()
         slots, table = self._gradients(binding)
         if table:
             request.gradients, request.gradient_count = table.addresses, len(table.addresses)
@@ -212,9 +222,11 @@ class Runtime:
         """Whatever backward has stepped stays stepped, so the step ends even on an error."""
         binding = self._open()
         places = self._roster.places
-        unbound = any(k not in binding.slots and p.param.grad is not None for k, p in places.items())
+        unbound = any(
+            k not in binding.slots and p.param.grad is not None for k, p in places.items()
+        )
         if not self._bound_for_backward or unbound:
-            binding = self.bind(self._optimizer.param_groups, self._optimizer.state)
+            binding = self._bind_for_training()
         offloader = self._offloader
         assert offloader
         binding.engine.set_groups(self._optimizer.param_groups)

@@ -82,11 +82,11 @@ class StateViews:
                 for key, (address, dtype) in arrays.items()
                 if address
             }
-        if index_count > len(self._steps):
-            # Entries keep the old counters until take_over() sees that they are not these.
-            self._exact_steps = self._exact_steps.new_zeros(index_count)
-            self._steps = self._exact_steps.float()
-            self._read_steps()
+        known = len(self._steps)
+        if index_count > known:
+            # In place, so that the entries' views follow. take_over() notes their new addresses.
+            for counters in (self._exact_steps, self._steps):
+                counters.resize_(index_count)[known:] = 0
 
     def _read_steps(self) -> None:
         exact = self._exact_steps

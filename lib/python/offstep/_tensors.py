@@ -42,7 +42,9 @@ def require_steppable(tensor: Tensor, name: str) -> None:
     if not is_plain(tensor):
         raise TypeError(f"offstep: {name} is a {type(tensor).__name__}, which is not supported")
     if tensor.dtype not in DTYPES:
-        raise TypeError(f"offstep: {name} is {tensor.dtype}; it must be bfloat16, float16 or float32")
+        raise TypeError(
+            f"offstep: {name} is {tensor.dtype}; it must be bfloat16, float16 or float32"
+        )
     if not _fills_its_memory(tensor) or tensor.is_neg():
         raise ValueError(
             f"offstep: {name} has gaps or repeats in memory (strides {tensor.stride()}). "

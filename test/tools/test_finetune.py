@@ -1,0 +1,68 @@
+import gzip
+import re
+
+import pytest
+
+from commands import ROOT, attempt, output_of
+from finetune.text import InputError, read_text
+
+TEXT = "Naïve café, 日本語.\n\n\tA second paragraph, in plain letters.\n"
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("encoding", "mark"),
+    [(e, m) for e in ("utf-8", "utf-16-le", "utf-16-be") for m in ("", "\ufeff")]
+    + [("utf-32-le", "\ufeff"), ("utf-32-be", "\ufeff")],
+)
+def test_text_is_read_as_people_save_it(tmp_path, encoding, mark, line_end):
+    path = tmp_path / "my notes.txt"
+    path.write_bytes((mark + TEXT.replace("\n", line_end)).encode(encoding))
+    assert read_text(path) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ("one\ncafé\n".encode("cp1252"), "line 2 has the byte 0xE9. Save it as UTF-8"),
+        (TEXT.encode("utf-16")[:-1], "not UTF-16 text"),
+        (TEXT.encode("utf-32-le"), "not .*text|not look like text"),
+        (b"a\0\0b", "control character 0x00"),
+        (gzip.compress(b"text"), "gzip"),
+        (b"%PDF-1.7", "PDF"),
+        (b"\xef\xbb\xbf \r\n", "empty"),
+    ],
+)
+def test_what_is_not_text_is_refused_with_the_cause(tmp_path, contents, message):
+    (tmp_path / "file").write_bytes(contents)
+    with pytest.raises(InputError, match=message):
+        read_text(tmp_path / "file")
+
+
+def test_a_real_model_learns_through_the_pipeline(tmp_path):
+    (tmp_path / "a licence.txt").write_text(
+        (ROOT / "LICENSE").read_text(), "utf-16", newline="\r\n"
+    )
+    printed = output_of(
+        ROOT / "tools/dev", "run", "--text", "a licence.txt", "--steps", 4, cwd=tmp_path
+    )
+    before, after = map(float, re.search(r"held-out loss +(\S+) -> (\S+)", printed).groups())
+    assert after < before - 0.02
+    assert "4.00x the model" in printed
+    assert "0.82 GB down, 0.66 GB up" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--text", "missing"], "cannot read missing"),
+        (["--text", "short"], "at least 384"),
+        (["--steps", "0"], "--steps"),
+    ],
+)
+def test_a_mistake_is_reported_without_a_traceback(tmp_path, arguments, message):
+    (tmp_path / "short").write_text("Too short.")
+    done = attempt(ROOT / "tools/dev", "run", *arguments, cwd=tmp_path)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr

@@ -1,0 +1,125 @@
+"""Tests offstep on a real GPU, then times it beside its peers. Runs from build/bundle."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+
+BUNDLE = Path(__file__).resolve().parent.parent
+TRAIN = str(BUNDLE / "gpu_check/train.py")
+
+
+class Check:
+    def __init__(self, scratch: Path, rehearsal: bool, seconds: float) -> None:
+        self.scratch, self.rehearsal = scratch, rehearsal
+        self.deadline = time.monotonic() + seconds
+        self.failures: list[str] = []
+        # Unpacked, not installed: the machine may have no pip, or a read-only Python.
+        for wheel in (BUNDLE / "wheels").glob("*.whl"):
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(scratch)
+        for nested in scratch.glob("*.data/*lib"):
+            shutil.copytree(nested, scratch, dirs_exist_ok=True)
+
+    def run(self, name: str, command: list[str], share: float, **environment: str) -> str | None:
+        """Gives the command this share of the time that is left. Returns its output if it passed."""
+        try:
+            done = subprocess.run(
+                command,
+                env=os.environ | {"PYTHONPATH": str(self.scratch)} | environment,
+                cwd=self.scratch,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=max(1, share * (self.deadline - time.monotonic())),
+            )
+            if done.returncode == 0:
+                return done.stdout
+            reason = f"status {done.returncode}\n{done.stdout[-2500:]}{done.stderr[-1500:]}"
+        except subprocess.TimeoutExpired:
+            reason = "out of time"
+        print(f"{name} FAILED: {reason}", flush=True)
+        self.failures.append(name)
+        return None
+
+    def tests(self) -> None:
+        program = shutil.copy(BUNDLE / "driver_tests", self.scratch)
+        os.chmod(program, 0o755)
+        libraries = [str(self.scratch / ".offstep.mesonpy.libs"), os.getenv("LD_LIBRARY_PATH", "")]
+        if self.rehearsal:
+            libraries.insert(0, str(BUNDLE / "double"))
+        search = ":".join(filter(None, libraries))
+        if output := self.run("C++ tests", [program], 0.15, LD_LIBRARY_PATH=search):
+            print("C++ tests:", output.splitlines()[-3], flush=True)
+
+        chosen = ["-k", "stream and test_step"] if self.rehearsal else ["-m", "gpu"]
+        pytest = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprovider"]
+        command = [*pytest, "-c", os.devnull, *chosen, str(BUNDLE / "test")]
+        if output := self.run("Python tests", command, 0.35, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):
+            print("Python tests:", output.splitlines()[-1], flush=True)
+
+    def timings(self, names: list[str], options: list[str]) -> None:
+        print(
+            f"\n{'':<46}{'iter s':>8}{'ratio':>7}{'step s':>8}{'GPU GB':>8}{'host GB':>8}{'loss':>8}"
+        )
+        first = None
+        for position, name in enumerate(names):
+            command = [sys.executable, TRAIN, name, *options]
+            output = self.run(name, command, min(1, 2 / (len(names) - position)))
+            if output is None:
+                continue
+            result = json.loads(output.splitlines()[-1])
+            if "skipped" in result:
+                print(f"{name:<46}not run: {result['skipped']}", flush=True)
+                continue
+            first = first or result
+            print(
+                f"{name:<46}{result['iteration']:8.3f}{result['iteration'] / first['iteration']:7.2f}"
+                f"{result['step']:8.3f}{result['gpu_bytes'] / 1e9:8.1f}"
+                f"{result['host_bytes'] / 1e9:8.1f}{result['loss']:8.3f}",
+                flush=True,
+            )
+            if name.startswith("offstep") and not result["loss"] < result["first_loss"]:
+                self.failures.append(f"{name} (its loss did not fall)")
+        if first:
+            print(f"\n{first['setting']}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="tools/dev gpu-check", description=__doc__)
+    parser.add_argument(
+        "--rehearse", action="store_true", help="on the CPU and the test double, small"
+    )
+    parser.add_argument("--only", choices=["tests", "timings"])
+    parser.add_argument("--seconds", type=float, default=460, help="the time limit (default: 460)")
+    arguments = parser.parse_args()
+    options = ["--rehearse"] * arguments.rehearse
+
+    with tempfile.TemporaryDirectory() as scratch:
+        check = Check(Path(scratch), arguments.rehearse, arguments.seconds)
+        survey = check.run("Start-up", [sys.executable, TRAIN, "survey", *options], 0.25)
+        if survey is None:
+            sys.exit(1)
+        found = json.loads(survey.splitlines()[-1])
+        print(found["machine"], flush=True)
+        if arguments.only != "timings":
+            check.tests()
+        if arguments.only != "tests":
+            check.timings(found["contenders"], options)
+    if check.failures:
+        sys.exit(f"\nFAILED: {'; '.join(check.failures)}")
+    print(
+        "\nThe rehearsal passed. No figure above is a GPU's." if arguments.rehearse else "\nPassed."
+    )
+
+
+if __name__ == "__main__":
+    main()

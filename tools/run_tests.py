@@ -1,0 +1,202 @@
+"""Builds and runs the test suites, and ends with one count of them all. Run by tools/dev test."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.etree import ElementTree
+
+import aarch64
+
+ROOT = Path(__file__).parent.parent
+BUILD = ROOT / "build"
+Tally = Counter[str]
+
+
+@dataclass
+class Case:
+    name: str
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+    expects: str = ""  # a pattern in its output
+
+
+def run_case(case: Case) -> str:
+    try:
+        done = subprocess.run(
+            case.command,
+            env=os.environ | case.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=600,
+        )
+    except subprocess.TimeoutExpired:
+        print(f"FAILED (timed out): {case.name}", flush=True)
+        return "failed"
+    if done.returncode == 0 and re.search(case.expects, done.stdout):
+        return "passed"
+    print(f"FAILED (status {done.returncode}): {case.name}\n{done.stdout[:6000]}", flush=True)
+    return "failed"
+
+
+def run_cases(cases: list[Case]) -> Tally:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return Counter(pool.map(run_case, cases))
+
+
+def doctest_cases(*command: str | Path, **environment: str) -> Iterator[Case]:
+    """A process for each test case, so that a crash or a leak is charged to the right one."""
+    words = [*map(str, command), "--order-by=file"]
+    listing = subprocess.check_output(
+        [*words, "--list-test-cases", "--reporters=xml"], env=os.environ | environment
+    )
+    for number, test in enumerate(ElementTree.fromstring(listing).iter("TestCase"), 1):
+        only = [f"--first={number}", f"--last={number}"]
+        yield Case(test.attrib["name"], words + only, environment, "assertions: +[1-9]")
+
+
+def example_case(*command: str | Path, target: str = "") -> Case:
+    words = [*map(str, command), str(ROOT / "LICENSE")]
+    return Case(" ".join(words), words, expects=rf"held-out loss 4\.85\d -> 2\.0\d\d on {target}")
+
+
+def build(name: str, targets: list[str], *options: str) -> Path:
+    folder = BUILD / name
+    commands = [["ninja", "-C", str(folder), *targets]]
+    if not (folder / "build.ninja").exists():
+        commands.insert(0, ["meson", "setup", str(folder), str(ROOT), "-Dtests=true", *options])
+    for command in commands:
+        subprocess.run(
+            command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+    return folder / "test"
+
+
+def cpp() -> Tally:
+    folder = build("release", ["tests"])
+    programs = ("unit_tests", "pipeline_tests", "allocation_tests")
+    cases = [case for program in programs for case in doctest_cases(folder / program)]
+    return run_cases([*cases, example_case(folder / "language_model")])
+
+
+def sanitized(name: str, sanitizers: str, programs: list[str], **environment: str) -> Tally:
+    options = [
+        f"-Db_sanitize={sanitizers}",
+        "-Db_lundef=false",
+        "-Doptimization=1",
+        "-Dcpp_args=-g1",
+    ]
+    folder = build(name, [f"test/{program}" for program in programs], *options)
+    # Older sanitizers cannot cope with the address randomization of newer kernels.
+    return run_cases(
+        [c for p in programs for c in doctest_cases("setarch", "-R", folder / p, **environment)]
+    )
+
+
+def asan() -> Tally:
+    programs = ["unit_tests", "pipeline_tests"]
+    options = {
+        "UBSAN_OPTIONS": "halt_on_error=1",
+        "LSAN_OPTIONS": f"suppressions={ROOT / 'test/lsan.supp'}",
+    }
+    return sanitized("asan", "address,undefined", programs, **options)
+
+
+def tsan() -> Tally:
+    options = f"suppressions={ROOT / 'test/tsan.supp'} halt_on_error=1"
+    return sanitized("tsan", "thread", ["pipeline_tests"], TSAN_OPTIONS=options)
+
+
+def qemu() -> Tally:
+    """The library on CPUs that this machine is not, with no CUDA driver."""
+    if os.uname().machine != "x86_64":
+        print("SKIPPED: the emulated CPUs are built for from an x86-64 CPU")
+        return Counter(skipped=1)
+    example = build("release", ["tests"]) / "language_model"
+    cases = [
+        example_case("qemu-x86_64", "-cpu", cpu, example, target=target)
+        for cpu, target in [
+            ("qemu64", "baseline"),
+            ("Nehalem", "ssse3"),
+            ("Westmere", "sse4"),
+            ("Haswell", "avx2"),
+        ]
+    ]
+    cross_file, emulator = aarch64.prepare(BUILD / "aarch64-root")
+    targets = ["test/unit_tests", "test/language_model"]
+    folder = build("aarch64", targets, f"--cross-file={cross_file}", "-Dcuda=false")
+    cases.append(example_case(*emulator, folder / "language_model", target="neon"))
+    kernels = "--source-file=*kernels_test*,*rounding_test*"
+    return run_cases([*cases, *doctest_cases(*emulator, folder / "unit_tests", kernels)])
+
+
+def pytest(folder: str) -> Tally:
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "report.xml")
+        command = [sys.executable, "-m", "pytest", "-q", f"--junitxml={report}", folder]
+        status = subprocess.run(command, cwd=ROOT).returncode
+        tally: Tally = Counter()
+        for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
+            marks = {child.tag for child in case}
+            bad = marks & {"failure", "error"}
+            tally["failed" if bad else "skipped" if "skipped" in marks else "passed"] += 1
+    tally["failed"] = max(tally["failed"], status != 0)
+    return tally
+
+
+def tools() -> Tally:
+    build("release", ["tests", "benchmarks"])
+    return pytest("test/tools")
+
+
+SUITES: dict[str, Callable[[], Tally]] = {
+    "cpp": cpp,
+    "asan": asan,
+    "tsan": tsan,
+    "qemu": qemu,
+    "python": lambda: pytest("test/python"),
+    "tools": tools,
+}
+
+
+def summary(tally: Tally) -> str:
+    skipped = f", {tally['skipped']} skipped" if tally["skipped"] else ""
+    return f"{tally['passed']} passed, {tally['failed']:d} failed{skipped}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="tools/dev test")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
+    names = parser.parse_args().suites or list(SUITES)
+    if unknown := set(names) - set(SUITES):
+        parser.error(f"no suite is called {unknown.pop()}; there are {', '.join(SUITES)}")
+
+    total: Tally = Counter()
+    for name in names:
+        print(f"== {name}", flush=True)
+        start = time.monotonic()
+        try:
+            tally = SUITES[name]()
+        except subprocess.CalledProcessError as error:
+            print(f"FAILED: {error}\n{str(error.stdout)[-6000:]}")
+            tally = Counter(failed=1)
+        print(f"== {name} took {time.monotonic() - start:.0f} s ({summary(tally)})", flush=True)
+        total.update(tally)
+    print(summary(total))
+    sys.exit(total["failed"] > 0)
+
+
+if __name__ == "__main__":
+    main()
