@@ -135,8 +135,8 @@ def main() -> None:
         )
         return
     print(
-        f"{arguments.params:,} bf16 parameters, {stats['threads']} threads, {stats['simd_target']}, "
-        f"torch {torch.__version__}; medians of {arguments.repeats}\n"
+        f"{arguments.params:,} bf16 parameters, {stats['threads']} threads, "
+        f"{stats['simd_target']}, torch {torch.__version__}; medians of {arguments.repeats}\n"
     )
     for name, value in seconds.items():
         print(f"{name:<34}{value * 1e3:8.1f} ms")

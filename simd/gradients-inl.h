@@ -66,29 +66,28 @@ template <class Values>
 double sum_squares_of(const Values values, std::int64_t element_count) {
   constexpr std::int64_t kRowElements = 64;
   constexpr std::int64_t kRunElements = 16 * kRowElements;
-  constexpr std::size_t kRowPairs = kRowElements / kPairElements;
+  constexpr std::int64_t kRowPairs = kRowElements / kPairElements;
   std::array<double, kRowElements / 2> totals{};
   WordVec any_bits = word(0);
 
   for (std::int64_t run = 0; run < element_count; run += kRunElements) {
-    std::array<Pair, kRowPairs> sums;
-    for (Pair& sum : sums) sum = {splat(0), splat(0)};
+    FloatVec sums[2 * kRowPairs];  // even and odd by turns
+    for (FloatVec& sum : sums) sum = splat(0);
     const std::int64_t end = HWY_MIN(element_count, run + kRunElements);
     for (std::int64_t row = run; row < end; row += kRowElements) {
       values.prefetch(row);
       values.prefetch(row + kLineElements);
-      std::int64_t at = row;
       HWY_UNROLL(8)
-      for (Pair& sum : sums) {
-        const Pair x = values.load(at);
-        sum = {hn::Add(sum.even, hn::Mul(x.even, x.even)), hn::Add(sum.odd, hn::Mul(x.odd, x.odd))};
+      for (std::int64_t i = 0; i < kRowPairs; ++i) {
+        const Pair x = values.load(row + i * kPairElements);
+        sums[2 * i] = hn::Add(sums[2 * i], hn::Mul(x.even, x.even));
+        sums[2 * i + 1] = hn::Add(sums[2 * i + 1], hn::Mul(x.odd, x.odd));
         any_bits = hn::Or(any_bits, bits_of(hn::Or(x.even, x.odd)));
-        at += kPairElements;
       }
     }
     std::array<float, kRowElements / 2> folded;
-    for (std::size_t i = 0; i < kRowPairs; ++i) {
-      hn::StoreU(hn::Add(sums[i].even, sums[i].odd), Floats(), folded.data() + i * kLanes);
+    for (std::int64_t i = 0; i < kRowPairs; ++i) {
+      hn::StoreU(hn::Add(sums[2 * i], sums[2 * i + 1]), Floats(), folded.data() + i * kLanes);
     }
     for (std::size_t i = 0; i < folded.size(); ++i) totals[i] += folded[i];
   }

@@ -23,6 +23,7 @@ using FloatVec = hn::Vec<Floats>;
 using WordVec = hn::Vec<Words>;
 
 // Two bf16 values share a lane, so a shift and a mask unpack them with no shuffle.
+// Never default-construct one: GCC builds that constructor for the wrong target.
 struct Pair {
   FloatVec even, odd;
 };

@@ -45,16 +45,8 @@ struct Dither {
 class BlockNoise {
  public:
   // For the block that starts `block_start` elements into the span.
-  HWY_INLINE BlockNoise(NoiseSource source, std::int64_t block_start) {
-    const auto block =
-        static_cast<std::uint64_t>(source.first_element + block_start) / kBlockElements;
-    const std::uint64_t first = chain(source.key, 2 * block);
-    const std::uint64_t second = chain(source.key, 2 * block + 1);
-    multiplier_ = field(first, 0);
-    value_ = {field(first, 1), field(first, 2)};
-    exp_avg_ = {field(second, 0), field(second, 1)};
-    exp_avg_sq_ = {field(second, 2), field(second, 3)};
-  }
+  HWY_INLINE BlockNoise(NoiseSource source, std::int64_t block_start)
+      : BlockNoise(hash(source, block_start, 0), hash(source, block_start, 1)) {}
 
   // `at` counts elements from the start of the block.
   HWY_INLINE Dither value(std::int64_t at) const { return spread(value_, at); }
@@ -62,6 +54,17 @@ class BlockNoise {
   HWY_INLINE Dither exp_avg_sq(std::int64_t at) const { return spread(exp_avg_sq_, at); }
 
  private:
+  HWY_INLINE BlockNoise(std::uint64_t first, std::uint64_t second)
+      : multiplier_(field(first, 0)),
+        value_{field(first, 1), field(first, 2)},
+        exp_avg_{field(second, 0), field(second, 1)},
+        exp_avg_sq_{field(second, 2), field(second, 3)} {}
+
+  static HWY_INLINE std::uint64_t hash(NoiseSource source, std::int64_t block_start, int which) {
+    const auto first_element = static_cast<std::uint64_t>(source.first_element + block_start);
+    return chain(source.key, first_element / kBlockElements * 2 + which);
+  }
+
   static HWY_INLINE WordVec field(std::uint64_t hash, int index) {
     return word(static_cast<std::uint16_t>(hash >> (16 * index)));
   }

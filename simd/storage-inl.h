@@ -52,7 +52,7 @@ struct Fp32 {
   HWY_INLINE void prefetch(std::int64_t at) const { prefetch_ahead<4>(data, at); }
 
   HWY_INLINE Pair load(std::int64_t at) const {
-    Pair pair;
+    Pair pair{splat(0), splat(0)};
     hn::LoadInterleaved2(Floats(), reinterpret_cast<const float*>(data) + at, pair.even, pair.odd);
     return pair;
   }

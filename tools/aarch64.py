@@ -21,6 +21,7 @@ sys_root = '{root}'
 pkg_config_libdir = '{libraries}/pkgconfig'
 
 [built-in options]
+cpp_args = ['-isystem', '{root}/usr/include/aarch64-linux-gnu']
 c_link_args = ['-Wl,--allow-shlib-undefined']
 cpp_link_args = ['-Wl,--allow-shlib-undefined']
 

@@ -83,14 +83,14 @@ Arena::Arena(const Topology& topology, const Node& node, int threads, int pool_t
 
 Arena::~Arena() = default;
 
-void Arena::run(const std::function<void()>& work) noexcept {
+void Arena::run(void (*work)(void*), void* context) noexcept {
   const int threads = parts_->arena.max_concurrency();
   try {
     parts_->arena.execute([&] {
       tbb::parallel_for(
-          0, threads, [&](int) { work(); }, tbb::simple_partitioner());
+          0, threads, [&](int) { work(context); }, tbb::simple_partitioner());
     });
-  } catch (const std::exception&) {
+  } catch (const std::exception&) {  // the caller does what is left
   }
 }
 

@@ -1,7 +1,6 @@
 // A oneTBB arena whose workers are bound to one NUMA node. The only code that includes oneTBB.
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "lib/host/topology.h"
@@ -18,7 +17,7 @@ class Arena {
 
   // Runs `work` once for each thread, and returns when all are done. If oneTBB has no memory or
   // no threads to give, it may run fewer times, or not at all.
-  void run(const std::function<void()>& work) noexcept;
+  void run(void (*work)(void*), void* context) noexcept;
 
  private:
   struct Parts;

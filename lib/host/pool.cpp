@@ -60,7 +60,9 @@ class Crew {
 
     while (Job* first = jobs.take()) {
       gather(first);
-      if (threads > 1 && ends_[job_count_ - 1] > 1) arena->run(work_);
+      if (threads > 1 && ends_[job_count_ - 1] > 1) {
+        arena->run([](void* crew) { static_cast<Crew*>(crew)->work(); }, this);
+      }
       // Does whatever is left. Its claim also acquires all that the workers did.
       work();
     }
@@ -98,7 +100,6 @@ class Crew {
   std::array<std::int64_t, kRoundJobs> ends_{};
   std::size_t job_count_ = 0;
   alignas(64) std::atomic<std::int64_t> next_task_{0};
-  const std::function<void()> work_ = [this] { work(); };
   std::promise<void> started_;
   std::jthread leader_;
 };

@@ -328,7 +328,8 @@ def test_step_in_backward_keeps_an_edit_made_before_step(route):
 def test_ddp_trains_with_the_plain_step_and_is_refused_with_offloading():
     printed = python("""
         import torch, offstep
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         for mode in ("offload_gradients", "step_in_backward", "amsgrad"):
             model = torch.nn.Linear(3, 3)
             optimizer = offstep.AdamW(model.parameters(), **{mode: True})

@@ -17,9 +17,9 @@ PRELUDE = """
             return 1024 * int(status(key))
 
         def make(count, tensors=1):
-            params = [torch.ones(count, dtype=torch.bfloat16).requires_grad_() for _ in range(tensors)]
+            params = [torch.ones(count, dtype=torch.bfloat16) for _ in range(tensors)]
             for param in params:
-                param.grad = torch.ones_like(param)
+                param.requires_grad_().grad = torch.ones_like(param)
             return params
 """
 
@@ -52,7 +52,8 @@ def test_thirty_optimizers_leave_memory_threads_and_hooks_flat(ending):
         model, kept, seen = torch.nn.Linear(1500, 1500), [], []
         gc.disable()
         for turn in range(30):
-            optimizer = offstep.AdamW(model.parameters(), transfer="stream", offload_gradients=turn % 2)
+            mode = dict(transfer="stream", offload_gradients=turn % 2)
+            optimizer = offstep.AdamW(model.parameters(), **mode)
             optimizer.overlap_forward(model)
             model(torch.ones(1500)).sum().backward()
             optimizer.step()
@@ -86,7 +87,8 @@ def test_a_forked_data_loader_works_and_does_not_inherit_the_state():
                     optimizer.close()
                     return bytes_of("RssAnon")
 
-        for child in torch.utils.data.DataLoader(Sizes(), num_workers=2, multiprocessing_context="fork"):
+        loader = torch.utils.data.DataLoader(Sizes(), num_workers=2, multiprocessing_context="fork")
+        for child in loader:
             optimizer.step()
             assert child < parent - 0.9 * optimizer.stats()["host_bytes"]
         assert optimizer.state[params[0]]["step"] == 5
@@ -113,12 +115,12 @@ def test_stepping_leaves_modes_affinity_and_signals_alone_and_loads_no_cuda():
         import os, struct, torch
 
         def surroundings():
-            signals = [l for l in open("/proc/thread-self/status") if l.startswith(("SigBlk", "SigIgn"))]
+            signals = [l for l in open("/proc/thread-self/status") if l[:6] in ("SigBlk", "SigIgn")]
             caught = next(l for l in open("/proc/self/status") if l.startswith("SigCgt"))
             libraries = {l.split()[-1] for l in open("/proc/self/maps") if "libcuda.so" in l}
-            denormal = struct.unpack("d", struct.pack("Q", 3))[0]
+            denormal = struct.pack("d", struct.unpack("d", struct.pack("Q", 3))[0] * 2)
             ordinary = int(caught.split()[1], 16) & 0x7FFFFFFF  # glibc keeps two more for threads
-            return signals, ordinary, libraries, os.sched_getaffinity(0), struct.pack("d", denormal * 2)
+            return signals, ordinary, libraries, os.sched_getaffinity(0), denormal
 
         param = torch.ones(1_000_000, requires_grad=True)
         param.grad = torch.ones_like(param)
@@ -186,7 +188,8 @@ def test_ctrl_c_at_any_moment_leaves_whole_steps():
         unbroken = offstep.AdamW(others)
         for _ in range(int(state[0]["step"])):
             unbroken.step()
-        torch.testing.assert_close((params, state), (others, unbroken.state_dict()["state"]), rtol=0, atol=0)
+        expected = others, unbroken.state_dict()["state"]
+        torch.testing.assert_close((params, state), expected, rtol=0, atol=0)
     """)
 
 

@@ -99,10 +99,11 @@ before = model(batches).item()
 
 
 def test_without_root_the_missing_packages_are_named(tmp_path):
-    script = f'root={tmp_path}; source "{ROOT}/tools/setup.sh"; sudo() {{ false; }}; id() {{ echo 1000; }}; need_system no-such-tool'
+    not_root = "sudo() { false; }; id() { echo 1000; }"
+    script = f'root={tmp_path}; source "{ROOT}/tools/setup.sh"; {not_root}; need_system absent'
     done = attempt("bash", "-c", script)
     assert done.returncode == 1
-    assert "As root, run: apt-get install no-such-tool" in done.stderr
+    assert "As root, run: apt-get install absent" in done.stderr
 
 
 def test_gpu_check_rehearses_from_a_bundle_that_needs_no_system_libraries(tmp_path):

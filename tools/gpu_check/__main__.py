@@ -30,7 +30,7 @@ class Check:
             shutil.copytree(nested, scratch, dirs_exist_ok=True)
 
     def run(self, name: str, command: list[str], share: float, **environment: str) -> str | None:
-        """Gives the command this share of the time that is left. Returns its output if it passed."""
+        """Gives the command this share of the time left. Returns its output if it passed."""
         try:
             done = subprocess.run(
                 command,
@@ -51,7 +51,7 @@ class Check:
         return None
 
     def tests(self) -> None:
-        program = shutil.copy(BUNDLE / "driver_tests", self.scratch)
+        program = str(shutil.copy(BUNDLE / "driver_tests", self.scratch))
         os.chmod(program, 0o755)
         libraries = [str(self.scratch / ".offstep.mesonpy.libs"), os.getenv("LD_LIBRARY_PATH", "")]
         if self.rehearsal:
@@ -67,9 +67,8 @@ class Check:
             print("Python tests:", output.splitlines()[-1], flush=True)
 
     def timings(self, names: list[str], options: list[str]) -> None:
-        print(
-            f"\n{'':<46}{'iter s':>8}{'ratio':>7}{'step s':>8}{'GPU GB':>8}{'host GB':>8}{'loss':>8}"
-        )
+        headings = ("iter s", "ratio", "step s", "GPU GB", "host GB", "loss")
+        print(f"\n{'':<46}" + "".join(f"{heading:>9}" for heading in headings))
         first = None
         for position, name in enumerate(names):
             command = [sys.executable, TRAIN, name, *options]
@@ -81,12 +80,14 @@ class Check:
                 print(f"{name:<46}not run: {result['skipped']}", flush=True)
                 continue
             first = first or result
-            print(
-                f"{name:<46}{result['iteration']:8.3f}{result['iteration'] / first['iteration']:7.2f}"
-                f"{result['step']:8.3f}{result['gpu_bytes'] / 1e9:8.1f}"
-                f"{result['host_bytes'] / 1e9:8.1f}{result['loss']:8.3f}",
-                flush=True,
+            times = (result["iteration"], result["iteration"] / first["iteration"], result["step"])
+            figures = (
+                *times,
+                result["gpu_bytes"] / 1e9,
+                result["host_bytes"] / 1e9,
+                result["loss"],
             )
+            print(f"{name:<46}" + "".join(f"{figure:9.3f}" for figure in figures), flush=True)
             if name.startswith("offstep") and not result["loss"] < result["first_loss"]:
                 self.failures.append(f"{name} (its loss did not fall)")
         if first:

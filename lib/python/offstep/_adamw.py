@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from offstep._engine import Engine
 from offstep._options import Options, norm_limit
@@ -119,7 +120,7 @@ class AdamW(torch.optim.Optimizer):
                 raise
             self._runtime.look_at_parameters()
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps every parameter that has a gradient, and returns what the closure returned."""
         loss = None
@@ -137,7 +138,7 @@ class AdamW(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
         self._runtime.look_at_parameters()
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Returns the global 2-norm, and clips the next step to `max_norm`. `.grad` is unchanged.
 
@@ -149,7 +150,7 @@ class AdamW(torch.optim.Optimizer):
         return torch.tensor(norm, dtype=torch.float32, device=device)
 
     def overlap_forward(self, model: torch.nn.Module) -> None:
-        """From now on step() does not wait for the update: each module waits for its own weights."""
+        """From now on step() does not wait for the update; each module waits for its own."""
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"offstep: model must be a torch.nn.Module, not {type(model).__name__}")
         self._runtime.overlap_forward(model)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
@@ -38,7 +39,7 @@ class PendingParameter(nn.Parameter):
         return nn.Parameter(*arguments)  # a copy is not pending
 
     @classmethod
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -55,13 +56,13 @@ class PendingParameter(nn.Parameter):
             return func(*args, **kwargs)
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _await_own(module: nn.Module, *_: Any) -> None:
     for param in module._parameters.values():
         _await(param)
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _await_all(module: nn.Module, *_: Any) -> None:
     for param in module.parameters():
         _await(param)

@@ -31,7 +31,6 @@ class OffloadedGradient(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @staticmethod
     def __new__(cls, like: Tensor, host_sum: HostSum) -> OffloadedGradient:
         made: OffloadedGradient = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
             cls, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device

@@ -118,7 +118,7 @@ class Runtime:
         if offloader and any(map(offloader.holds, offloader.with_sums())):
             raise RuntimeError(
                 f"offstep: a parameter's type, device, layout or group changed while "
-                f"{self.options.mode}=True held gradients for it. Call zero_grad() before the change"
+                f"{self.options.mode}=True held gradients for it. Call zero_grad() first"
             )
         stats = self._open().engine.stats()
         self._earlier_counts.update({key: getattr(stats, key) for key in _COUNTERS})

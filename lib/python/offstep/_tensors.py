@@ -24,7 +24,7 @@ def require_floating(tensor: Tensor, name: str) -> None:
     if not tensor.is_floating_point():
         kind = "complex" if tensor.is_complex() else "an integer tensor"
         raise TypeError(
-            f"offstep: {name} is {kind} ({tensor.dtype}). Leave it out of the optimizer's parameters"
+            f"offstep: {name} is {kind} ({tensor.dtype}). Leave it out of the optimizer"
         )
 
 
