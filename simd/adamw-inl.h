@@ -112,7 +112,7 @@ inline void adamw_blocks(const StepScalars& s, const UpdateSpans& spans, NoiseSo
       return wide_moments ? update_as<Mixed, Fp32>(s, Mixed{spans.weights}, spans, noise)
                           : update_as<Pure, Pure>(s, Pure{spans.weights}, spans, noise);
     case WeightFormat::bf16_split: {
-      const SplitBf16 weights{spans.weights, spans.master};
+      const SplitBf16 weights{{spans.weights, spans.master}};
       if (wide_gradient) {
         return wide_moments ? update_as<Fp32, Fp32>(s, weights, spans, noise)
                             : update_as<Fp32, Mixed>(s, weights, spans, noise);
@@ -120,8 +120,8 @@ inline void adamw_blocks(const StepScalars& s, const UpdateSpans& spans, NoiseSo
       return wide_moments ? update_as<Pure, Fp32>(s, weights, spans, noise)
                           : update_as<Pure, Pure>(s, weights, spans, noise);
     }
-    case WeightFormat::fp16_master: {
-      const MasterFp16 weights{{spans.weights}, {spans.master}};
+    case WeightFormat::fp16_split: {
+      const SplitFp16 weights{{spans.weights, spans.master}};
       return wide_gradient ? update_as<Fp32, Fp32>(s, weights, spans, noise)
                            : update_as<Fp16, Fp32>(s, weights, spans, noise);
     }

@@ -111,11 +111,10 @@ void adamw(const Target& target, const StepScalars& scalars, const UpdateSpans& 
            NoiseSource noise) {
   const FlushDenormals mode;
   const std::int64_t weight_bytes = spans.weight_format == WeightFormat::fp32 ? 4 : 2;
-  const std::int64_t master_bytes = spans.weight_format == WeightFormat::fp16_master ? 4 : 2;
   const std::int64_t moment_bytes = size_of(spans.moment_format);
   for_each_part(noise.first_element, spans.element_count, [&](const Part& part) {
     const Blocks weights(spans.weights, weight_bytes, part);
-    const Blocks master(spans.master, master_bytes, part);
+    const Blocks master(spans.master, 2, part);
     const Blocks gradient(spans.gradient, size_of(spans.gradient_format), part);
     const Blocks exp_avg(spans.exp_avg, moment_bytes, part);
     const Blocks exp_avg_sq(spans.exp_avg_sq, moment_bytes, part);

@@ -16,9 +16,9 @@ constexpr std::int64_t size_of(Format format) {
 }
 
 enum class WeightFormat {
-  bf16,         // rounded stochastically
-  bf16_split,   // the weight and a signed 16-bit remainder make an fp32 value
-  fp16_master,  // the weight is the rounding of a whole fp32 copy
+  bf16,        // rounded stochastically
+  bf16_split,  // the weight and a signed 16-bit remainder make a master weight
+  fp16_split,
   fp32,
 };
 
@@ -69,7 +69,7 @@ struct UpdateSpans {
   Format gradient_format;  // the weights' own, or fp32 where there are master weights
   Format moment_format;    // bf16 or fp32; always fp32 for fp16 weights
   std::byte* weights;
-  std::byte* master;  // the remainder or the fp32 copy; null in the other formats
+  std::byte* master;  // the remainders; null in the other formats
   const std::byte* gradient;
   std::byte* exp_avg;
   std::byte* exp_avg_sq;

@@ -122,8 +122,8 @@ struct Fp16 {
   }
 };
 
-// An fp32 value kept as its nearest bf16, which the model uses, and a signed 16-bit remainder.
-struct SplitBf16 {
+// A master weight, kept as the model's own weight and a signed 16-bit remainder.
+struct Split {
   std::byte* weights;
   std::byte* remainders;
 
@@ -131,7 +131,10 @@ struct SplitBf16 {
     prefetch_ahead<2>(weights, at);
     prefetch_ahead<2>(remainders, at);
   }
+};
 
+// The weight is the nearest bf16, and the remainder completes the bits of any fp32 value.
+struct SplitBf16 : Split {
   HWY_INLINE Pair load(std::int64_t at) const {
     const WordVec high = load_words(weights + 2 * at);
     const WordVec low = load_words(remainders + 2 * at);
@@ -155,31 +158,47 @@ struct SplitBf16 {
   }
 };
 
-// An fp32 copy, which counts only where it still rounds to the model's fp16 weight.
-struct MasterFp16 {
-  Fp16 weights;
-  Fp32 master;
-
-  HWY_INLINE void prefetch(std::int64_t at) const {
-    weights.prefetch(at);
-    master.prefetch(at);
-  }
-
+// The weight is the nearest fp16. The remainder counts in 2^-15 of the weight's last place, which
+// is exact wherever the weight is a normal number.
+struct SplitFp16 : Split {
   HWY_INLINE Pair load(std::int64_t at) const {
-    const WordVec words = load_words(weights.data + 2 * at);
-    const Pair copy = master.load(at);
-    return {current(hn::ShiftLeft<16>(words), copy.even), current(high_half(words), copy.odd)};
+    const WordVec high = load_words(weights + 2 * at);
+    const WordVec low = load_words(remainders + 2 * at);
+    return {join(hn::ShiftLeft<16>(high), hn::ShiftLeft<16>(low)), join(high_half(high), low)};
   }
 
-  HWY_INLINE void store(std::int64_t at, Pair value, Dither dither) const {
-    master.store(at, value, dither);
-    store_words(pack_high_halves(Fp16::narrow(value.even), Fp16::narrow(value.odd)),
-                weights.data + 2 * at);
+  HWY_INLINE void store(std::int64_t at, Pair value, Dither /*unused*/) const {
+    const WordVec even = Fp16::narrow(value.even);
+    const WordVec odd = Fp16::narrow(value.odd);
+    store_words(pack_high_halves(even, odd), weights + 2 * at);
+    store_words(
+        join_halves(hn::ShiftLeft<16>(remainder(value.odd, odd)), remainder(value.even, even)),
+        remainders + 2 * at);
   }
 
-  static HWY_INLINE FloatVec current(WordVec weight, FloatVec copy) {
-    const auto unedited = hn::RebindMask(Floats(), hn::Eq(Fp16::narrow(copy), weight));
-    return hn::IfThenElse(unedited, copy, Fp16::widen(weight));
+  // The bits of the power of two that one unit of the remainder is worth.
+  static HWY_INLINE WordVec unit(FloatVec weight) {
+    const FloatVec binade = float_of(hn::And(bits_of(weight), word(0x7F800000)));
+    return hn::Sub(bits_of(hn::Max(binade, splat(0x1p-14F))), word((10 + 15) << 23));
+  }
+
+  // Both come in the high half. After an edit, the old remainder may not suit the new weight.
+  static HWY_INLINE FloatVec join(WordVec half, WordVec remainder) {
+    const FloatVec weight = Fp16::widen(half);
+    const FloatVec units =
+        hn::ConvertTo(Floats(), hn::ShiftRight<16>(hn::BitCast(Ints(), remainder)));
+    const FloatVec value = hn::Add(weight, hn::Mul(units, float_of(unit(weight))));
+    return hn::IfThenElse(hn::RebindMask(Floats(), hn::Eq(Fp16::narrow(value), half)), value,
+                          weight);
+  }
+
+  static HWY_INLINE WordVec remainder(FloatVec value, WordVec half) {
+    const FloatVec weight = Fp16::widen(half);
+    const FloatVec reciprocal = float_of(hn::Sub(word(0x7F000000), unit(weight)));
+    const FloatVec units = hn::Mul(hn::Sub(value, weight), reciprocal);
+    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    const FloatVec rounded = hn::Add(units, splat(0x1.8p23F));
+    return bits_of(hn::IfThenElseZero(hn::Lt(hn::Abs(weight), splat(0x1p16F)), rounded));
   }
 };
 

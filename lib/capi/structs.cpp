@@ -81,16 +81,12 @@ StepRequest from_c(const offstep_step_options& options) {
 
 offstep_state to_c(const Tensor& tensor) {
   const Precision& precision = tensor.precision;
-  std::int32_t master_dtype = OFFSTEP_DEFAULT;
-  if (precision.weights == simd::WeightFormat::bf16_split) master_dtype = OFFSTEP_INT16;
-  if (precision.weights == simd::WeightFormat::fp16_master) master_dtype = OFFSTEP_FP32;
   return {.size = sizeof(offstep_state),
           .exp_avg = tensor.arrays[kExpAvg],
           .exp_avg_sq = tensor.arrays[kExpAvgSq],
           .max_exp_avg_sq = tensor.arrays[kMaxExpAvgSq],
-          .master = tensor.arrays[kMaster],
-          .moment_dtype = precision.moments == Format::fp32 ? OFFSTEP_FP32 : OFFSTEP_BF16,
-          .master_dtype = master_dtype};
+          .master_remainder = reinterpret_cast<std::int16_t*>(tensor.arrays[kMaster]),
+          .moment_dtype = precision.moments == Format::fp32 ? OFFSTEP_FP32 : OFFSTEP_BF16};
 }
 
 offstep_stats to_c(const Stats& stats) {

@@ -9,7 +9,7 @@ using simd::WeightFormat;
 
 WeightFormat weight_format(Format format, bool master_weights) {
   if (format == Format::fp32) return WeightFormat::fp32;
-  if (format == Format::fp16) return WeightFormat::fp16_master;
+  if (format == Format::fp16) return WeightFormat::fp16_split;
   return master_weights ? WeightFormat::bf16_split : WeightFormat::bf16;
 }
 
@@ -30,8 +30,8 @@ Precision choose_precision(const TensorSpec& tensor, const Options& options) {
   PerArray<std::int64_t> bytes{};
   if (streamed) bytes[kWeights] = size_of(tensor.format);
   if (streamed || summed) bytes[kGradient] = size_of(gradient);
-  if (weights == WeightFormat::bf16_split) bytes[kMaster] = 2;
-  if (weights == WeightFormat::fp16_master) bytes[kMaster] = 4;
+  if (weights == WeightFormat::bf16_split || weights == WeightFormat::fp16_split)
+    bytes[kMaster] = 2;
   bytes[kExpAvg] = bytes[kExpAvgSq] = size_of(moments);
   if (tensor.amsgrad) bytes[kMaxExpAvgSq] = size_of(moments);
   return {streamed, weights, gradient, moments, bytes};

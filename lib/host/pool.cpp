@@ -83,6 +83,8 @@ class Crew {
 
   // Tasks are claimed in order, so that the first job, which is needed first, finishes first.
   void work() {
+    // oneTBB has ordered this after gather() already, but not so that ThreadSanitizer can see it.
+    static_cast<void>(next_task_.load(std::memory_order_acquire));
     std::size_t index = 0;
     while (true) {
       const std::int64_t task = next_task_.fetch_add(1, std::memory_order_acq_rel);

@@ -46,7 +46,7 @@ TEST_CASE("a bad tensor is refused by name, and none of its batch is added") {
     REFUSED(add_spoilt(t, [&](T& x) { x.weights = t.gradients[1] + 1; }), kInvalid, "not aligned");
     REFUSED(add_spoilt(t, [&](T& x) { x.weights = t.weights[1] + 2; }), kInvalid,
             "tensor 1 and spoilt overlap");
-    REFUSED(add_spoilt(t, [](T& x) { x.dtype = OFFSTEP_INT16; }), kInvalid, "dtype of spoilt");
+    REFUSED(add_spoilt(t, [](T& x) { x.dtype = 9; }), kInvalid, "dtype of spoilt");
     REFUSED(add_spoilt(t, [](T& x) { x.element_count = -1; }), kInvalid, "negative element_count");
     REFUSED(add_spoilt(t, [](T& x) { x.index = 10; }), kInvalid, "which is taken");
     REFUSED(add_spoilt(t, [](T& x) { x.index = -1; }), kInvalid, "index of spoilt");

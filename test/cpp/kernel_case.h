@@ -17,7 +17,7 @@ struct Formats {
 
 inline constexpr Formats kDefault{WeightFormat::bf16, Format::bf16, Format::bf16, Format::bf16};
 inline constexpr Formats kSplit{WeightFormat::bf16_split, Format::bf16, Format::bf16, Format::fp32};
-inline constexpr Formats kHalf{WeightFormat::fp16_master, Format::fp16, Format::fp16, Format::fp32};
+inline constexpr Formats kHalf{WeightFormat::fp16_split, Format::fp16, Format::fp16, Format::fp32};
 inline const std::vector<Formats> kAllFormats = {
     kDefault,
     {WeightFormat::bf16, Format::bf16, Format::bf16, Format::fp32},
@@ -26,7 +26,7 @@ inline const std::vector<Formats> kAllFormats = {
     {WeightFormat::bf16_split, Format::bf16, Format::fp32, Format::bf16},
     {WeightFormat::bf16_split, Format::bf16, Format::fp32, Format::fp32},
     kHalf,
-    {WeightFormat::fp16_master, Format::fp16, Format::fp32, Format::fp32},
+    {WeightFormat::fp16_split, Format::fp16, Format::fp32, Format::fp32},
     {WeightFormat::fp32, Format::fp32, Format::fp32, Format::fp32},
     {WeightFormat::fp32, Format::fp32, Format::fp32, Format::bf16},
 };
@@ -45,8 +45,8 @@ struct Case {
         m(random(count, formats.moments, 3)),
         v(random(count, formats.moments, 4, 0.1, 1)),
         peak(random(amsgrad ? count : 0, formats.moments, 5, 0.1, 1)) {
-    if (formats.weights == WeightFormat::bf16_split) master.resize(2 * count);
-    if (formats.weights == WeightFormat::fp16_master) master.resize(4 * count);
+    if (formats.weights == WeightFormat::bf16_split || formats.model == Format::fp16)
+      master.resize(2 * count);
   }
 
   // Updates elements [first, first + length), without counting a step.
@@ -67,11 +67,15 @@ struct Case {
   }
 
   std::vector<double> exact_weights() const {
-    if (formats.weights == WeightFormat::fp16_master) return decode(master, Format::fp32);
     std::vector<double> values = decode(weights, formats.model);
     for (std::size_t i = 0; i < master.size() / 2; ++i) {
       const std::uint32_t high = element<std::uint16_t>(weights, i);
-      values[i] = std::bit_cast<float>((high << 16) + element<std::int16_t>(master, i));
+      const auto remainder = element<std::int16_t>(master, i);
+      if (formats.model == Format::bf16) {
+        values[i] = std::bit_cast<float>((high << 16) + remainder);
+      } else if (remainder != 0) {
+        values[i] += std::ldexp(remainder, std::max(std::ilogb(values[i]), -14) - 10 - 15);
+      }
     }
     return values;
   }

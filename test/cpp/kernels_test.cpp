@@ -127,18 +127,29 @@ TEST_CASE("every fp16 value is read exactly, and results are rounded to nearest 
       std::vector<double> expected = decode(tensor.weights, Format::fp16);
       for (double& value : expected) value *= factor;
       tensor.step(target, {.lr = 1, .weight_decay = 1 - factor});
-      CHECK(tensor.exact_weights() == expected);
       CHECK(tensor.weights == encode(expected, Format::fp16));
+      for (double& value : expected) {
+        if (std::abs(value) >= 65520) value *= INFINITY;
+      }
+      CHECK(tensor.exact_weights() == expected);
+      const std::vector<Bytes> stored = tensor.arrays();
+      tensor.step(target, kStill);
+      CHECK(tensor.exact_weights() == expected);
+      CHECK(tensor.master == stored[1]);
     }
   }
 }
 
-TEST_CASE("an fp16 master counts only where it rounds to the model's weight") {
-  Case tensor(kHalf, 2);
-  tensor.master = encode({1.0001, 1.0001}, Format::fp32);
-  tensor.weights = encode({1, 2}, Format::fp16);
-  tensor.step(simd::choose_target(""), kStill);
-  CHECK(tensor.exact_weights() == std::vector<double>{1.0001F, 2});
+TEST_CASE("an old remainder never changes an edited fp16 weight") {
+  for (const simd::Target& target : simd::supported_targets()) {
+    for (const int remainder : {-32768, -16384, -9000, 16384}) {
+      Case tensor(kHalf, 5);
+      const Bytes edited = tensor.weights = encode({0, 1, -1.001, 65504, INFINITY}, Format::fp16);
+      tensor.master = bytes_of(std::vector<std::int16_t>(5, remainder));
+      tensor.step(target, kStill);
+      CHECK(tensor.weights == edited);
+    }
+  }
 }
 
 TEST_CASE("NaN stays NaN whatever its payload, and infinity stays infinite") {

@@ -30,7 +30,7 @@ TEST_CASE("each precision takes the bytes that the manual says") {
   CHECK(bytes_each(Format::bf16, {}) == 8);
   CHECK(bytes_each(Format::bf16, {.master_weights = true}) == 10);
   CHECK(bytes_each(Format::bf16, {.master_weights = true, .moments = Format::fp32}) == 14);
-  CHECK(bytes_each(Format::fp16, {.moments = Format::bf16}) == 16);
+  CHECK(bytes_each(Format::fp16, {.moments = Format::bf16}) == 14);
   CHECK(bytes_each(Format::fp32, {}) == 16);
   CHECK(bytes_each(Format::bf16, {}, device::kHost) == 4);
   CHECK(bytes_each(Format::bf16, {.gradients = GradientMode::summed}) == 8);

@@ -204,7 +204,7 @@ TEST_CASE("state written back into a new optimizer resumes the run exactly") {
       OK(offstep_get_state(second.optimizer, i, &state));
       std::ranges::copy(saved.exp_avg[i], static_cast<std::byte*>(state.exp_avg));
       std::ranges::copy(saved.exp_avg_sq[i], static_cast<std::byte*>(state.exp_avg_sq));
-      std::ranges::copy(saved.master[i], static_cast<std::byte*>(state.master));
+      std::ranges::copy(saved.master[i], reinterpret_cast<std::byte*>(state.master_remainder));
       OK(offstep_set_step_count(second.optimizer, i, saved.steps[i]));
       second.caller.write(second.weights[i], saved.weights[i]);
     }

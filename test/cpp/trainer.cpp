@@ -89,14 +89,14 @@ Snapshot Trainer::host_state() const {
     offstep_state state{};
     state.size = sizeof state;
     OK(offstep_get_state(optimizer, i, &state));
-    const auto copy = [&](const void* array, int dtype) {
+    const auto copy = [&](const void* array, std::int64_t dtype) {
       const auto* first = static_cast<const std::byte*>(array);
       if (first == nullptr) return Bytes();
       return Bytes(first, first + setup.sizes[i] * (dtype == OFFSTEP_FP32 ? 4 : 2));
     };
     snapshot.exp_avg.push_back(copy(state.exp_avg, state.moment_dtype));
     snapshot.exp_avg_sq.push_back(copy(state.exp_avg_sq, state.moment_dtype));
-    snapshot.master.push_back(copy(state.master, state.master_dtype));
+    snapshot.master.push_back(copy(state.master_remainder, OFFSTEP_BF16));
   }
   return snapshot;
 }

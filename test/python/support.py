@@ -104,10 +104,13 @@ class Twin:
 
 def master_value(param, entry):
     param = param.detach().cpu()
-    if "master_remainder" in entry:
-        bits = (param.view(torch.int16).int() << 16) + entry["master_remainder"].int()
-        return bits.view(torch.float32)
-    return entry.get("master_weights", param)
+    remainder = entry.get("master_remainder")
+    if remainder is None:
+        return param
+    if param.dtype == torch.bfloat16:
+        return ((param.view(torch.int16).int() << 16) + remainder.int()).view(torch.float32)
+    exponent = param.double().abs().log2().floor().clamp(min=-14)
+    return param.double() + remainder.double() * 2 ** (exponent - 10 - 15)
 
 
 def assert_matches(optimizer, params, reference, reference_params, atol=2e-6):
@@ -115,7 +118,7 @@ def assert_matches(optimizer, params, reference, reference_params, atol=2e-6):
     optimizer.wait()
     for param, expected in zip(params, reference_params, strict=True):
         ours, theirs = optimizer.state.get(param, {}), reference.state.get(expected, {})
-        assert theirs.keys() == ours.keys() - {"master_remainder", "master_weights"}
+        assert theirs.keys() == ours.keys() - {"master_remainder"}
         found = master_value(param, ours).double()
         torch.testing.assert_close(found, expected.detach().cpu().double(), rtol=1e-5, atol=atol)
         for key, value in theirs.items():

@@ -69,14 +69,13 @@ def test_an_edit_beats_the_master_weight_and_leaves_the_others_theirs(route, pre
     params = route.params(dtype, [(20000,)])
     optimizer = route.adamw(params, **options)
     run(optimizer, params, [0])
-    key = next(key for key in optimizer.state[params[0]] if key.startswith("master"))
-    master = optimizer.state[params[0]][key].clone()
+    master = optimizer.state[params[0]]["master_remainder"].clone()
     params[0].data[:100] = 0
     params[0].data[100:200] = 3
     optimizer.param_groups[0]["lr"] = 0
     run(optimizer, params, [1])
     assert params[0][:200].tolist() == [0] * 100 + [3] * 100
-    assert torch.equal(optimizer.state[params[0]][key][200:], master[200:])
+    assert torch.equal(optimizer.state[params[0]]["master_remainder"][200:], master[200:])
 
 
 def test_an_edit_survives_steps_that_pass_the_tensor_by(streamed):

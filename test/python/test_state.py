@@ -63,7 +63,7 @@ def test_master_weights_that_torch_has_cast_are_dropped(dtype):
     theirs.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     optimizer.load_state_dict(theirs.state_dict())
     entry = optimizer.state[params[1]]
-    assert not entry["master_remainder" if dtype == torch.bfloat16 else "master_weights"].any()
+    assert not entry["master_remainder"].any()
     assert entry["exp_avg"].any()
 
 

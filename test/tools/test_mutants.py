@@ -46,4 +46,4 @@ def test_the_unchanged_source_passes(tmp_path):
 @pytest.mark.parametrize("wait", WAITS, ids=lambda wait: wait.group())
 def test_a_missing_wait_is_caught(tmp_path, wait):
     done = races_on(SOURCE[: wait.start()] + SOURCE[wait.end() :], tmp_path)
-    assert re.search(r"races_test\.cpp:\d+: ERROR", done.stdout), done.stdout + done.stderr
+    assert re.search(r"races_test\.cpp:\d+: (FATAL )?ERROR", done.stdout), done.stdout + done.stderr

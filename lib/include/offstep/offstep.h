@@ -37,13 +37,7 @@ typedef enum offstep_status {
 } offstep_status;
 
 /* Element types. */
-enum {
-  OFFSTEP_DEFAULT = 0,
-  OFFSTEP_BF16 = 1,
-  OFFSTEP_FP16 = 2,
-  OFFSTEP_FP32 = 3,
-  OFFSTEP_INT16 = 4
-};
+enum { OFFSTEP_DEFAULT = 0, OFFSTEP_BF16 = 1, OFFSTEP_FP16 = 2, OFFSTEP_FP32 = 3 };
 
 /* Transfer modes. All give the same bits. */
 enum {
@@ -195,12 +189,9 @@ typedef struct offstep_state {
   size_t size;
   void* exp_avg;
   void* exp_avg_sq;
-  void* max_exp_avg_sq; /* null without amsgrad */
-  /* Null, or fp32 values (fp16 tensors), or int16 remainders (bf16 tensors), with which the master
-   * value has the bits (weight << 16) + remainder. */
-  void* master;
-  int32_t moment_dtype;
-  int32_t master_dtype;
+  void* max_exp_avg_sq;      /* null without amsgrad */
+  int16_t* master_remainder; /* what each weight lacks of its master value; null without those */
+  int64_t moment_dtype;
 } offstep_state;
 
 /* Set state->size first; there is no other input. */

@@ -7,7 +7,7 @@ from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_ui
 from pathlib import Path
 from typing import Any
 
-DEFAULT, BF16, FP16, FP32, INT16 = range(5)
+DEFAULT, BF16, FP16, FP32 = range(4)
 TRANSFERS = {"auto": 0, "stream": 1, "in_place": 2}
 HOST = -1
 
@@ -70,8 +70,8 @@ class StepOptions(Struct):
 
 class State(Struct):
     _fields_ = _fields(
-        (c_void_p, "exp_avg exp_avg_sq max_exp_avg_sq master"),
-        (c_int32, "moment_dtype master_dtype"),
+        (c_void_p, "exp_avg exp_avg_sq max_exp_avg_sq master_remainder"),
+        (c_int64, "moment_dtype"),
     )
 
 

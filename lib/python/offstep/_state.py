@@ -19,8 +19,7 @@ from offstep._tensors import is_plain
 Entries = MutableMapping[Tensor, Any]
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-_MASTERS = {_native.INT16: "master_remainder", _native.FP32: "master_weights"}
-_DTYPES = {_native.BF16: torch.bfloat16, _native.FP32: torch.float32, _native.INT16: torch.int16}
+_ARRAYS = (*_MOMENTS, "master_remainder")
 
 
 def require_loadable(entry: Any, place: Place | Slot) -> None:
@@ -36,7 +35,7 @@ def require_loadable(entry: Any, place: Place | Slot) -> None:
     step = number(f"the step count of {place.name}", entry["step"])
     if not (0 <= step <= 2**53 and step.is_integer()):
         raise ValueError(f"{subject} has {step} as its step count")
-    for key in entry.keys() & {*_MOMENTS, *_MASTERS.values()}:
+    for key in entry.keys() & _ARRAYS:
         value = entry[key]
         dense = isinstance(value, Tensor) and value.layout == torch.strided and is_plain(value)
         if not dense or value.is_meta or (key in _MOMENTS and not value.is_floating_point()):
@@ -74,13 +73,11 @@ class StateViews:
         for slot in slots:
             state = _native.State()
             self._engine.call("get_state", slot.index, state)
-            arrays = {key: (getattr(state, key), state.moment_dtype) for key in _MOMENTS}
-            if state.master:
-                arrays[_MASTERS[state.master_dtype]] = (state.master, state.master_dtype)
+            moments = torch.float32 if state.moment_dtype == _native.FP32 else torch.bfloat16
             self._views[slot] = {
-                key: _view(address, _DTYPES[dtype], slot.param, lease)
-                for key, (address, dtype) in arrays.items()
-                if address
+                key: _view(address, moments if key in _MOMENTS else torch.int16, slot.param, lease)
+                for key in _ARRAYS
+                if (address := getattr(state, key))
             }
         known = len(self._steps)
         if index_count > known:
@@ -145,7 +142,7 @@ class StateViews:
             own = {"step": self._steps[slot.index]}
             own.update((key, view.detach()) for key, view in self._views[slot].items())
             entry = entries.setdefault(slot.param, {})
-            for key in (*_MOMENTS, *_MASTERS.values()):
+            for key in _ARRAYS:
                 entry.pop(key, None)
             entry.update(own)
             self._shown[slot] = [(key, view.data_ptr()) for key, view in own.items()]
