@@ -80,7 +80,7 @@ class Model {
     for (int i = kLayers - 1; i >= 0; --i) {
       gpu_.stall(2 * layer_microseconds);
       if (!with_optimizer) continue;
-      check(offstep_gradient_ready(optimizer_, i, gradients_[i]));
+      check(offstep_gradient_ready(optimizer_, i, gradients_[i], gpu_.stream()));
       if (i + kHeldLayers < kLayers)
         check(offstep_before_gradient_write(optimizer_, i + kHeldLayers));
     }

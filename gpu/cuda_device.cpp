@@ -37,14 +37,12 @@ class CudaDevice final : public device::Device {
   }
 
   const char* fault_in(const std::byte* memory, std::size_t bytes) override {
-    // The ends are looked up apart, as a tensor may span several mappings of one address range.
     const PointerFacts first = look_up(context_, memory);
     if (first.memory_type != CU_MEMORYTYPE_DEVICE) return "it is not GPU memory";
     if (first.ordinal != context_.ordinal()) return "it is on another GPU";
-    if (bytes > first.bytes_to_end &&
-        look_up(context_, memory + bytes - 1).memory_type != CU_MEMORYTYPE_DEVICE) {
+    // For memory mapped in pieces, as by PyTorch's expandable segments, this is the whole range.
+    if (first.bytes_to_end > 0 && bytes > first.bytes_to_end)
       return "its allocation ends before the tensor does";
-    }
     return nullptr;
   }
 

@@ -25,7 +25,7 @@ class CudaEvent final : public device::Event {
   ~CudaEvent() override { context_.attempt(&Driver::cuEventDestroy, handle_); }
 
   void record_on_caller(void* stream) override {
-    context_.must("mark the caller's stream", &Driver::cuEventRecord, handle_,
+    context_.must("mark the caller's stream (is it this GPU's?)", &Driver::cuEventRecord, handle_,
                   static_cast<CUstream>(stream));
   }
 

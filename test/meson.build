@@ -32,7 +32,7 @@ if get_option('cuda')
   if get_option('b_sanitize') == 'none'
     programs += [
       # Uses only what a real driver has.
-      executable('driver_tests', link_whole: [api_cases, doctest_main], kwargs: with_trainer),
+      executable('driver_tests', 'cpp/driver_main.cpp', link_whole: api_cases, kwargs: with_trainer),
       executable('allocation_tests', 'cpp/allocation_test.cpp', link_whole: doctest_main,
                  kwargs: with_trainer),
     ]

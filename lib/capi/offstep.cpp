@@ -147,9 +147,9 @@ offstep_status offstep_wait(offstep_optimizer* optimizer) {
 }
 
 offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t index,
-                                      const void* gradient) {
+                                      const void* gradient, void* stream) {
   return with_engine(optimizer, [&](Engine& engine) {
-    engine.gradient_ready(index, static_cast<const std::byte*>(gradient));
+    engine.gradient_ready(index, static_cast<const std::byte*>(gradient), stream);
   });
 }
 

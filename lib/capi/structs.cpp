@@ -82,6 +82,7 @@ StepRequest from_c(const offstep_step_options& options) {
 offstep_state to_c(const Tensor& tensor) {
   const Precision& precision = tensor.precision;
   return {.size = sizeof(offstep_state),
+          .weights = tensor.weights_stale ? nullptr : tensor.arrays[kWeights],
           .exp_avg = tensor.arrays[kExpAvg],
           .exp_avg_sq = tensor.arrays[kExpAvgSq],
           .max_exp_avg_sq = tensor.arrays[kMaxExpAvgSq],

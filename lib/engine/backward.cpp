@@ -11,7 +11,8 @@ namespace {
 template <class... Parts>
 [[noreturn]] void refuse_in_backward(const Parts&... what) {
   fail(Fault::invalid_state, "step_in_backward cannot ", what...,
-       ", because each tensor is stepped as its gradient arrives. Use offload_gradients instead");
+       ", because each tensor is stepped as its gradient arrives. Use offload_gradients for that. "
+       "If a backward failed half-way, call step() to end its step");
 }
 
 }  // namespace
@@ -24,11 +25,18 @@ Tensor& Engine::summed(int index) {
   return tensors_.at(index);
 }
 
-void Engine::gradient_ready(int index, const std::byte* gradient) {
+void Engine::gradient_ready(int index, const std::byte* gradient, void* stream) {
   Tensor& tensor = summed(index);
   if (tensor.stepped_with)
     refuse_in_backward("take a second gradient for ", tensor.spec.name, " before step()");
-  require_gradient(tensor, gradient);
+  try {
+    require_gradient(tensor, gradient);
+    if (Link* link = tensor.lane->link()) link->require_stream(stream);
+  } catch (const Error& error) {
+    // Other tensors have taken this step, so the device has failed in the middle of it.
+    if (stepping_in_backward_ && error.fault() == Fault::device) progress().latch(error);
+    throw;
+  }
   // The last micro-batch, or the last step, may still be using the sum.
   progress().wait_finished(tensor);
   const Group& group = groups_.at(tensor.spec.group);
@@ -53,13 +61,10 @@ void Engine::gradient_ready(int index, const std::byte* gradient) {
         .noise_key = simd::noise_key(group.seed, index, tensor.steps, tensor.sum.micro_batches),
     };
   }
-  pipeline_.launch(tensor);
+  pipeline_.launch(tensor, stream);
 }
 
 void Engine::finish_step_in_backward(const StepRequest& request) {
-  if (request.clips()) refuse_in_backward("clip");
-  if (request.skips_nonfinite()) refuse_in_backward("skip a step");
-  if (request.gradient_scale != 1) refuse_in_backward("scale gradients");
   progress().check();
   select(request.gradients);
   grad_norm_ = request.measure_norm ? std::optional(measure()) : std::nullopt;
@@ -71,8 +76,14 @@ void Engine::finish_step_in_backward(const StepRequest& request) {
     tensor->sum = {};
   }
   stepping_in_backward_ = false;
+  // What was stepped stays stepped, so the step has ended before any of these is refused.
+  const bool looks_ahead =
+      request.clips() || request.skips_nonfinite() || request.gradient_scale != 1;
+  if (looks_ahead || outdated != nullptr) progress().wait_all();
+  if (request.clips()) refuse_in_backward("clip");
+  if (request.skips_nonfinite()) refuse_in_backward("skip a step");
+  if (request.gradient_scale != 1) refuse_in_backward("scale gradients");
   if (outdated != nullptr) {
-    progress().wait_all();
     fail(Fault::invalid_state, "the hyperparameters of ", outdated->spec.name,
          " changed between backward and step(), but step_in_backward had already used the old "
          "ones. Set them before backward");
@@ -91,7 +102,9 @@ void Engine::scale_sum(int index, double scale) {
 void Engine::reset_sum(int index, bool present) {
   Tensor& tensor = summed(index);
   if (tensor.stepped_with) refuse_in_backward("discard the gradient of ", tensor.spec.name);
-  if (options_.gradients == GradientMode::summed) tensor.sum = {.present = present};
+  if (present && options_.gradients == GradientMode::step_in_backward)
+    refuse_in_backward("keep a gradient of zeros for ", tensor.spec.name);
+  tensor.sum = {.present = present};
 }
 
 double Engine::sum_norm(int index) {

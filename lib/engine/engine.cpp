@@ -42,14 +42,19 @@ void Engine::set_weights(int index, std::byte* weights) {
   Tensor& tensor = tensors_.at(index);
   require_valid_pointer(tensor.spec, weights, "weights");
   progress().wait_finished(tensor);
-  pipeline_.require_on_device(tensor.spec, weights, "weights");
+  pipeline_.require_weights(tensor.spec, weights);
   tensors_.move_weights(tensor, weights);
   tensor.weights_stale = true;
 }
 
+void Engine::set_stream(int device, void* stream) {
+  if (device < device::kHost) fail(Fault::invalid_argument, "there is no device ", device);
+  pipeline_.set_caller_stream(device, stream);
+}
+
 void Engine::settle_state() {
   progress().quiesce();
-  progress().require_whole_state();
+  progress().require_whole_state(stepping_in_backward_);
 }
 
 const Tensor& Engine::state(int index) {

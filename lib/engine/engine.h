@@ -15,7 +15,7 @@ class Engine {
   void set_group(int index, const Group& group);
   void add_tensors(std::span<const TensorSpec> specs);
   void set_weights(int index, std::byte* weights);
-  void set_stream(int device, void* stream) { pipeline_.set_caller_stream(device, stream); }
+  void set_stream(int device, void* stream);
   void set_order(std::span<const std::int32_t> first) { tensors_.set_order(first); }
 
   double gradient_norm(Gradients gradients);
@@ -24,7 +24,7 @@ class Engine {
   void wait() { progress().wait_all(); }
 
   // Gradients that are handed over during backward.
-  void gradient_ready(int index, const std::byte* gradient);
+  void gradient_ready(int index, const std::byte* gradient, void* stream);
   void before_gradient_write(int index) { progress().wait_read(tensors_.at(index)); }
   void scale_sum(int index, double scale);
   void reset_sum(int index, bool present);

@@ -47,6 +47,8 @@ void Lane::make_room_for(const Tensor& tensor) {
     pool_.reserve(1);
     buckets_.push_back(std::move(bucket));
   }
+  model_bytes += tensor.spec.bytes();
+  state_bytes += tensor.spec.element_count * tensor.precision.bytes_per_element();
 }
 
 std::size_t Lane::submit(std::span<const Piece> pieces, void* caller_stream) {

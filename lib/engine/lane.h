@@ -22,6 +22,9 @@ class Lane {
   // Starts the first bucket of these pieces, which must outlive it, and returns its length.
   std::size_t submit(std::span<const Piece> pieces, void* caller_stream);
 
+  // Of the tensors that it has room for.
+  std::int64_t model_bytes = 0, state_bytes = 0;
+
  private:
   friend struct Bucket;
 

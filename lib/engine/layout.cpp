@@ -90,6 +90,21 @@ void place_array(std::size_t array, std::span<const TensorSpec> tensors, Layout&
 
 }  // namespace
 
+std::vector<int> choose_nodes(std::span<const NodeOffer> nodes, std::optional<int> nearest,
+                              std::int64_t bytes) {
+  const auto home = std::ranges::find(nodes, nearest.value_or(-2), &NodeOffer::os_index);
+  std::vector<int> all;
+  std::vector<int> near;
+  std::int64_t room = 0;
+  for (const NodeOffer& node : nodes) {
+    const bool is_near = home != nodes.end() && node.socket == home->socket;
+    all.push_back(node.threads);
+    near.push_back(is_near ? node.threads : 0);
+    if (is_near) room += node.memory_bytes / 4 * 3;
+  }
+  return bytes < room ? near : all;
+}
+
 Layout plan_layout(std::span<const TensorSpec> tensors, const Options& options,
                    std::span<const int> node_threads) {
   std::int64_t element_count = 0;
@@ -110,13 +125,17 @@ Layout plan_layout(std::span<const TensorSpec> tensors, const Options& options,
   return layout;
 }
 
-std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Options& options) {
+std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Options& options,
+                                std::int64_t earlier_model_bytes) {
   if (options.gradients != GradientMode::summed) return 0;
-  std::int64_t streamed_bytes = 0;
+  bool streams = false;
+  std::int64_t streamed_bytes = earlier_model_bytes;
   for (const TensorSpec& tensor : tensors) {
-    if (choose_precision(tensor, options).streamed) streamed_bytes += tensor.bytes() + 1;
+    if (!choose_precision(tensor, options).streamed) continue;
+    streams = true;
+    streamed_bytes += tensor.bytes();
   }
-  if (streamed_bytes == 0) return 0;
+  if (!streams) return 0;
   // Together the slots stay under 3% of the state, and each holds any cut.
   const std::int64_t share = std::min(streamed_bytes / (10 * kStagingSlots), options.bucket_bytes);
   return round_up(std::max(share, cut_elements(Format::bf16, options) * 4), 64);

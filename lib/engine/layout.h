@@ -45,13 +45,24 @@ struct Layout {
   std::vector<NodeRange> node_ranges;
 };
 
+struct NodeOffer {
+  int os_index, socket, threads;
+  std::int64_t memory_bytes;
+};
+
+// The threads to use on each node. Copies to a far socket are slower, so state stays on the socket
+// of the `nearest` node if it fits there. Otherwise every node is used.
+std::vector<int> choose_nodes(std::span<const NodeOffer> nodes, std::optional<int> nearest,
+                              std::int64_t bytes);
+
 // Nodes get work in proportion to `node_threads`, in stripes, so that all are busy at once.
 Layout plan_layout(std::span<const TensorSpec> tensors, const Options& options,
                    std::span<const int> node_threads);
 
 // Streamed gradients that add to a sum land in one of these slots first.
 inline constexpr int kStagingSlots = 4;
-std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Options& options);
+std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Options& options,
+                                std::int64_t earlier_model_bytes = 0);
 
 // What the tensors cost in host memory, less padding.
 std::int64_t host_bytes_for(std::span<const TensorSpec> tensors, const Options& options);

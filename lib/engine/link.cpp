@@ -73,22 +73,13 @@ Traffic copy_up(device::Stream& stream, const Bucket& bucket) {
 
 }  // namespace
 
-Link::Link(std::unique_ptr<device::Device> device, std::int64_t slot_bytes, host::Pool& pool,
-           Progress& progress)
+Link::Link(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& progress)
     : device_(std::move(device)),
       pool_(pool),
       progress_(progress),
-      slot_bytes_(slot_bytes),
-      staging_(kStagingSlots * slot_bytes),
+      trial_(device_->make_event()),
       down_(device_->make_stream(device::Direction::to_host)),
       up_(device_->make_stream(device::Direction::to_device)) {
-  if (slot_bytes > 0) {
-    std::ranges::fill(staging_.bytes(), std::byte{0});
-    staging_pin_ = device_->pin(staging_.bytes());
-    for (int slot = 0; slot < kStagingSlots; ++slot) {
-      free_slots_.post(staging_.bytes().data() + slot * slot_bytes);
-    }
-  }
   threads_.reserve(3);
   try {
     threads_.push_back(start_thread("offstep-issue", [this] { issue_downloads(); }));
@@ -106,6 +97,22 @@ Link::~Link() {
 
 void Link::close_queues() {
   for (Mailbox<Bucket>* queue : {&to_issue_, &landing_, &returning_}) queue->close();
+}
+
+void Link::resize_staging(std::int64_t slot_bytes) {
+  auto staging = std::make_unique<Staging>(slot_bytes);
+  const std::span<std::byte> memory = staging->slab.bytes();
+  std::ranges::fill(memory, std::byte{0});
+  staging->pin = device_->pin(memory);
+  for (int slot = 0; slot < kStagingSlots; ++slot)
+    staging->free_slots.post(&memory[slot * slot_bytes]);
+  staging_ = std::move(staging);
+}
+
+void Link::require_stream(void* caller_stream) {
+  if (caller_stream == checked_stream_) return;
+  trial_->record_on_caller(caller_stream);
+  checked_stream_ = caller_stream;
 }
 
 void Link::equip(Bucket& bucket) {
@@ -151,7 +158,7 @@ void Link::send_down(Bucket& bucket, void* caller_stream) {
 // On its own thread, because it sleeps when the staging slots run out.
 void Link::issue_downloads() {
   while (Bucket* bucket = to_issue_.take()) {
-    if (bucket->work() == Work::accumulate) bucket->staging = free_slots_.take();
+    if (bucket->work() == Work::accumulate) bucket->staging = staging_->free_slots.take();
     attempt(*down_, [&] {
       // Backward may still be writing these gradients.
       down_->wait(*bucket->ready);
@@ -197,7 +204,7 @@ void Link::watch_uploads() {
 }
 
 void Link::release_staging(Bucket& bucket) {
-  if (bucket.staging != nullptr) free_slots_.post(std::exchange(bucket.staging, nullptr));
+  if (bucket.staging != nullptr) staging_->free_slots.post(std::exchange(bucket.staging, nullptr));
 }
 
 }  // namespace offstep

@@ -13,14 +13,19 @@ namespace offstep {
 // An error is latched in Progress and ends the bucket's trip; it is never thrown from a trip.
 class Link {
  public:
-  Link(std::unique_ptr<device::Device> device, std::int64_t slot_bytes, host::Pool& pool,
-       Progress& progress);
+  Link(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& progress);
   ~Link();  // needs an empty pipeline
 
   device::Device& device() const { return *device_; }
-  std::int64_t slot_bytes() const { return slot_bytes_; }
-  std::int64_t staging_bytes() const { return std::ssize(staging_.bytes()); }
-  bool staging_pinned() const { return staging_pin_ != nullptr; }
+
+  // Where gradients land before they are added to a sum. Resizing needs an empty pipeline.
+  void resize_staging(std::int64_t slot_bytes);
+  std::int64_t slot_bytes() const { return staging_ ? staging_->slot_bytes : 0; }
+  std::int64_t staging_bytes() const { return staging_ ? std::ssize(staging_->slab.bytes()) : 0; }
+  bool staging_pinned() const { return staging_ && staging_->pin; }
+
+  // Throws, without latching, if this is no stream of the device.
+  void require_stream(void* caller_stream);
 
   // Gives a new bucket its events, and room in the queues.
   void equip(Bucket& bucket);
@@ -31,6 +36,15 @@ class Link {
   void send_up(Bucket& bucket);
 
  private:
+  struct Staging {
+    explicit Staging(std::int64_t slot_bytes)
+        : slot_bytes(slot_bytes), slab(kStagingSlots * slot_bytes) {}
+    std::int64_t slot_bytes;
+    host::Slab slab;
+    std::unique_ptr<device::Pin> pin;
+    Mailbox<std::byte> free_slots;
+  };
+
   void close_queues();
   void issue_downloads();
   void watch_downloads();
@@ -42,12 +56,11 @@ class Link {
   std::unique_ptr<device::Device> device_;
   host::Pool& pool_;
   Progress& progress_;
-  std::int64_t slot_bytes_;
-  host::Slab staging_;
-  std::unique_ptr<device::Pin> staging_pin_;
+  std::unique_ptr<Staging> staging_;
+  std::unique_ptr<device::Event> trial_;
+  void* checked_stream_ = nullptr;
   std::unique_ptr<device::Stream> down_, up_;
   std::mutex up_mutex_;  // any worker may be the one that finishes a bucket
-  Mailbox<std::byte> free_slots_;
   Mailbox<Bucket> to_issue_, landing_, returning_;
   std::vector<std::jthread> threads_;
 };

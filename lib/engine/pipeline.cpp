@@ -78,13 +78,12 @@ std::vector<std::unique_ptr<Tensor>> Pipeline::allocate(std::span<const TensorSp
   return tensors;
 }
 
-Lane& Pipeline::lane_for(std::span<const TensorSpec> specs) {
-  const int device = specs.front().device;
+Lane& Pipeline::lane_for(const TensorSpec& spec) {
+  const int device = spec.device;
   if (const auto known = lanes_.find(device); known != lanes_.end()) return *known->second;
   std::unique_ptr<Link> link;
-  if (choose_precision(specs.front(), options_).streamed) {
-    link = std::make_unique<Link>(open_device_(device), staging_slot_bytes(specs, options_), pool_,
-                                  progress_);
+  if (choose_precision(spec, options_).streamed) {
+    link = std::make_unique<Link>(open_device_(device), pool_, progress_);
   }
   auto lane =
       std::make_unique<Lane>(std::move(link), options_.bucket_bytes, target_, pool_, progress_);
@@ -92,30 +91,27 @@ Lane& Pipeline::lane_for(std::span<const TensorSpec> specs) {
   return *lanes_.emplace(device, std::move(lane)).first->second;
 }
 
-// All of a GPU's state goes on its nearest node if it fits there, since copies to the far socket
-// are slower. Anything else is spread over every node.
 std::vector<int> Pipeline::node_threads(const Lane& lane, std::int64_t bytes) const {
-  const std::optional<int> nearest =
-      lane.link() != nullptr ? lane.link()->device().numa_node() : std::nullopt;
-  std::vector<int> threads(pool_.node_count());
-  for (int node = 0; node < pool_.node_count(); ++node) {
-    if (pool_.node(node).os_index == nearest && bytes <= pool_.node(node).memory_bytes / 4 * 3) {
-      threads.assign(threads.size(), 0);
-      threads[node] = pool_.threads_on(node);
-      break;
-    }
-    threads[node] = pool_.threads_on(node);
+  std::vector<NodeOffer> offers(pool_.node_count());
+  for (int index = 0; index < pool_.node_count(); ++index) {
+    const host::Node& node = pool_.node(index);
+    offers[index] = {node.os_index, node.socket, pool_.threads_on(index), node.memory_bytes};
   }
-  return threads;
+  return choose_nodes(
+      offers, lane.link() != nullptr ? lane.link()->device().numa_node() : std::nullopt, bytes);
 }
 
 // The order matters: map, bind, touch, and only then pin.
 Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> specs,
                                                   std::vector<std::unique_ptr<Tensor>>& tensors) {
-  Lane& lane = lane_for(specs);
-  for (const TensorSpec& spec : specs) require_on_device(spec, spec.weights, "weights");
-  const Layout layout =
-      plan_layout(specs, options_, node_threads(lane, host_bytes_for(specs, options_)));
+  Lane& lane = lane_for(specs.front());
+  for (const TensorSpec& spec : specs) require_weights(spec, spec.weights);
+  const Layout layout = plan_layout(
+      specs, options_, node_threads(lane, lane.state_bytes + host_bytes_for(specs, options_)));
+  const std::int64_t slot_bytes = staging_slot_bytes(specs, options_, lane.model_bytes);
+  // Not at every call, since pinning is slow.
+  if (slot_bytes > 0 && 2 * slot_bytes > 3 * lane.link()->slot_bytes())
+    lane.link()->resize_staging(slot_bytes);
 
   Memory memory;
   for (std::size_t kind = 0; kind < kSlabKinds; ++kind) {
@@ -135,7 +131,7 @@ Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> sp
     tensors.push_back(make_tensor(specs[i], layout.tensors[i], memory.slabs, lane));
     lane.make_room_for(*tensors.back());
   }
-  for (std::size_t i = first; i < tensors.size(); ++i) launch(*tensors[i]);
+  for (std::size_t i = first; i < tensors.size(); ++i) launch(*tensors[i], nullptr);
   progress_.wait_all();
 
   const std::span<std::byte> copied = memory.slabs[kTransferSlab]->bytes();
@@ -149,9 +145,11 @@ Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> sp
   return memory;
 }
 
-void Pipeline::launch(Tensor& tensor) {
+void Pipeline::launch(Tensor& tensor, void* caller_stream) {
   progress_.begin_pass(tensor);
-  submit(tensor.pieces);
+  for (std::span<const Piece> rest = tensor.pieces; !rest.empty();) {
+    rest = rest.subspan(tensor.lane->submit(rest, caller_stream));
+  }
 }
 
 void Pipeline::launch(std::span<Tensor* const> tensors) {
@@ -160,23 +158,34 @@ void Pipeline::launch(std::span<Tensor* const> tensors) {
     progress_.begin_pass(*tensor);
     schedule_.insert(schedule_.end(), tensor->pieces.begin(), tensor->pieces.end());
   }
-  submit(schedule_);
+  for (std::span<const Piece> rest = schedule_; !rest.empty();) {
+    const Tensor& tensor = *rest.front().tensor;
+    rest = rest.subspan(tensor.lane->submit(rest, caller_streams_.at(tensor.spec.device)));
+  }
 }
 
-void Pipeline::submit(std::span<const Piece> pieces) {
-  while (!pieces.empty()) {
-    const Tensor& tensor = *pieces.front().tensor;
-    pieces = pieces.subspan(tensor.lane->submit(pieces, caller_streams_.at(tensor.spec.device)));
+void Pipeline::require_streams() {
+  for (const auto& [device, lane] : lanes_) {
+    if (Link* link = lane->link()) link->require_stream(caller_streams_.at(device));
   }
 }
 
 void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memory,
                                  const char* what) {
-  Link* link = lanes_.at(tensor.device)->link();
-  if (link == nullptr || tensor.element_count == 0) return;
-  if (const char* fault = link->device().fault_in(memory, tensor.bytes())) {
+  if (tensor.device == device::kHost || tensor.element_count == 0) return;
+  if (const char* fault =
+          lanes_.at(tensor.device)->link()->device().fault_in(memory, tensor.bytes())) {
     fail(Fault::invalid_argument, "the ", what, " pointer of ", tensor.name, " should be on GPU ",
          tensor.device, ", but ", fault);
+  }
+}
+
+void Pipeline::require_weights(const TensorSpec& tensor, const std::byte* weights) {
+  require_on_device(tensor, weights, "weights");
+  if (tensor.device == device::kHost && tensor.element_count > 0 &&
+      !host::is_readable(weights, tensor.bytes())) {
+    fail(Fault::invalid_argument, "the weights of ", tensor.name,
+         " are not all in host memory. If they are on a GPU, set the tensor's device");
   }
 }
 

@@ -19,12 +19,17 @@ class Pipeline {
 
   // Start the tensors' orders, and do not wait. The tensors must be at rest; with several, all
   // must be. Buckets go in the order given.
-  void launch(Tensor& tensor);
+  void launch(Tensor& tensor, void* caller_stream);
   void launch(std::span<Tensor* const> tensors);
 
-  // Throws unless this is memory of the tensor's device.
+  // These throw unless this is memory of the tensor's GPU. The first also probes host memory, which
+  // would cost too much for every gradient.
+  void require_weights(const TensorSpec& tensor, const std::byte* weights);
   void require_on_device(const TensorSpec& tensor, const std::byte* memory, const char* what);
   void set_caller_stream(int device, void* stream) { caller_streams_[device] = stream; }
+
+  // Throws unless every caller's stream that launch() would use is one of its device.
+  void require_streams();
 
   host::Pool& pool() { return pool_; }
   Progress& progress() { return progress_; }
@@ -38,11 +43,10 @@ class Pipeline {
     std::unique_ptr<device::Pin> pin;
   };
 
-  Lane& lane_for(std::span<const TensorSpec> specs);
+  Lane& lane_for(const TensorSpec& spec);
   std::vector<int> node_threads(const Lane& lane, std::int64_t bytes) const;
   Memory allocate_on_one_device(std::span<const TensorSpec> specs,
                                 std::vector<std::unique_ptr<Tensor>>& tensors);
-  void submit(std::span<const Piece> pieces);
 
   const Options& options_;
   device::Opener open_device_;

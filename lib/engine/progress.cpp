@@ -78,9 +78,9 @@ Traffic Progress::traffic() {
   return traffic_;
 }
 
-void Progress::require_whole_state() {
+void Progress::require_whole_state(bool step_is_open) {
   const std::lock_guard lock(mutex_);
-  if (update_applied_ && update_dropped_) {
+  if (update_applied_ && (update_dropped_ || (failed_ && step_is_open))) {
     fail(Fault::device, "the state cannot be saved: only part of it took the last step, because ",
          error_.data(), ". Resume from an earlier checkpoint");
   }
@@ -116,6 +116,9 @@ void Progress::finished(Bucket& bucket) {
 void Progress::dropped(Bucket& bucket) {
   const std::lock_guard lock(mutex_);
   if (bucket.work() == Work::update) update_dropped_ = true;
+  for (const Piece& piece : bucket.pieces) {
+    if (piece.tensor->orders.fetch_weights) piece.tensor->weights_stale = true;
+  }
   end(bucket);
 }
 

@@ -28,8 +28,9 @@ class Progress {
   void end_step_call(double call_start);
   StepTimes times();
   Traffic traffic();
-  // Throws if an error stopped an update half-way. Needs quiesce() first.
-  void require_whole_state();
+  // Throws if an error stopped an update half-way. An open step may have tensors still to come.
+  // Needs quiesce() first.
+  void require_whole_state(bool step_is_open);
 
   // For the pipeline's threads. A bucket is worked and then finished, or else dropped.
   void landed(const Bucket& bucket);

@@ -26,6 +26,7 @@ void Engine::require_gradient(const Tensor& tensor, const std::byte* gradient) {
 
 void Engine::select(Gradients gradients) {
   tensors_.require_disjoint_weights();
+  pipeline_.require_streams();
   for (std::int64_t index = 0; index < std::ssize(gradients); ++index) {
     if (gradients[index] == nullptr) continue;
     if (options_.gradients != GradientMode::at_step) {

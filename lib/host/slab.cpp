@@ -1,6 +1,7 @@
 #include "lib/host/slab.h"
 
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -39,6 +40,16 @@ Slab::Slab(std::int64_t bytes) : owner_(getpid()) {
 Slab::~Slab() {
   // In a child these addresses are free, and may hold something else by now.
   if (!bytes_.empty() && getpid() == owner_) munmap(bytes_.data(), bytes_.size());
+}
+
+bool is_readable(const std::byte* memory, std::int64_t bytes) {
+  for (const std::byte* end : {memory, memory + bytes - 1}) {
+    std::byte copy{};
+    const iovec to{&copy, 1};
+    const iovec from{const_cast<std::byte*>(end), 1};
+    if (process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 && errno == EFAULT) return false;
+  }
+  return true;
 }
 
 }  // namespace offstep::host

@@ -24,4 +24,7 @@ class Slab {
   pid_t owner_;
 };
 
+// False if reading the first or the last of these bytes is known to fault, as GPU memory does.
+bool is_readable(const std::byte* memory, std::int64_t bytes);
+
 }  // namespace offstep::host

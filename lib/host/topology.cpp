@@ -24,6 +24,12 @@ int count_cores(hwloc_topology_t topology, hwloc_const_cpuset_t cpus) {
   return count > 0 ? count : hwloc_bitmap_weight(cpus);
 }
 
+int socket_of(hwloc_topology_t topology, hwloc_const_cpuset_t cpus) {
+  hwloc_obj_t socket =
+      hwloc_get_next_obj_covering_cpuset_by_type(topology, cpus, HWLOC_OBJ_PACKAGE, nullptr);
+  return socket != nullptr ? static_cast<int>(socket->logical_index) : 0;
+}
+
 }  // namespace
 
 void FreeBitmap::operator()(hwloc_bitmap_s* bitmap) const {
@@ -65,12 +71,12 @@ Topology::Topology() {
     if (hwloc_bitmap_iszero(cpus.get()) != 0) continue;
     hwloc_bitmap_andnot(unclaimed.get(), unclaimed.get(), cpus.get());
     const int core_count = count_cores(topology, cpus.get());
-    nodes_.push_back({static_cast<int>(node->os_index), core_count,
-                      static_cast<std::int64_t>(node->attr->numanode.local_memory), std::move(cpus),
-                      owned(hwloc_bitmap_dup(node->nodeset))});
+    nodes_.push_back({static_cast<int>(node->os_index), socket_of(topology, node->cpuset),
+                      core_count, static_cast<std::int64_t>(node->attr->numanode.local_memory),
+                      std::move(cpus), owned(hwloc_bitmap_dup(node->nodeset))});
   }
   if (nodes_.empty()) {  // a cpuset that allows only memory far from its cores
-    nodes_.push_back({-1, count_cores(topology, unclaimed.get()), 0,
+    nodes_.push_back({-1, 0, count_cores(topology, unclaimed.get()), 0,
                       owned(hwloc_bitmap_dup(unclaimed.get())),
                       owned(hwloc_bitmap_dup(hwloc_topology_get_allowed_nodeset(topology)))});
   }

@@ -19,6 +19,7 @@ using Bitmap = std::unique_ptr<hwloc_bitmap_s, FreeBitmap>;
 
 struct Node {
   int os_index;
+  int socket;
   int core_count;  // of the cores that this process may use
   std::int64_t memory_bytes;
   Bitmap cpus;

@@ -41,7 +41,7 @@ TEST_CASE("a steady step allocates nothing") {
           if (mode == Mode::at_step) {
             trainer.given[i] = trainer.gradients[i];
           } else {
-            failures += offstep_gradient_ready(trainer.optimizer, i, trainer.gradients[i]);
+            failures += offstep_gradient_ready(trainer.optimizer, i, trainer.gradients[i], nullptr);
           }
         }
         failures += trainer.step();

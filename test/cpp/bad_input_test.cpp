@@ -73,6 +73,9 @@ TEST_CASE("a pointer that is not on its GPU is refused") {
     REFUSED(add_spoilt(t, [](offstep_tensor& x) { x.device = 99; }), OFFSTEP_DEVICE_ERROR,
             "GPU 99");
     REFUSED(offstep_set_weights(t.optimizer, 3, host.data()), kInvalid, "not GPU memory");
+    REFUSED(add_spoilt(t, [](offstep_tensor& x) { x.device = OFFSTEP_HOST; }), kInvalid,
+            "weights of spoilt are not all in host memory");
+    REFUSED(offstep_set_stream(t.optimizer, -7, nullptr), kInvalid, "no device -7");
     t.given[3] = host.data();
     REFUSED(t.step(), kInvalid, "gradient pointer of tensor 3");
   });
@@ -100,7 +103,7 @@ TEST_CASE("a bad step is refused before anything is updated") {
     OK(offstep_set_weights(t.optimizer, 3, t.weights[1]));
     REFUSED(t.step(), kInvalid, "overlap in memory");
     OK(offstep_set_weights(t.optimizer, 3, t.weights[3]));
-    REFUSED(offstep_gradient_ready(t.optimizer, 0, t.gradients[0]), OFFSTEP_INVALID_STATE,
+    REFUSED(offstep_gradient_ready(t.optimizer, 0, t.gradients[0], nullptr), OFFSTEP_INVALID_STATE,
             "offload_gradients");
     REFUSED(offstep_set_step_count(t.optimizer, 0, -1), kInvalid, "step count of tensor 0");
   });

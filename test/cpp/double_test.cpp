@@ -59,7 +59,8 @@ bool survives_a_fault(const Setup& setup, cuda_double::Settings settings) {
       if (setup.mode == Mode::at_step) {
         trainer.given[i] = gradients[i];
       } else {
-        status = offstep_gradient_ready(trainer.optimizer, i, gradients[i]);
+        status =
+            offstep_gradient_ready(trainer.optimizer, i, gradients[i], trainer.caller.stream());
       }
     }
     if (status == OFFSTEP_OK) status = trainer.step();
@@ -89,7 +90,7 @@ bool survives_a_fault(const Setup& setup, cuda_double::Settings settings) {
 TEST_SUITE_BEGIN("double");
 
 TEST_CASE("an error in any driver call is reported, with the state whole or known not to be") {
-  for (const Mode mode : {Mode::at_step, Mode::offloaded}) {
+  for (const Mode mode : {Mode::at_step, Mode::offloaded, Mode::in_backward}) {
     for (const bool sticky : {false, true}) {
       const Setup setup{.route = kGpu, .mode = mode, .bucket_bytes = 1, .sizes = {9000, 10}};
       cuda_double::Settings settings{.most_delay_microseconds = 20, .failure_is_sticky = sticky};
@@ -115,7 +116,26 @@ TEST_CASE("after an error in mid-step, every later step fails with it") {
     REFUSED(trainer.step(), OFFSTEP_DEVICE_ERROR, "GPU 0 failed to copy from the host");
   }
   REFUSED(offstep_before_use(trainer.optimizer, 0), OFFSTEP_DEVICE_ERROR, "cannot step again");
-  CHECK(trainer.host_state().exp_avg_sq == plain_run(trainer.setup, 2).exp_avg_sq);
+  const Snapshot expected = plain_run(trainer.setup, 2);
+  CHECK(trainer.host_state().exp_avg_sq == expected.exp_avg_sq);
+  offstep_state state{};
+  state.size = sizeof state;
+  OK(offstep_get_state(trainer.optimizer, 1, &state));
+  CHECK(std::memcmp(state.weights, expected.weights[1].data(), trainer.bytes(1)) == 0);
+}
+
+TEST_CASE("another GPU's stream is refused, and the optimizer goes on with the right one") {
+  Caller other(1);
+  Trainer trainer({.route = kGpu, .mode = Mode::offloaded});
+  REFUSED(offstep_gradient_ready(trainer.optimizer, 0, trainer.gradients[0], other.stream()),
+          OFFSTEP_DEVICE_ERROR, "is it this GPU's?");
+  trainer.backward(0);
+  OK(offstep_set_stream(trainer.optimizer, 0, other.stream()));
+  REFUSED(trainer.step(), OFFSTEP_DEVICE_ERROR, "is it this GPU's?");
+  CHECK(cuda_double::take_violations().size() == 2);
+  OK(offstep_set_stream(trainer.optimizer, 0, trainer.caller.stream()));
+  OK(trainer.step());
+  CHECK(trainer.snapshot() == plain_run(trainer.setup, 1));
 }
 
 TEST_CASE("where pinning fails, a warning says so and the bits are the same") {
@@ -172,10 +192,12 @@ TEST_CASE("the caller's current context is left as it was") {
 TEST_CASE("memory of another GPU, or too short for its tensor, is refused") {
   Caller other(1);
   Trainer trainer({.route = kGpu});
+  std::byte* short_one = trainer.caller.allocate(256);
+  trainer.caller.allocate(256);  // in which the tensor would end
   REFUSED(offstep_set_weights(trainer.optimizer, 3, other.allocate(260)), OFFSTEP_INVALID_ARGUMENT,
           "another GPU");
-  REFUSED(offstep_set_weights(trainer.optimizer, 3, trainer.caller.allocate(100)),
-          OFFSTEP_INVALID_ARGUMENT, "its allocation ends before");
+  REFUSED(offstep_set_weights(trainer.optimizer, 3, short_one), OFFSTEP_INVALID_ARGUMENT,
+          "its allocation ends before");
 }
 
 TEST_CASE("the double catches what it should") {

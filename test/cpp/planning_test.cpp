@@ -105,6 +105,15 @@ TEST_CASE("nodes get work in proportion to their threads, and hold the memory th
   CHECK(first_node / 1e9 == doctest::Approx(0.75).epsilon(0.01));
 }
 
+TEST_CASE("a GPU's state stays on its socket while it fits there") {
+  const std::vector<NodeOffer> nodes = {
+      {0, 0, 4, 100}, {1, 0, 3, 100}, {2, 1, 2, 100}, {5, 1, 1, 100}};
+  CHECK(choose_nodes(nodes, 5, 140) == std::vector{0, 0, 2, 1});
+  CHECK(choose_nodes(nodes, 5, 160) == std::vector{4, 3, 2, 1});
+  CHECK(choose_nodes(nodes, 3, 1) == std::vector{4, 3, 2, 1});
+  CHECK(choose_nodes(nodes, std::nullopt, 0) == std::vector{4, 3, 2, 1});
+}
+
 TEST_CASE("a bucket takes what fits, from one node, and never nothing") {
   Tensor tensor;
   const std::vector<Piece> pieces = {

@@ -111,7 +111,8 @@ TEST_CASE("one optimizer steps tensors on every GPU and on the host, fed from a 
         std::byte* gradient = callers[i]->allocate(plain.bytes(i));
         callers[i]->stall(kStallMicroseconds / (i + 1));
         callers[i]->write(gradient, plain.gradient(i, 0));
-        CHECK(offstep_gradient_ready(mixed.optimizer, i, gradient) == OFFSTEP_OK);
+        CHECK(offstep_gradient_ready(mixed.optimizer, i, gradient, callers[i]->stream()) ==
+              OFFSTEP_OK);
       });
     }
   }

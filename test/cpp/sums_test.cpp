@@ -105,7 +105,8 @@ TEST_CASE("one buffer can serve every tensor's gradient") {
       Trainer trainer({.route = route, .mode = mode});
       for (int i = 0; i < trainer.count(); ++i) {
         trainer.caller.write(trainer.gradients[1], trainer.gradient(i, 0));
-        OK(offstep_gradient_ready(trainer.optimizer, i, trainer.gradients[1]));
+        OK(offstep_gradient_ready(trainer.optimizer, i, trainer.gradients[1],
+                                  trainer.caller.stream()));
         OK(offstep_before_gradient_write(trainer.optimizer, i));
       }
       OK(trainer.step());
@@ -120,6 +121,20 @@ TEST_CASE("offloading stays within 8 bytes a parameter, plus 5%") {
   CHECK(trainer.stats().host_bytes <= 42'000'000);
   CHECK(trainer.stats().pinned_bytes ==
         doctest::Approx(trainer.stats().host_bytes - 20'000'000).epsilon(0.01));
+}
+
+TEST_CASE("a large tensor that is added after a small one still lands in large copies") {
+  Trainer trainer({.route = kGpu, .mode = Mode::offloaded, .bucket_bytes = 0, .sizes = {10}});
+  offstep_tensor large = trainer.describe(0);
+  large.index = 1;
+  large.element_count = 20'000'000;
+  large.weights = trainer.caller.allocate(40'000'000);
+  OK(offstep_add_tensors(trainer.optimizer, &large, 1));
+  const std::byte* gradient = trainer.caller.allocate(40'000'000);
+  for (int batch = 0; batch < 2; ++batch)
+    OK(offstep_gradient_ready(trainer.optimizer, 1, gradient, nullptr));
+  OK(offstep_wait(trainer.optimizer));
+  CHECK(trainer.stats().copies < 50);
 }
 
 TEST_CASE("step_in_backward refuses whatever needs to look ahead") {
@@ -140,10 +155,12 @@ TEST_CASE("step_in_backward refuses whatever needs to look ahead") {
   REFUSED(trainer.step(), OFFSTEP_INVALID_STATE, "cannot skip");
 
   trainer.options = usual;
+  REFUSED(offstep_reset_sum(trainer.optimizer, 1, 1), OFFSTEP_INVALID_STATE, "gradient of zeros");
+  trainer.backward(1);
   auto group = initialised(offstep_group_init);
   group.lr = 0.5;
   OK(offstep_set_group(trainer.optimizer, 0, &group));
   REFUSED(trainer.step(), OFFSTEP_INVALID_STATE, "changed between backward and step()");
   trainer.train(1);
-  CHECK(trainer.snapshot().steps == std::vector<std::int64_t>(6, 2));
+  CHECK(trainer.snapshot().steps == std::vector<std::int64_t>(6, 3));
 }

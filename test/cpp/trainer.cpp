@@ -57,7 +57,7 @@ offstep_status Trainer::give(int tensor, const Bytes& gradient) {
   if (const offstep_status status = offstep_before_gradient_write(optimizer, tensor)) return status;
   caller.write(gradients[tensor], gradient);
   if (setup.mode != Mode::at_step)
-    return offstep_gradient_ready(optimizer, tensor, gradients[tensor]);
+    return offstep_gradient_ready(optimizer, tensor, gradients[tensor], caller.stream());
   given[tensor] = gradients[tensor];
   return OFFSTEP_OK;
 }

@@ -90,7 +90,17 @@ def put_back(p):
     p.grad = p.grad.clone().clamp_(-0.01, 0.01)
 
 
+def assign_data(p):
+    p.grad.data = torch.ones_like(p)
+
+
+def divide_data(p):
+    p.grad.data /= 3
+
+
 EDITS = {
+    "assign data": assign_data,
+    "divide data": divide_data,
     "scale": scale,
     "assign": assign,
     "drop": drop,
@@ -132,6 +142,9 @@ def test_an_edit_to_an_offloaded_gradient_is_honoured(route, edit):
         lambda g: g.norm(1),
         lambda g: g.norm(dim=0),
         lambda g: g * 2,
+        lambda g: g.data_ptr(),
+        lambda g: g.share_memory_(),
+        lambda g: setattr(g.detach(), "data", torch.ones(g.shape)),
         lambda g: torch._foreach_clamp_min_([g], 0),
     ],
 )
@@ -268,10 +281,17 @@ def test_a_norm_taken_beside_the_gradients_spares_the_hosts_pass(monkeypatch):
         train(*ours, 1, after_backward=lambda: ours[0][2].weight.grad.fill_(math.nan))
 
 
+def scaled_step(model, optimizer):
+    scaler = torch.amp.GradScaler(model[0].weight.device.type)
+    scaler.scale(loss_of(model, 0))
+    scaler.step(optimizer)
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
         (lambda m, o: loss_of(m, 1).backward(), "second gradient"),
+        (lambda m, o: scaled_step(m, o), "cannot scale"),
         (lambda m, o: o.clip_grad_norm_(1.0), "clip_grad_norm_"),
         (lambda m, o: nn.utils.clip_grad_norm_(m.parameters(), 1e-3), "scale or clip"),
         (lambda m, o: o.zero_grad(set_to_none=False), "discard"),

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from offstep._engine import Engine
 from support import assert_same_bits, loss_of, noise, snapshot, train
@@ -120,7 +121,7 @@ def test_each_module_waits_for_its_own_weights_and_they_are_sent_in_order_of_use
             log.append("ran")
         x.sum().backward()
         optimizer.step()
-        layers.zero_grad()
+        optimizer.zero_grad()
     forward = ["iteration", 2, "ran", 0, "ran", 1, "ran"]
     assert log[4:] == [*forward, [2, 0, 1], *forward]
 
@@ -138,3 +139,36 @@ def test_a_compiled_model_overlaps_safely(route, compiled_first, late):
         train(compiled, optimizer, 3)
         results.append(snapshot(optimizer))
     assert_same_bits(*results)
+
+
+def test_weights_are_guarded_between_a_stepping_backward_and_step(route):
+    results = []
+    for overlap in (False, True):
+        model = route.model()
+        optimizer = route.adamw(model.parameters(), step_in_backward=True)
+        if overlap:
+            optimizer.overlap_forward(model)
+        loss_of(model, 0).backward()
+        assert (type(model[2].weight) is not nn.Parameter) == overlap
+        model[2].weight.data.zero_()
+        seen = evaluate(model)
+        optimizer.step()
+        train(model, optimizer, 1)
+        results.append((seen, snapshot(optimizer)))
+    assert_same_bits(*results)
+
+
+def test_waiting_is_hidden_from_the_models_dispatch_modes(route):
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func.overloadpacket)
+            return func(*args, **(kwargs or {}))
+
+    model, seen = route.model(), set()
+    optimizer = route.adamw(model.parameters(), offload_gradients=True)
+    optimizer.overlap_forward(model)
+    train(model, optimizer, 1)
+    with Spy():
+        loss_of(model, 0)
+    assert torch.ops.aten.addmm in seen
+    assert torch.ops.aten.cat not in seen

@@ -68,6 +68,18 @@ def test_thirty_optimizers_leave_memory_threads_and_hooks_flat(ending):
     """)
 
 
+def test_removing_parameters_does_not_keep_the_old_state():
+    check("""
+        optimizer = offstep.AdamW(make(10_000_000) + make(10, 6))
+        optimizer.step()
+        before = bytes_of("VmRSS")
+        for _ in range(5):
+            optimizer.param_groups[0]["params"].pop()
+            optimizer.step()
+        assert bytes_of("VmRSS") < before + optimizer.stats()["host_bytes"] / 2
+    """)
+
+
 def test_a_forked_data_loader_works_and_does_not_inherit_the_state():
     check("""
         params = make(25_000_000)
@@ -201,10 +213,16 @@ def test_the_interpreter_exits_in_mid_step():
         overlapped.overlap_forward(model)
         model[0].grad = torch.ones_like(model[0])
 
-        def train(optimizer=offstep.AdamW(make(20_000_000))):
+        # Only the library's call: a daemon thread that is inside any torch function aborts at exit.
+        def train(optimizer=offstep.AdamW(make(20_000_000), offload_gradients=True)):
+            optimizer.step()
+            request = offstep._native.StepOptions(keep_gradients=True)
+            stepping.set()
             while True:
-                optimizer.step()
+                optimizer._runtime._binding.engine.call("step", request)
 
+        stepping = threading.Event()
         threading.Thread(target=train, daemon=True).start()
+        stepping.wait()
         overlapped.step()
     """)

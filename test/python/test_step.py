@@ -230,3 +230,25 @@ def test_stats_count_memory_and_traffic(route):
     assert stats["pinned_bytes"] == pytest.approx(4e6 * (route.device == "cuda"), rel=0.01)
     assert (stats["bytes_to_host"], stats["bytes_to_device"]) == (4 * moved, 3 * moved)
     assert 0 < stats["update_seconds"] <= stats["engine_seconds"] <= stats["step_seconds"]
+
+
+def test_zero_grad_drops_a_limit_with_the_gradients_that_it_was_for():
+    params = IN_PLACE.params()
+    twin, optimizer = Twin(params), offstep.AdamW(params)
+    give_gradients(params, 0)
+    optimizer.clip_grad_norm_(1e-6)
+    optimizer.zero_grad()
+    twin.step_beside(optimizer, [1])
+    twin.check(optimizer)
+
+
+def test_dropping_a_forwarding_wrapper_leaves_the_optimizer_open():
+    class Wrapper(offstep.AdamW):
+        def __init__(self, inner):
+            self.__dict__.update(inner.__dict__)
+
+    params = IN_PLACE.params()
+    twin, optimizer = Twin(params), offstep.AdamW(params)
+    Wrapper(optimizer)
+    twin.step_beside(optimizer, [0])
+    twin.check(optimizer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import tempfile
 import time
 import zipfile
 from pathlib import Path
+from typing import Any
 
 BUNDLE = Path(__file__).resolve().parent.parent
 TRAIN = str(BUNDLE / "gpu_check/train.py")
@@ -44,8 +46,9 @@ class Check:
             if done.returncode == 0:
                 return done.stdout
             reason = f"status {done.returncode}\n{done.stdout[-2500:]}{done.stderr[-1500:]}"
-        except subprocess.TimeoutExpired:
-            reason = "out of time"
+        except subprocess.TimeoutExpired as late:
+            printed = (late.stdout or b"")[-1500:] + (late.stderr or b"")[-1000:]
+            reason = f"out of time\n{printed.decode(errors='replace')}"
         print(f"{name} FAILED: {reason}", flush=True)
         self.failures.append(name)
         return None
@@ -69,7 +72,7 @@ class Check:
     def timings(self, names: list[str], options: list[str]) -> None:
         headings = ("iter s", "ratio", "step s", "GPU GB", "host GB", "loss")
         print(f"\n{'':<46}" + "".join(f"{heading:>9}" for heading in headings))
-        first = None
+        results: dict[str, dict[str, Any]] = {}
         for position, name in enumerate(names):
             command = [sys.executable, TRAIN, name, *options]
             output = self.run(name, command, min(1, 2 / (len(names) - position)))
@@ -79,19 +82,34 @@ class Check:
             if "skipped" in result:
                 print(f"{name:<46}not run: {result['skipped']}", flush=True)
                 continue
-            first = first or result
-            times = (result["iteration"], result["iteration"] / first["iteration"], result["step"])
-            figures = (
-                *times,
-                result["gpu_bytes"] / 1e9,
-                result["host_bytes"] / 1e9,
-                result["loss"],
-            )
-            print(f"{name:<46}" + "".join(f"{figure:9.3f}" for figure in figures), flush=True)
-            if name.startswith("offstep") and not result["loss"] < result["first_loss"]:
-                self.failures.append(f"{name} (its loss did not fall)")
-        if first:
-            print(f"\n{first['setting']}")
+            results[name] = result
+            all_gpu = results[names[0]]["iteration"] if names[0] in results else math.nan
+            times = (result["iteration"], result["iteration"] / all_gpu, result["step"])
+            memory = (result["gpu_bytes"] / 1e9, result["host_bytes"] / 1e9)
+            figures = "".join(f"{figure:9.3f}" for figure in (*times, *memory, result["loss"]))
+            print(f"{name:<46}{figures}", flush=True)
+        self.judge(results)
+
+    def judge(self, results: dict[str, dict[str, Any]]) -> None:
+        """Fails on wrong training. Speed depends on the machine, and is only reported."""
+        ours = {name: result for name, result in results.items() if name.startswith("offstep")}
+        gains: dict[bool, float] = {}
+        for name, result in ours.items():
+            gain = result["first_loss"] - result["loss"]
+            # Backward is not deterministic on a GPU, so the modes agree only closely.
+            if not (gain > 0 and abs(gain / gains.setdefault("clipping" in name, gain) - 1) < 0.05):
+                self.failures.append(f"{name} (its loss did not fall as the other modes' did)")
+        if not ours:
+            return
+        best = min(ours.values(), key=lambda result: result["iteration"])
+        print(f"\n{best['setting']}")
+        for name, result in results.items():
+            if name not in ours:
+                ratio = best["iteration"] / result["iteration"]
+                goal = 1.0 if name.startswith("torchao") else 1.1
+                print(
+                    f"The fastest offstep mode takes {ratio:.2f}x the time of {name} (goal: {goal})"
+                )
 
 
 def main() -> None:

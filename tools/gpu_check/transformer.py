@@ -57,4 +57,5 @@ class Transformer(nn.Module):
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if self.recomputes else block(x)
         logits = self.head(self.norm(x)).flatten(0, 1)
-        return functional.cross_entropy(logits, tokens[:, 1:].flatten())
+        losses = functional.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="none")
+        return losses.float().mean()

@@ -3,7 +3,8 @@
  * Calls that can fail return a status, and offstep_last_error() then names the cause. Unless the
  * status is OFFSTEP_DEVICE_ERROR or the call says otherwise, a failed call has changed nothing.
  *
- * Structs begin with their size, so that they can grow. Fill each with its init function first:
+ * Structs begin with their size, so that they can grow. Fill each that is an input with its init
+ * function first:
  *     offstep_config config;
  *     offstep_config_init(&config, sizeof config);
  *
@@ -113,9 +114,9 @@ OFFSTEP_API offstep_status offstep_add_tensors(offstep_optimizer* optimizer,
 OFFSTEP_API offstep_status offstep_set_weights(offstep_optimizer* optimizer, int32_t index,
                                                void* weights);
 
-/* The CUDA stream that your work on this GPU is on, from now on; at first, the null stream.
- * Gradients are read, and weights overwritten, only after the work queued there before the call
- * that starts the copy. */
+/* The CUDA stream that your work on this GPU is on; at first, the null stream. offstep_step and
+ * offstep_gradient_norm read gradients, and overwrite weights, only after the work queued there. It
+ * must not be capturing a graph. */
 OFFSTEP_API offstep_status offstep_set_stream(offstep_optimizer* optimizer, int32_t device,
                                               void* stream);
 
@@ -161,11 +162,13 @@ OFFSTEP_API offstep_status offstep_wait(offstep_optimizer* optimizer);
 
 /* ---- Gradients handed over during backward (offload_gradients or step_in_backward) ---- */
 
-/* Starts adding this gradient to the tensor's sum on the host. With step_in_backward it starts the
- * tensor's step instead: queue the last reader of its weights first. offstep_step then completes
- * the step, and fails after doing so if the tensor's group has changed in between. */
+/* Starts adding this gradient to the tensor's sum on the host, after the work now queued on
+ * `stream` (null for a host tensor). With step_in_backward it starts the tensor's step instead:
+ * queue the last reader of its weights first. offstep_step then always ends that step and drops the
+ * gradients, but fails afterwards if it is asked to clip, scale or skip, or if a group has changed
+ * in between. */
 OFFSTEP_API offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t index,
-                                                  const void* gradient);
+                                                  const void* gradient, void* stream);
 /* Waits until the tensor's last gradient has been read, so that you may overwrite or free it. */
 OFFSTEP_API offstep_status offstep_before_gradient_write(offstep_optimizer* optimizer,
                                                          int32_t index);
@@ -181,12 +184,15 @@ OFFSTEP_API offstep_status offstep_sum_norm(offstep_optimizer* optimizer, int32_
 OFFSTEP_API offstep_status offstep_read_sum(offstep_optimizer* optimizer, int32_t index,
                                             float* values);
 
-/* ---- State. These wait for the step in flight. After a device error they still work, unless it
- *      stopped a step half-way. ---- */
+/* ---- State. The two that get it wait for the step in flight. After a device error they still
+ * work, unless it stopped a step half-way. ---- */
 
 /* The live state, in host memory: read it to save, and write it between steps to load. */
 typedef struct offstep_state {
   size_t size;
+  /* The host's copy of streamed weights, which matches the moments even after a device error. Null
+   * in place, and while it is out of date. */
+  const void* weights;
   void* exp_avg;
   void* exp_avg_sq;
   void* max_exp_avg_sq;      /* null without amsgrad */
@@ -231,7 +237,7 @@ typedef struct offstep_stats {
   double norm_seconds, download_seconds, update_seconds, upload_seconds;
 } offstep_stats;
 
-/* Set stats->size first; there is no other input. Does not wait. */
+/* Set stats->size first; there is no other input. Does not wait for an overlapped step. */
 OFFSTEP_API offstep_status offstep_get_stats(offstep_optimizer* optimizer, offstep_stats* stats);
 
 #ifdef __cplusplus

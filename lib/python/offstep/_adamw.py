@@ -128,14 +128,21 @@ class AdamW(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         grad_scale = getattr(self, "grad_scale", None)
-        self._runtime.step(
-            gradient_scale=1.0 if grad_scale is None else 1 / float(grad_scale),
-            found_inf=bool(getattr(self, "found_inf", False)),
-        )
+        try:
+            self._runtime.step(
+                gradient_scale=1.0 if grad_scale is None else 1 / float(grad_scale),
+                found_inf=bool(getattr(self, "found_inf", False)),
+            )
+        except BaseException:
+            # GradScaler removes these only after a step that returns.
+            for name in ("grad_scale", "found_inf"):
+                self.__dict__.pop(name, None)
+            raise
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
+        self._runtime.forget_limit()
         self._runtime.look_at_parameters()
 
     @_disable_dynamo
@@ -218,8 +225,10 @@ class AdamW(torch.optim.Optimizer):
         self.state = defaultdict(dict)
 
     def __del__(self) -> None:
-        if hasattr(self, "_runtime"):
-            self._runtime.close()
+        # A wrapper that subclasses this and forwards attributes, as Lightning's does, owns nothing.
+        runtime = self.__dict__.get("_runtime")
+        if runtime is not None and runtime.owner == id(self):
+            runtime.close()
 
     def __getstate__(self) -> dict[str, Any]:
         self._runtime.make_state_readable()

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from offstep import _cuda, _native
 from offstep._engine import Engine
-from offstep._mirrors import Mirror, assign_mirrors, packs_first, prepare_mirrors, require_disjoint
+from offstep._mirrors import Mirror, assign_mirrors, packs_first, require_disjoint
 from offstep._options import Options
 from offstep._roster import Place, Roster
 from offstep._slot import Slot
@@ -20,7 +21,6 @@ from offstep._state import Entries, StateViews
 from offstep._tensors import (
     address_of_gradient,
     laid_out_like,
-    mark_written,
     require_gradient_of,
     require_steppable,
 )
@@ -35,6 +35,9 @@ class Binding:
         self.state = StateViews(self.engine)
         self._devices: set[int] = set()
         self._unsettled = False
+        # Set while a backward that steps has not ended. If it never does, because it raised, the
+        # weights were the caller's to edit before their checksums could be taken.
+        self.unguarded = False
         self._returning: dict[Mirror, None] = {}  # whose new weights are on their way
 
     def fits(self, roster: Roster) -> bool:
@@ -79,13 +82,12 @@ class Binding:
 
     def announce_streams(self) -> None:
         for device in self._devices:
-            _cuda.announce_stream(self.engine, device)
+            self.engine.call("set_stream", device, _cuda.current_stream(device))
 
     def begin_update(self, slots: list[Slot]) -> None:
-        """Comes before any call that makes the engine write these weights."""
+        """Comes before any call that makes the engine write these weights, after notice_edits."""
         self._unsettled = True
-        self._returning.update(dict.fromkeys(prepare_mirrors(self.engine, slots)))
-        mark_written([slot.param for slot in slots])
+        self._returning.update((slot.mirror, None) for slot in slots if slot.mirror)
 
     def await_weights(self, slot: Slot) -> None:
         mirror = slot.mirror
@@ -103,7 +105,7 @@ class Binding:
             for mirror in list(self._returning):
                 self._arrived(mirror)
             self._show_state()
-            self._unsettled = False
+            self._unsettled = self.unguarded = False
 
     def check_state(self) -> None:
         """Raises if the state cannot be read: in a forked child, or if a step failed half-way."""
@@ -116,8 +118,11 @@ class Binding:
             self.state.show_stepped(self._entries())
 
     def _arrived(self, mirror: Mirror) -> None:
-        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+        # This can run in the middle of forward, under whatever modes the model has set.
+        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass(), _disable_current_modes():
             mirror.after_step()
+        if self.unguarded:
+            mirror.last_checksum = None
         del self._returning[mirror]
 
 

@@ -6,16 +6,14 @@ import torch
 from torch import Tensor
 
 from offstep import _native
-from offstep._engine import Engine
 
 
 def device_number(tensor: Tensor) -> int:
     return int(tensor.device.index) if tensor.is_cuda else _native.HOST
 
 
-def announce_stream(engine: Engine, device: int) -> None:
-    if device != _native.HOST:
-        engine.call("set_stream", device, torch.cuda.current_stream(device).cuda_stream)
+def current_stream(device: int) -> int | None:
+    return None if device == _native.HOST else int(torch.cuda.current_stream(device).cuda_stream)
 
 
 def memory_bytes(device: int) -> int | None:

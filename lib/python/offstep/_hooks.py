@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
-from torch.utils.weak import WeakIdKeyDictionary
 
 # A parameter has one hook, the latest optimizer's. One that was dropped, and that the garbage
 # collector has not yet found, would otherwise take its successor's gradients.
-_hook_of = WeakIdKeyDictionary()
+_hook_of: weakref.WeakValueDictionary[int, RemovableHandle] = weakref.WeakValueDictionary()
 
 
-def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+def weakly(method: Callable[..., None]) -> Callable[..., None]:
     reference = weakref.WeakMethod(method)
 
     def call(*arguments: Any) -> None:
@@ -34,11 +33,11 @@ class GradientHooks:
     def __init__(
         self, on_gradient: Callable[[Tensor], None], on_first_forward: Callable[..., None]
     ) -> None:
-        self._hook = _weakly(on_gradient)
+        self._hook = weakly(on_gradient)
         self._handles: dict[int, tuple[Tensor, RemovableHandle]] = {}
         # Trainers swap tensors in param_groups after construction, and tell nobody.
         self._first_forward = torch.nn.modules.module.register_module_forward_pre_hook(
-            _weakly(on_first_forward)
+            weakly(on_first_forward)
         )
 
     def training_started(self) -> None:
@@ -54,9 +53,9 @@ class GradientHooks:
             if known is not None and self._is_live(*known):
                 self._handles[id(param)] = old.pop(id(param))
                 continue
-            if (rival := _hook_of.get(param)) is not None:
+            if (rival := _hook_of.get(id(param))) is not None:
                 rival.remove()
-            _hook_of[param] = handle = param.register_post_accumulate_grad_hook(self._hook)
+            handle = _hook_of[id(param)] = param.register_post_accumulate_grad_hook(self._hook)
             self._handles[id(param)] = (param, handle)
         for _, handle in old.values():
             handle.remove()

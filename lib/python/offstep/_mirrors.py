@@ -105,8 +105,8 @@ def require_disjoint(slots: Iterable[Slot]) -> None:
             )
 
 
-def prepare_mirrors(engine: Engine, slots: list[Slot]) -> list[Mirror]:
-    """Tells the engine which of these slots' weights were edited, and returns their mirrors."""
+def notice_edits(engine: Engine, slots: list[Slot]) -> None:
+    """Readies these slots' mirrors for a step, and tells the engine which weights were edited."""
     stepping: dict[Mirror, list[Slot]] = {}
     for slot in slots:
         if slot.mirror is not None:
@@ -127,4 +127,3 @@ def prepare_mirrors(engine: Engine, slots: list[Slot]) -> list[Mirror]:
     for mirror in edited:
         for slot in mirror.slots:
             engine.call("set_weights", slot.index, slot.weights_address)
-    return list(stepping)

@@ -70,7 +70,7 @@ class StepOptions(Struct):
 
 class State(Struct):
     _fields_ = _fields(
-        (c_void_p, "exp_avg exp_avg_sq max_exp_avg_sq master_remainder"),
+        (c_void_p, "weights exp_avg exp_avg_sq max_exp_avg_sq master_remainder"),
         (c_int64, "moment_dtype"),
     )
 
@@ -98,7 +98,7 @@ _METHODS: dict[str, list[Any]] = {
     "set_order": [POINTER(c_int32), c_size_t],
     "before_use": [c_int32],
     "wait": [],
-    "gradient_ready": [c_int32, c_void_p],
+    "gradient_ready": [c_int32, c_void_p, c_void_p],
     "before_gradient_write": [c_int32],
     "scale_sum": [c_int32, c_double],
     "reset_sum": [c_int32, c_int32],

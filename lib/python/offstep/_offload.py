@@ -5,15 +5,24 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from offstep import _cuda
 from offstep._binding import Binding
+from offstep._mirrors import notice_edits
 from offstep._placeholder import OffloadedGradient
 from offstep._slot import Slot
-from offstep._tensors import address_of_gradient, as_flat, laid_out_like, require_gradient_of
+from offstep._tensors import (
+    address_of_gradient,
+    as_flat,
+    laid_out_like,
+    mark_written,
+    require_gradient_of,
+)
 
 # Backward waits once this many buckets of gradients are still on the device, being copied.
 _HELD_BUCKETS = 8
@@ -44,8 +53,18 @@ class Sum:
 
     def add(self, gradient: Tensor) -> None:
         offloader, slot = self._find()
-        # Outside backward this may be any tensor, even the weight, as in p.grad.add_(p).
-        offloader.send(slot, gradient if _backward_id() >= 0 else gradient.clone())
+        # Another branch of the graph may share this tensor, and overwrite it next. Outside backward
+        # it may be any tensor, even the weight, as in p.grad.add_(p).
+        read_at_once = _backward_id() >= 0 and gradient.nbytes > offloader.most_held_bytes
+        offloader.send(slot, gradient if read_at_once else gradient.clone())
+
+    def replace(self, placeholder: Tensor, gradient: Tensor) -> bool:
+        offloader, slot = self._find()
+        if slot.param.grad is not placeholder:
+            return False
+        offloader.forget(slot)
+        slot.param.grad = gradient
+        return True
 
     def scale(self, factor: float) -> None:
         offloader, slot = self._find()
@@ -67,14 +86,15 @@ class Sum:
 
 
 class Offloader:
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, binding: Binding, on_stepped: Callable[[list[Slot]], None]) -> None:
+        """`on_stepped` is called when a backward that stepped tensors has ended."""
         self.binding = binding
+        self._on_stepped = on_stepped
         self.sums: dict[int, Sum] = {}  # by id(param)
-        self.settles_after_backward = binding.options.step_in_backward
         # The caching allocator would reuse a gradient's memory at once, under its copy.
         self._held: deque[tuple[Slot, Tensor]] = deque()
         self._held_bytes = 0
-        self._most_held_bytes = _HELD_BUCKETS * binding.engine.stats().bucket_bytes
+        self.most_held_bytes = _HELD_BUCKETS * binding.engine.stats().bucket_bytes
         self._backward = -1
         self._turn = threading.RLock()  # autograd has a thread for each GPU
 
@@ -91,13 +111,31 @@ class Offloader:
         gradient = slot.param.grad
         if gradient is not None:
             require_gradient_of(slot.param, gradient, slot.name)
+        self.forget(slot)
+        if gradient is not None:
+            if self.binding.options.step_in_backward:
+                self._begin_update(slot)
+            # Noted first, so that an interrupt cannot leave the host a sum that nothing knows of.
+            self.sums[id(slot.param)] = host_sum = Sum(self, slot)
+            self.send(slot, gradient)
+            slot.param.grad = OffloadedGradient(slot.param, host_sum)
+
+    def forget(self, slot: Slot) -> None:
         if id(slot.param) in self.sums:
             self.binding.engine.call("reset_sum", slot.index, False)
             del self.sums[id(slot.param)]
-        if gradient is not None:
-            self.send(slot, gradient)
-            self.sums[id(slot.param)] = host_sum = Sum(self, slot)
-            slot.param.grad = OffloadedGradient(slot.param, host_sum)
+
+    def _begin_update(self, slot: Slot) -> None:
+        binding, in_backward = self.binding, _backward_id() >= 0
+        # Comparing checksums waits for the GPU, so a backward compares them all at its start.
+        if not (in_backward and binding.unguarded):
+            waiting = [s for key, s in binding.slots.items() if key not in self.sums]
+            notice_edits(binding.engine, waiting if in_backward else [slot])
+        binding.unguarded |= in_backward
+        binding.begin_update([slot])
+        # Views of one buffer share a version, and backward has yet to use the others.
+        if not in_backward or slot.param.nbytes == slot.param.untyped_storage().nbytes():
+            mark_written([slot.param])
 
     def take_all(self) -> list[Slot]:
         """Returns the slots that have a gradient."""
@@ -113,30 +151,44 @@ class Offloader:
         binding = self.binding
         with self._turn, torch.no_grad():
             gradient = laid_out_like(slot.param, gradient)
-            if binding.options.step_in_backward and id(slot.param) not in self.sums:
-                binding.begin_update([slot])
-            _cuda.announce_stream(binding.engine, slot.device)
             self._held.append((slot, gradient))
             self._held_bytes += gradient.nbytes
-            binding.engine.call("gradient_ready", slot.index, address_of_gradient(gradient))
+            address, stream = address_of_gradient(gradient), _cuda.current_stream(slot.device)
+            binding.engine.call("gradient_ready", slot.index, address, stream)
 
             backward = _backward_id()
-            if backward != self._backward and backward >= 0:
-                self._backward = backward
-                torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
+            if backward >= 0:
+                self._await_end_of_backward()
             # Outside backward the tensor is the caller's, who may change it next.
-            self._release(self._most_held_bytes if backward >= 0 else -1)
+            self._release(self.most_held_bytes if backward >= 0 else -1)
 
     def _release(self, kept_bytes: int) -> None:
         while self._held and self._held_bytes > kept_bytes:
             self.binding.engine.call("before_gradient_write", self._held[0][0].index)
             self._held_bytes -= self._held.popleft()[1].nbytes
 
+    def _await_end_of_backward(self) -> None:
+        if _backward_id() != self._backward:
+            self._backward = _backward_id()
+            torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
+
     def _after_backward(self) -> None:
+        if (outer := torch._C._current_autograd_node()) is not None:
+            # That was the inner backward of a reentrant checkpoint. The outer one goes on.
+            def resume(*_: Any) -> None:
+                handle.remove()
+                self._await_end_of_backward()
+
+            handle = outer.register_hook(resume)
+            return
         with self._turn:
             self._release(-1)
-            if self.settles_after_backward:
-                self.binding.settle()
+            if self.binding.unguarded:
+                self.binding.unguarded = False
+                stepped = self.with_sums()
+                with torch._C.DisableTorchFunctionSubclass():
+                    mark_written([slot.param for slot in stepped])
+                self._on_stepped(stepped)
 
     def drop_sums(self) -> None:
         for slot in self.binding.slots.values():

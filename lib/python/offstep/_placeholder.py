@@ -18,6 +18,7 @@ class HostSum(Protocol):
     mode: str
 
     def add(self, gradient: Tensor) -> None: ...
+    def replace(self, placeholder: Tensor, gradient: Tensor) -> bool: ...
     def scale(self, factor: float) -> None: ...
     def zero(self) -> None: ...
     def norm(self) -> float: ...
@@ -41,6 +42,24 @@ class OffloadedGradient(Tensor):
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"<the gradient of {self.host_sum.name}, held on the host by offstep>"
 
+    # These four go round __torch_dispatch__.
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # p.grad.data *= x ends by assigning what it changed.
+        same = isinstance(value, OffloadedGradient) and value.host_sum is self.host_sum
+        if not same and not self.host_sum.replace(self, value):
+            raise _refusal(self.host_sum, "assigning to .data")
+
+    def data_ptr(self) -> int:
+        raise _refusal(self.host_sum, "data_ptr()")
+
+    def share_memory_(self) -> Any:
+        raise _refusal(self.host_sum, "share_memory_()")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
@@ -57,11 +76,15 @@ class OffloadedGradient(Tensor):
         if result is not NotImplemented:
             return result
         host_sum = next(x.host_sum for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
-        raise RuntimeError(
-            f"offstep: with {host_sum.mode}=True the gradient of {host_sum.name} is on the host, "
-            f"and {func} is not supported on it. It can be added to, multiplied or divided in "
-            "place by a scalar, zeroed, measured by the 2-norm, or copied out with clone()"
-        )
+        raise _refusal(host_sum, func)
+
+
+def _refusal(host_sum: HostSum, operation: object) -> RuntimeError:
+    return RuntimeError(
+        f"offstep: with {host_sum.mode}=True the gradient of {host_sum.name} is on the host, "
+        f"and {operation} is not supported on it. It can be added to, multiplied or divided in "
+        "place by a scalar, zeroed, measured by the 2-norm, or copied out with clone()"
+    )
 
 
 def _scalar(value: Any) -> float | None:

@@ -16,14 +16,15 @@ from torch import Tensor
 
 from offstep import _native
 from offstep._binding import Binding, GradientTable
-from offstep._hooks import GradientHooks, refuse_ddp
+from offstep._hooks import GradientHooks, refuse_ddp, weakly
+from offstep._mirrors import notice_edits
 from offstep._offload import Offloader
 from offstep._options import Options
 from offstep._overlap import Overlap
 from offstep._roster import Place, Roster
 from offstep._slot import Slot
 from offstep._state import Entries
-from offstep._tensors import require_real_device
+from offstep._tensors import mark_written, require_real_device
 
 _COUNTERS = ("bytes_to_host", "bytes_to_device", "copies", "skipped_steps")
 
@@ -37,6 +38,7 @@ def _outside_autograd() -> Iterator[None]:
 class Runtime:
     def __init__(self, optimizer: torch.optim.Optimizer, options: Options) -> None:
         self.options = options
+        self.owner = id(optimizer)
         self._optimizer: Any = weakref.proxy(optimizer)
         reference = weakref.ref(optimizer)
         self._entries: Callable[[], Entries] = lambda: getattr(reference(), "state", {})
@@ -60,11 +62,15 @@ class Runtime:
         """Sets hooks on whatever is in param_groups now. Takes no memory."""
         if self._closed or not (self._hooks or self._looks_at_gpu_memory):
             return
-        self._roster.refresh(self._optimizer.param_groups)
-        if self._hooks:
-            self._hooks.watch(place.param for place in self._roster.places.values())
-        elif self._roster.warn_if_gradients_cannot_fit():
-            self._looks_at_gpu_memory = False
+        with torch._C.DisableTorchFunctionSubclass():  # no value is read, so nothing need wait
+            self._roster.refresh(self._optimizer.param_groups)
+            if self._hooks:
+                self._hooks.watch(place.param for place in self._roster.places.values())
+            elif self._roster.warn_if_gradients_cannot_fit():
+                self._looks_at_gpu_memory = False
+
+    def forget_limit(self) -> None:
+        self._next_limit = None
 
     def _on_forward(self, *_: Any) -> None:
         assert self._hooks
@@ -100,8 +106,7 @@ class Runtime:
         if self._binding is None:
             self._binding = Binding(self.options, self._entries)
             if self.options.offloads:
-                self._offloader = Offloader(self._binding)
-                self._offloader.settles_after_backward &= self._overlap is None
+                self._offloader = Offloader(self._binding, weakly(self._guard_or_wait))
         return self._binding
 
     def _release_engine(self) -> None:
@@ -123,6 +128,9 @@ class Runtime:
         stats = self._open().engine.stats()
         self._earlier_counts.update({key: getattr(stats, key) for key in _COUNTERS})
         self._release_engine()
+        for param, entry in self._entries().items():
+            if id(param) not in self._roster.places:  # its views would keep all the old state alive
+                entry.update({k: v.clone() for k, v in entry.items() if isinstance(v, Tensor)})
         return self._open()
 
     def _trains(self, place: Place) -> bool:
@@ -140,6 +148,11 @@ class Runtime:
 
     def load(self, groups: list[dict[str, Any]], entries: Entries) -> None:
         """Copies the entries in, and replaces their tensors with views of the engine's own."""
+        offloader = self._offloader
+        if offloader and offloader.sums and self.options.step_in_backward:
+            # Going back to a checkpoint ends the step that a failed backward left open.
+            offloader.drop_sums()
+            self._run(offloader.binding, [], _native.StepOptions())
         self._bind(groups, entries, lambda _: False)
 
     def _bind(
@@ -215,7 +228,9 @@ class Runtime:
             wanted = request.measure_norm or request.skip_nonfinite > 0
             if wanted and request.grad_norm < 0 and (norm := table.norm_on_device()) is not None:
                 request.grad_norm = norm
+        notice_edits(binding.engine, slots)
         binding.begin_update(slots)
+        mark_written([slot.param for slot in slots])
         self._run(binding, slots, request)
 
     def _complete_step(self, request: _native.StepOptions) -> None:
@@ -238,15 +253,14 @@ class Runtime:
             self._run(binding, slots, request)
 
     def _run(self, binding: Binding, slots: list[Slot], request: _native.StepOptions) -> None:
+        if binding.unguarded:  # backward raised, and its weights have been open to edits since
+            self.wait()
         if self._overlap:
             self._overlap.send_in_order_of_use(binding)
         binding.announce_streams()
         try:
             binding.engine.call("step", request)
-            if self._overlap:
-                self._overlap.guard(binding, slots)
-            else:
-                self.wait()
+            self._guard_or_wait(slots)
         except BaseException:
             with contextlib.suppress(RuntimeError):
                 self.wait()
@@ -255,12 +269,17 @@ class Runtime:
             self._next_limit = None
             self._bound_for_backward = False
 
+    def _guard_or_wait(self, slots: list[Slot]) -> None:
+        """Makes it safe to hand control back while these slots are being stepped."""
+        if self._overlap:
+            self._overlap.guard(self._open(), slots)
+        else:
+            self.wait()
+
     def overlap_forward(self, model: torch.nn.Module) -> None:
         self._open()
         self._overlap = self._overlap or Overlap()
         self._overlap.watch(model)
-        if self._offloader:
-            self._offloader.settles_after_backward = False
 
     def wait(self) -> None:
         if self._binding:
