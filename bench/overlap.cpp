@@ -27,13 +27,15 @@ void set_link(double seconds_for_the_model) {
        .moves_data = false});
 }
 
-double median_seconds(const std::function<void()>& action) {
-  std::vector<double> samples;
-  for (int round = 0; round <= 7; ++round) {
-    const double start = offstep::now_seconds();
-    action();
-    if (round > 0) samples.push_back(offstep::now_seconds() - start);
-  }
+constexpr int kRounds = 15;
+
+double seconds_of(const std::function<void()>& action) {
+  const double start = offstep::now_seconds();
+  action();
+  return offstep::now_seconds() - start;
+}
+
+double median(std::vector<double> samples) {
   std::ranges::sort(samples);
   return samples[samples.size() / 2];
 }
@@ -100,21 +102,30 @@ void row(const char* name, double bound, double found) {
   std::printf("%-46s %8.0f %8.0f %7.3f\n", name, bound * 1e3, found * 1e3, found / bound);
 }
 
-// Returns the time of the update alone.
+// Returns the time of the update alone: that of a step over a link that takes no time.
 double plain_steps() {
   Model model(false, false);
-  double update = 0;
+  const auto step_with_link = [&](double seconds) {
+    set_link(seconds);
+    return seconds_of([&] { model.step(); });
+  };
+  step_with_link(0);
   std::printf("%-46s %8s %8s %7s\n", "plain step, against its slowest stage", "ms", "step ms",
               "ratio");
+  std::vector<double> updates;
   for (const auto& [name, link] : {std::pair("  each copy takes half the update's time", 0.5),
                                    std::pair("  each copy takes the update's time", 1.0),
                                    std::pair("  each copy takes twice the update's time", 2.0)}) {
-    set_link(0);
-    update = median_seconds([&] { model.step(); });
-    set_link(link * update);
-    row(name, std::max(1.0, link) * update, median_seconds([&] { model.step(); }));
+    std::vector<double> slowest(kRounds);
+    std::vector<double> steps(kRounds);
+    for (int round = 0; round < kRounds; ++round) {
+      updates.push_back(step_with_link(0));
+      slowest[round] = std::max(1.0, link) * updates.back();
+      steps[round] = step_with_link(link * updates.back());
+    }
+    row(name, median(slowest), median(steps));
   }
-  return update;
+  return median(updates);
 }
 
 void iteration(const char* name, double update, bool in_backward, int micro_batches) {
@@ -128,16 +139,23 @@ void iteration(const char* name, double update, bool in_backward, int micro_batc
     }
     if (with_optimizer) model.step();
   };
-  const double compute = median_seconds([&] { batches(false); });
-  row(name, compute, median_seconds([&] { batches(true); }));
+  // Back to back, since each iteration pays for the step before it.
+  const auto steady = [&](bool with_optimizer) {
+    batches(with_optimizer);
+    std::vector<double> samples(7);
+    for (double& sample : samples) sample = seconds_of([&] { batches(with_optimizer); });
+    return median(samples);
+  };
+  const double compute = steady(false);
+  row(name, compute, steady(true));
 }
 
 }  // namespace
 
 int main() {
   try {
-    std::printf("SIMULATED GPU and link; %d layers of %lld bf16 parameters; medians of 7\n\n",
-                kLayers, static_cast<long long>(kLayerElements));
+    std::printf("SIMULATED GPU and link; %d layers of %lld bf16 parameters; medians\n\n", kLayers,
+                static_cast<long long>(kLayerElements));
     const double update = plain_steps();
     std::printf("\n%-46s %8s %8s %7s\n", "iteration, against forward plus backward", "ms",
                 "with ms", "ratio");
