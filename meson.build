@@ -13,10 +13,15 @@ add_project_arguments('-ffp-contract=off', '-DOFFSTEP_VERSION="@0@"'.format(meso
 includes = include_directories('.', 'lib/include')
 
 highway = dependency('libhwy', version: '>=1.0.3', include_type: 'system')
+hwloc = dependency('hwloc', version: '>=2.0', include_type: 'system', required: false)
+if not hwloc.found()
+  # conda-forge's hwloc.pc requires the development files of libxml2, which linking does not need.
+  hwloc = cpp.find_library('hwloc', has_headers: 'hwloc.h')
+endif
 libraries = [
   highway,
   dependency('tbb', version: '>=2021.5', include_type: 'system'),
-  dependency('hwloc', version: '>=2.0', include_type: 'system'),
+  hwloc,
   dependency('threads'),
   cpp.find_library('dl', required: false),
 ]

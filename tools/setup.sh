@@ -34,7 +34,7 @@ is_present() {
     g++) command -v "${CXX-c++}" ;;
     libhwy-dev) pkg-config --atleast-version=1.0.3 libhwy ;;
     libtbb-dev) has_header oneapi/tbb.h ;;
-    libhwloc-dev) pkg-config --exists hwloc ;;
+    libhwloc-dev) has_header hwloc.h ;;
     libboost-dev) has_header boost/lockfree/queue.hpp ;;
     libcli11-dev) has_header CLI/CLI.hpp ;;
     doctest-dev) has_header doctest/doctest.h ;;

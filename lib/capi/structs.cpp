@@ -11,7 +11,8 @@ Format format_of(std::int32_t dtype, const std::string& subject) {
     case OFFSTEP_FP16: return Format::fp16;
     case OFFSTEP_FP32: return Format::fp32;
     default:
-      fail(Fault::invalid_argument, subject, " is ", dtype, ", which is not a floating-point type");
+      fail(Fault::invalid_argument, subject, " is ", dtype,
+           ", not OFFSTEP_BF16, OFFSTEP_FP16 or OFFSTEP_FP32");
   }
 }
 

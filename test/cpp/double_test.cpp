@@ -37,7 +37,7 @@ Snapshot plain_run(const Setup& like, int rounds) {
 }
 
 // Runs two steps with one driver call failing. Returns false once there is no such call.
-bool survives_a_fault(const Setup& setup, cuda_double::Settings settings) {
+bool survives_a_fault(const Setup& setup, const cuda_double::Settings& settings) {
   const std::array whole = {plain_run(setup, 0), plain_run(setup, 1), plain_run(setup, 2)};
   cuda_double::configure({.most_delay_microseconds = 0});
   Trainer trainer(setup, false);

@@ -19,7 +19,7 @@ std::vector<TensorSpec> one_tensor(double count, Format format) {
            .device = 0}};
 }
 
-std::int64_t bytes_each(Format format, Options options, int device = 0) {
+std::int64_t bytes_each(Format format, const Options& options, int device = 0) {
   return choose_precision({.name = "w", .format = format, .device = device}, options)
       .bytes_per_element();
 }

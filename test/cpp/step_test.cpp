@@ -34,6 +34,7 @@ TEST_CASE("scaled and clipped steps match float64, in weights, moments, norm and
     trainer.options.gradient_scale = 0.25;
     trainer.options.max_grad_norm = 35;  // only rounds with the large tensor exceed it
     std::vector<AdamW> expected;
+    expected.reserve(trainer.count());
     for (int i = 0; i < trainer.count(); ++i) {
       expected.push_back({decode(trainer.initial_weights(i), Format::fp32)});
     }

@@ -1,7 +1,6 @@
 #include "test/cpp/trainer.h"
 
 using reference::Bytes;
-using reference::Format;
 
 Trainer::Trainer(Setup chosen, bool opens)
     : setup(std::move(chosen)), caller(setup.route.device, setup.null_stream), given(count()) {

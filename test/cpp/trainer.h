@@ -56,7 +56,7 @@ Struct initialised(void (*init)(Struct*, size_t)) {
 class Trainer {
  public:
   // Without `opens`, call open() to make the optimizer.
-  explicit Trainer(Setup setup, bool opens = true);
+  explicit Trainer(Setup chosen, bool opens = true);
   ~Trainer() { offstep_destroy(optimizer); }
 
   offstep_status open();

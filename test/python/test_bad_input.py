@@ -25,6 +25,8 @@ from support import IN_PLACE, Twin, give_gradients, private_zeros
         *(("seed", v) for v in (-1, 2**64, None)),
         *(("moments", v) for v in ("fp16", "int8", torch.float32)),
         ("transfer", "inplace"),
+        ("capturable", True),
+        ("differentiable", True),
         *((name, "no") for name in ("amsgrad", "maximize", "master_weights", "skip_nonfinite")),
     ],
 )

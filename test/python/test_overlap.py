@@ -172,3 +172,8 @@ def test_waiting_is_hidden_from_the_models_dispatch_modes(route):
         loss_of(model, 0)
     assert torch.ops.aten.addmm in seen
     assert torch.ops.aten.cat not in seen
+
+
+def test_another_model_is_refused(route):
+    with pytest.raises(ValueError, match="none of the optimizer's parameters"):
+        route.adamw(route.model().parameters()).overlap_forward(route.model())

@@ -50,6 +50,7 @@ def test_peak_memory_is_as_promised_and_as_reported_also_while_saving(transfer, 
 def test_thirty_optimizers_leave_memory_threads_and_hooks_flat(ending):
     check(f"""
         model, kept, seen = torch.nn.Linear(1500, 1500), [], []
+        torch.optim.SGD(model.parameters())  # torch's first optimizer is caught in a cycle
         gc.disable()
         for turn in range(30):
             mode = dict(transfer="stream", offload_gradients=turn % 2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ _MOST_HELD_OUT_WINDOWS = 24
 
 
 def _pretrained(loader: Any, name: str, **options: Any) -> Any:
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise InputError(f"cannot load the model {name}: there is no such folder")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

@@ -37,7 +37,7 @@ int run(int argc, char** argv) {
   offstep::bench::StepArguments arguments;
   std::string params = std::to_string(arguments.params);
   CLI::App& step = *app.add_subcommand("step", "Time the step beside this machine's memory roof");
-  step.add_option("--params", params, "How many parameters, such as 350M or 1.5B (default: 2^27)");
+  step.add_option("--params", params, "How many parameters, such as 350M or 1.5B (default: 134M)");
   step.add_option("--threads", arguments.threads, "Worker threads (default: one for each core)")
       ->check(CLI::Range(1, offstep::host::kMaxThreads));
   step.add_option("--repeats", arguments.repeats, "Timed rounds (default: 15)")

@@ -53,6 +53,9 @@ void print(const StepArguments& arguments, const Stats& stats, double step, doub
   }
   std::printf("\nThe step runs at %.0f%% of the roof (medians of %d, interleaved).\n",
               100 * roof / step, arguments.repeats);
+  if (arguments.params < 50'000'000)
+    std::puts(
+        "At this size caches and wake-ups count for much: use 100M or more to measure memory.");
 }
 
 }  // namespace

@@ -97,7 +97,7 @@ typedef struct offstep_tensor {
   int64_t element_count;
   int32_t
       index; /* yours to choose, below 2^24. Names the tensor in calls, and seeds its rounding */
-  int32_t dtype;  /* OFFSTEP_BF16, _FP16 or _FP32, for weights and gradient alike */
+  int32_t dtype;  /* required: OFFSTEP_BF16, _FP16 or _FP32, for the gradient too */
   int32_t device; /* default: OFFSTEP_HOST */
   int32_t group;  /* already set; default: 0 */
   int64_t amsgrad;

@@ -22,7 +22,8 @@ from offstep._tensors import require_floating
 class AdamW(torch.optim.Optimizer):
     """torch.optim.AdamW, with its state in host memory and its step on the CPU.
 
-    The first seven arguments are torch's; `foreach` and `fused` are accepted and have no effect.
+    The first seven arguments are torch's; `foreach` and `fused` are accepted and have no effect,
+    and `capturable` and `differentiable` must be False.
 
     Args:
         master_weights: Keep bf16 weights to fp32 precision, and do not round them stochastically.
@@ -55,6 +56,8 @@ class AdamW(torch.optim.Optimizer):
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
         master_weights: bool = False,
         moments: str | None = None,
         max_grad_norm: float | None = None,
@@ -68,6 +71,9 @@ class AdamW(torch.optim.Optimizer):
         bucket_bytes: int | None = None,
         seed: int = 0,
     ) -> None:
+        if capturable or differentiable:
+            name = "capturable" if capturable else "differentiable"
+            raise ValueError(f"offstep: {name} must be False, since the step runs outside torch")
         if process_group is not None:
             raise NotImplementedError(
                 "offstep: this release does not shard over a process_group. Wrap the model in "
@@ -160,6 +166,9 @@ class AdamW(torch.optim.Optimizer):
         """From now on step() does not wait for the update; each module waits for its own."""
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"offstep: model must be a torch.nn.Module, not {type(model).__name__}")
+        ours = {id(param) for group in self.param_groups for param in group["params"]}
+        if ours.isdisjoint(map(id, model.parameters())):
+            raise ValueError("offstep: this model has none of the optimizer's parameters")
         self._runtime.overlap_forward(model)
 
     def wait(self) -> None:

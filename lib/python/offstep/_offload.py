@@ -173,13 +173,16 @@ class Offloader:
             torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
 
     def _after_backward(self) -> None:
-        if (outer := torch._C._current_autograd_node()) is not None:
-            # That was the inner backward of a reentrant checkpoint. The outer one goes on.
+        outer = torch._C._current_autograd_node()
+        later = [node for node, _ in outer.next_functions if node is not None] if outer else []
+        if later:
+            # That was the inner backward of a reentrant checkpoint. The outer one goes on, and is
+            # met again at its next node.
             def resume(*_: Any) -> None:
                 handle.remove()
                 self._await_end_of_backward()
 
-            handle = outer.register_hook(resume)
+            handle = later[0].register_prehook(resume)
             return
         with self._turn:
             self._release(-1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 import threading
 import time
 import weakref
@@ -315,7 +316,7 @@ class Runtime:
             return
         self._closed = True
         try:
-            if self._binding and not self._binding.engine.inherited:
+            if self._binding and not (self._binding.engine.inherited or sys.is_finalizing()):
                 with contextlib.suppress(RuntimeError):  # a device error has been raised before
                     self._binding.settle()
         finally:
