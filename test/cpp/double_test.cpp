@@ -14,6 +14,11 @@ using doctest::Contains;
 
 namespace {
 
+// Settings last as long as the process, and must not reach the next test.
+struct RestoreSettings {
+  ~RestoreSettings() { cuda_double::configure({}); }
+};
+
 std::string joined(const std::vector<std::string>& lines) {
   std::string all;
   for (const std::string& line : lines) all += line + "\n";
@@ -107,6 +112,7 @@ TEST_CASE("an error in any driver call is reported, with the state whole or know
 }
 
 TEST_CASE("after an error in mid-step, every later step fails with it") {
+  const RestoreSettings restore;
   Trainer trainer({.route = kGpu, .mode = Mode::offloaded});
   trainer.train(1);
   trainer.backward(1);
@@ -139,6 +145,7 @@ TEST_CASE("another GPU's stream is refused, and the optimizer goes on with the r
 }
 
 TEST_CASE("where pinning fails, a warning says so and the bits are the same") {
+  const RestoreSettings restore;
   cuda_double::configure({.refuses_to_pin = true});
   for (const Mode mode : {Mode::at_step, Mode::offloaded}) {
     Trainer trainer({.route = kGpu, .mode = mode, .bucket_bytes = 0, .sizes = {2'500'000, 77}});
@@ -150,6 +157,7 @@ TEST_CASE("where pinning fails, a warning says so and the bits are the same") {
 }
 
 TEST_CASE("any delays give the same bits") {
+  const RestoreSettings restore;
   const Snapshot expected = plain_run({}, 2);
   for (std::uint64_t seed = 0; seed < 12; ++seed) {
     cuda_double::configure({.seed = seed, .most_delay_microseconds = 1 << seed});
@@ -161,6 +169,7 @@ TEST_CASE("any delays give the same bits") {
 }
 
 TEST_CASE("weights come back in the order asked for, and a tensor waits only for its own") {
+  const RestoreSettings restore;
   Trainer trainer({.route = kGpu, .mode = Mode::offloaded, .sizes = {2'000'000, 16384}});
   trainer.train(1);
   trainer.backward(1);
