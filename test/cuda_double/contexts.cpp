@@ -24,7 +24,6 @@ bool& inside_host_function() {
 Call::Call(const char* name) : lock(state().mutex), name_(name) {
   if (inside_host_function()) violation("called from a host function", CUDA_ERROR_NOT_PERMITTED);
   const Settings& settings = state().settings;
-  ++state().calls;
   if (settings.failing_name.empty() || settings.failing_name == name) {
     injected_ = ++state().matching_calls == settings.failing_call;
   }
@@ -60,13 +59,8 @@ CUcontext Call::context() const {
 void configure(const Settings& settings) {
   const Lock lock(state().mutex);
   state().settings = settings;
-  state().calls = state().matching_calls = 0;
+  state().matching_calls = 0;
   for (CUctx_st& context : state().contexts) context.lost = false;
-}
-
-std::int64_t call_count() {
-  const Lock lock(state().mutex);
-  return state().calls;
 }
 
 bool failure_was_injected() {

@@ -25,7 +25,6 @@ struct Settings {
 // Also revives lost contexts, and restarts the count of calls.
 void configure(const Settings& settings);
 
-std::int64_t call_count();
 bool failure_was_injected();
 
 // Broken rules since the last call of this, and resources that are still held.

@@ -81,7 +81,7 @@ struct State {
   std::mutex mutex;
   std::condition_variable progress;
   Settings settings;
-  std::int64_t calls = 0, matching_calls = 0;
+  std::int64_t matching_calls = 0;
   std::uint64_t streams_made = 0;
   bool initialised = false;
   std::vector<std::string> violations;
