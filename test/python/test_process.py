@@ -25,6 +25,8 @@ PRELUDE = """
 
 
 def check(script, **environment):
+    # Otherwise glibc keeps freed tensors of up to 32 MB, and the resident size wanders with them.
+    environment["MALLOC_MMAP_THRESHOLD_"] = "131072"
     assert python(PRELUDE + script + '\n        print("done")', **environment).endswith("done\n")
 
 
@@ -64,7 +66,7 @@ def test_thirty_optimizers_leave_memory_threads_and_hooks_flat(ending):
             assert not model._forward_pre_hooks and not model.weight._post_accumulate_grad_hooks
             assert not torch.nn.modules.module._global_forward_pre_hooks
             assert type(model.weight) is torch.nn.Parameter
-        assert seen[-1][0] < seen[3][0] + 30e6, seen  # one optimizer takes 36 MB
+        assert seen[-1][0] < seen[3][0] + 15e6, seen  # one optimizer takes 36 MB
         assert seen[-1][1] <= seen[3][1] + os.cpu_count(), seen
     """)
 
