@@ -16,12 +16,16 @@ namespace offstep::gpu {
   X(cuCtxPushCurrent)          \
   X(cuCtxPopCurrent)           \
   X(cuPointerGetAttributes)    \
+  X(cuMemAlloc)                \
+  X(cuMemFree)                 \
   X(cuMemHostRegister)         \
   X(cuMemHostUnregister)       \
   X(cuMemHostAlloc)            \
   X(cuMemFreeHost)             \
   X(cuMemcpyDtoHAsync)         \
   X(cuMemcpyHtoDAsync)         \
+  X(cuMemcpyDtoDAsync)         \
+  X(cuMemsetD8Async)           \
   X(cuLaunchHostFunc)          \
   X(cuStreamCreate)            \
   X(cuStreamDestroy)           \
@@ -30,6 +34,7 @@ namespace offstep::gpu {
   X(cuEventCreate)             \
   X(cuEventDestroy)            \
   X(cuEventRecord)             \
+  X(cuEventQuery)              \
   X(cuEventSynchronize)
 
 struct Driver {
@@ -68,9 +73,19 @@ class Context {
     check(attempt(call, arguments...), what);
   }
 
- private:
   void check(CUresult result, const char* what) const;
 
+  // Calls into another library, which takes its GPU from the current context.
+  template <class Call>
+  auto while_current(Call call) const {
+    check(driver_.cuCtxPushCurrent(context_), "enter its context");
+    const auto result = call();
+    CUcontext left = nullptr;
+    driver_.cuCtxPopCurrent(&left);
+    return result;
+  }
+
+ private:
   int ordinal_;
   Driver driver_;
   CUdevice device_ = 0;

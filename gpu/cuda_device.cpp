@@ -1,6 +1,7 @@
 #include "gpu/cuda_device.h"
 
 #include <array>
+#include <bit>
 #include <cctype>
 #include <fstream>
 
@@ -19,6 +20,20 @@ class Registration final : public device::Pin {
   void* memory_;
 };
 
+class Allocation final : public device::Buffer {
+ public:
+  Allocation(const Context& context, std::size_t bytes) : context_(context) {
+    context.must("allocate buffers for collectives (a smaller bucket_bytes needs less)",
+                 &Driver::cuMemAlloc, &address_, bytes);
+  }
+  ~Allocation() override { context_.attempt(&Driver::cuMemFree, address_); }
+  std::byte* data() override { return std::bit_cast<std::byte*>(address_); }
+
+ private:
+  const Context& context_;
+  CUdeviceptr address_ = 0;
+};
+
 class CudaDevice final : public device::Device {
  public:
   explicit CudaDevice(int ordinal) : context_(ordinal) {}
@@ -28,6 +43,10 @@ class CudaDevice final : public device::Device {
   }
 
   std::unique_ptr<device::Event> make_event() override { return gpu::make_event(context_); }
+
+  std::unique_ptr<device::Buffer> allocate(std::size_t bytes) override {
+    return std::make_unique<Allocation>(context_, bytes);
+  }
 
   std::unique_ptr<device::Pin> pin(std::span<std::byte> memory) override {
     const CUresult result =

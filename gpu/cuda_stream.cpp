@@ -33,6 +33,13 @@ class CudaEvent final : public device::Event {
     context_.must("finish a copy, or the work before it", &Driver::cuEventSynchronize, handle_);
   }
 
+  bool is_reached() override {
+    const CUresult result = context_.attempt(&Driver::cuEventQuery, handle_);
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    context_.check(result, "finish a collective, or the work before it");
+    return true;
+  }
+
   static CUevent handle(Event& event) { return static_cast<CudaEvent&>(event).handle_; }
 
  private:
@@ -43,7 +50,9 @@ class CudaEvent final : public device::Event {
 class CudaStream final : public device::Stream {
  public:
   CudaStream(const Context& context, Direction direction)
-      : context_(context), to_host_(direction == Direction::to_host) {
+      : context_(context),
+        to_host_(direction == Direction::to_host),
+        within_(direction == Direction::within) {
     context.must("make a stream", &Driver::cuStreamCreate, &handle_, CU_STREAM_NON_BLOCKING);
   }
 
@@ -54,6 +63,10 @@ class CudaStream final : public device::Stream {
   }
 
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
+    if (within_) {
+      return context_.must("copy within its memory", &Driver::cuMemcpyDtoDAsync, on_device(to),
+                           on_device(from), bytes, handle_);
+    }
     const bool pinned = look_up(context_, to_host_ ? to : from).memory_type == CU_MEMORYTYPE_HOST;
     for (std::size_t done = 0; done < bytes;) {
       // Neighbouring tensors may lie in two allocations, which one copy must not span.
@@ -68,6 +81,12 @@ class CudaStream final : public device::Stream {
       done += length;
     }
   }
+
+  void zero(std::byte* memory, std::size_t bytes) override {
+    context_.must("clear memory", &Driver::cuMemsetD8Async, on_device(memory), 0, bytes, handle_);
+  }
+
+  void* handle() override { return handle_; }
 
   void record(device::Event& event) override {
     context_.must("mark a copy stream", &Driver::cuEventRecord, CudaEvent::handle(event), handle_);
@@ -134,7 +153,7 @@ class CudaStream final : public device::Stream {
   }
 
   const Context& context_;
-  bool to_host_;
+  bool to_host_, within_;
   CUstream handle_ = nullptr;
   void* bounce_ = nullptr;
   std::deque<HostMove> moves_;

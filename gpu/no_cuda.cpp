@@ -1,11 +1,33 @@
 // Stands in for the backend when the build leaves it out.
 #include "gpu/cuda_device.h"
+#include "gpu/nccl_transport.h"
 #include "lib/base/error.h"
 
 namespace offstep::gpu {
+namespace {
+
+template <class... Parts>
+[[noreturn]] void refuse(const Parts&... what) {
+  fail(Fault::device, "cannot use ", what..., ": this build was made with -Dcuda=false");
+}
+
+}  // namespace
 
 std::unique_ptr<device::Device> open_cuda(int ordinal) {
-  fail(Fault::device, "cannot use GPU ", ordinal, ": this build was made with -Dcuda=false");
+  refuse("GPU ", ordinal);
+}
+
+nccl::UniqueId make_nccl_id() {
+  refuse("NCCL");
+}
+
+std::unique_ptr<ranks::Transport> borrow_nccl(nccl::Comm /*comm*/, const ranks::Setup& /*setup*/) {
+  refuse("NCCL");
+}
+
+std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& /*id*/, ranks::Place /*place*/,
+                                            const ranks::Setup& /*setup*/) {
+  refuse("NCCL");
 }
 
 }  // namespace offstep::gpu

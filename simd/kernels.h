@@ -15,6 +15,11 @@ constexpr std::int64_t size_of(Format format) {
   return format == Format::fp32 ? 4 : 2;
 }
 
+constexpr const char* name_of(Format format) {
+  if (format == Format::fp32) return "fp32";
+  return format == Format::bf16 ? "bf16" : "fp16";
+}
+
 enum class WeightFormat {
   bf16,        // rounded stochastically
   bf16_split,  // the weight and a signed 16-bit remainder make a master weight

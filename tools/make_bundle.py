@@ -42,10 +42,14 @@ def main() -> None:
     shutil.copytree(ROOT / "test/python", BUNDLE / "test", ignore=sources)
     add_wheels(BUNDLE / "wheels")
 
-    run("ninja", "-C", BUILD, "test/driver_tests")
+    run("ninja", "-C", BUILD, "test/driver_tests", "test/libnccl.so.2")
     (BUNDLE / "double").mkdir()
-    for name, place in [("driver_tests", BUNDLE), ("libcuda.so.1", BUNDLE / "double")]:
-        run("strip", "-o", place / name, BUILD / "test" / name)
+    for name, place in [
+        ("driver_tests", ""),
+        ("libcuda.so.1", "double"),
+        ("libnccl.so.2", "double"),
+    ]:
+        run("strip", "-o", BUNDLE / place / name, BUILD / "test" / name)
     # So that it finds the real driver, and the wheel's copy of offstep.
     run("patchelf", "--remove-rpath", BUNDLE / "driver_tests")
 

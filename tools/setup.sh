@@ -39,6 +39,8 @@ is_present() {
     libcli11-dev) has_header CLI/CLI.hpp ;;
     doctest-dev) has_header doctest/doctest.h ;;
     python3-venv) [[ -x $python ]] || python3 -c 'import ensurepip' ;;
+    libopenmpi-dev) pkg-config --exists ompi ;;
+    openmpi-bin) command -v mpirun ;;
     qemu-user) command -v qemu-aarch64 ;;
     g++-aarch64-linux-gnu) command -v aarch64-linux-gnu-g++ ;;
     *) command -v "$1" ;;
@@ -63,6 +65,7 @@ need_system() {
   quietly "Updating the package lists" "${as_root[@]}" apt-get update
   quietly "Installing ${missing[*]}" "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y --no-install-recommends "${missing[@]}"
+  rm -f "$venv/.offstep-installed" # so that the build looks for its dependencies again
 }
 
 need_python() {

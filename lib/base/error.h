@@ -10,7 +10,15 @@
 namespace offstep {
 
 // Mirrors offstep_status.
-enum class Fault { invalid_argument = 1, out_of_memory, invalid_state, nonfinite, device, system };
+enum class Fault {
+  invalid_argument = 1,
+  out_of_memory,
+  invalid_state,
+  nonfinite,
+  device,
+  system,
+  ranks
+};
 
 class Error : public std::runtime_error {
  public:

@@ -3,11 +3,12 @@
 
 #include <unistd.h>
 
+#include <bit>
 #include <cstdio>
 #include <mutex>
 
-#include "gpu/cuda_device.h"
-#include "lib/capi/structs.h"
+#include "gpu/nccl_transport.h"
+#include "lib/capi/open.h"
 
 using offstep::Engine;
 using offstep::Fault;
@@ -17,7 +18,7 @@ using offstep::capi::sized;
 using offstep::capi::to_c;
 
 struct offstep_optimizer {
-  Engine engine;
+  std::unique_ptr<Engine> engine;
   std::mutex turn{};
   pid_t owner = getpid();
 };
@@ -29,7 +30,8 @@ struct offstep_lease {
 namespace {
 
 static_assert(static_cast<int>(Fault::invalid_argument) == OFFSTEP_INVALID_ARGUMENT &&
-              static_cast<int>(Fault::system) == OFFSTEP_SYSTEM_ERROR);
+              static_cast<int>(Fault::ranks) == OFFSTEP_RANK_ERROR);
+static_assert(static_cast<int>(offstep::Followed::step) == OFFSTEP_FOLLOWED_STEP);
 
 // A fixed buffer, so that running out of memory can be reported.
 thread_local std::array<char, 2048> last_error{};
@@ -51,7 +53,7 @@ offstep_status guarded(Body body) noexcept {
   } catch (const std::exception& error) {
     return report(Fault::system, error.what());
   } catch (...) {
-    return report(Fault::system, "the warn callback threw an exception");
+    return report(Fault::system, "a callback threw an exception");
   }
 }
 
@@ -63,12 +65,8 @@ offstep_status with_engine(offstep_optimizer* optimizer, Body body) noexcept {
            "this optimizer was made before a fork, and belongs to the parent");
     }
     const std::lock_guard lock(optimizer->turn);
-    body(optimizer->engine);
+    body(*optimizer->engine);
   });
-}
-
-std::unique_ptr<offstep::device::Device> open_device(int device) {
-  return device == OFFSTEP_HOST ? offstep::device::open_host() : offstep::gpu::open_cuda(device);
 }
 
 }  // namespace
@@ -81,10 +79,17 @@ const char* offstep_last_error() {
   return last_error.data();
 }
 
+offstep_status offstep_make_nccl_id(offstep_nccl_id* id) {
+  return guarded([&] {
+    offstep_nccl_id& made = required(id, "id");
+    made = std::bit_cast<offstep_nccl_id>(offstep::gpu::make_nccl_id());
+  });
+}
+
 offstep_status offstep_create(const offstep_config* config, offstep_optimizer** created) {
   return guarded([&] {
     required(created, "created") = nullptr;
-    *created = new offstep_optimizer{Engine(from_c(sized(config, "config")), open_device)};
+    *created = new offstep_optimizer{offstep::capi::open_engine(sized(config, "config"))};
   });
 }
 
@@ -146,6 +151,14 @@ offstep_status offstep_wait(offstep_optimizer* optimizer) {
   return with_engine(optimizer, [&](Engine& engine) { engine.wait(); });
 }
 
+offstep_status offstep_join(offstep_optimizer* optimizer, int32_t divide_by_active_ranks,
+                            int32_t* followed) {
+  return with_engine(optimizer, [&](Engine& engine) {
+    int32_t& result = required(followed, "followed");
+    result = static_cast<int32_t>(engine.join(divide_by_active_ranks != 0));
+  });
+}
+
 offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t index,
                                       const void* gradient, void* stream) {
   return with_engine(optimizer, [&](Engine& engine) {
@@ -155,6 +168,10 @@ offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t inde
 
 offstep_status offstep_before_gradient_write(offstep_optimizer* optimizer, int32_t index) {
   return with_engine(optimizer, [&](Engine& engine) { engine.before_gradient_write(index); });
+}
+
+offstep_status offstep_end_backward(offstep_optimizer* optimizer) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.end_backward(); });
 }
 
 offstep_status offstep_scale_sum(offstep_optimizer* optimizer, int32_t index, double scale) {

@@ -2,6 +2,8 @@
 
 #include <cstdio>
 
+#include "lib/ranks/transport.h"
+
 namespace offstep::capi {
 namespace {
 
@@ -63,7 +65,10 @@ TensorSpec from_c(const offstep_tensor& tensor) {
           .format = format_of(tensor.dtype, "the dtype of " + name),
           .device = tensor.device,
           .group = tensor.group,
-          .amsgrad = tensor.amsgrad != 0};
+          .amsgrad = tensor.amsgrad != 0,
+          .shape = tensor.shape != nullptr ? tensor.shape : "",
+          .first_element = tensor.first_element,
+          .total_elements = tensor.total_elements};
 }
 
 StepRequest from_c(const offstep_step_options& options) {
@@ -80,6 +85,11 @@ StepRequest from_c(const offstep_step_options& options) {
   };
 }
 
+std::int32_t to_c(Format format) {
+  if (format == Format::fp32) return OFFSTEP_FP32;
+  return format == Format::bf16 ? OFFSTEP_BF16 : OFFSTEP_FP16;
+}
+
 offstep_state to_c(const Tensor& tensor) {
   const Precision& precision = tensor.precision;
   return {.size = sizeof(offstep_state),
@@ -88,7 +98,10 @@ offstep_state to_c(const Tensor& tensor) {
           .exp_avg_sq = tensor.arrays[kExpAvgSq],
           .max_exp_avg_sq = tensor.arrays[kMaxExpAvgSq],
           .master_remainder = reinterpret_cast<std::int16_t*>(tensor.arrays[kMaster]),
-          .moment_dtype = precision.moments == Format::fp32 ? OFFSTEP_FP32 : OFFSTEP_BF16};
+          .moment_dtype = to_c(precision.moments),
+          .first_element = tensor.spec.first_element,
+          .element_count = tensor.spec.element_count,
+          .has_sum = tensor.sum.present ? 1 : 0};
 }
 
 offstep_stats to_c(const Stats& stats) {
@@ -103,6 +116,7 @@ offstep_stats to_c(const Stats& stats) {
           .bytes_to_host = stats.traffic.bytes_to_host,
           .bytes_to_device = stats.traffic.bytes_to_device,
           .copies = stats.traffic.copies,
+          .collectives = stats.collectives,
           .skipped_steps = stats.skipped_steps,
           .last_step_skipped = stats.last_step_skipped ? 1 : 0,
           .grad_norm = stats.grad_norm.value_or(-1),
@@ -121,6 +135,14 @@ void offstep_config_init(offstep_config* config, size_t size) {
   initialise(config, size, {});
 }
 
+void offstep_ranks_init(offstep_ranks* ranks, size_t size) {
+  offstep_ranks defaults{};
+  defaults.device = OFFSTEP_HOST;
+  defaults.reduce_gradients = 1;
+  defaults.timeout_seconds = offstep::ranks::Setup().timeout_seconds;
+  initialise(ranks, size, defaults);
+}
+
 void offstep_group_init(offstep_group* group, size_t size) {
   const offstep::Group usual;
   initialise(group, size,
@@ -130,6 +152,7 @@ void offstep_group_init(offstep_group* group, size_t size) {
 void offstep_tensor_init(offstep_tensor* tensor, size_t size) {
   offstep_tensor defaults{};
   defaults.device = OFFSTEP_HOST;
+  defaults.total_elements = -1;
   initialise(tensor, size, defaults);
 }
 

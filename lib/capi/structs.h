@@ -47,6 +47,7 @@ Options from_c(const offstep_config& config);
 Group from_c(const offstep_group& group);
 TensorSpec from_c(const offstep_tensor& tensor);
 StepRequest from_c(const offstep_step_options& options);
+std::int32_t to_c(Format format);
 offstep_state to_c(const Tensor& tensor);
 offstep_stats to_c(const Stats& stats);
 

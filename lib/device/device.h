@@ -13,7 +13,7 @@ namespace offstep::device {
 // The device number of ordinary memory. GPUs count from 0.
 inline constexpr int kHost = -1;
 
-enum class Direction { to_host, to_device };
+enum class Direction { to_host, to_device, within };
 
 class Event {
  public:
@@ -22,6 +22,7 @@ class Event {
   virtual void record_on_caller(void* stream) = 0;
   // Sleeps until the last recording is reached. Returns at once if there was none.
   virtual void synchronize() = 0;
+  virtual bool is_reached() = 0;
 };
 
 // Runs its work in order, and is not ordered with any other stream. One thread at a time queues
@@ -30,10 +31,19 @@ class Stream {
  public:
   virtual ~Stream() = default;
   virtual void copy(std::byte* to, const std::byte* from, std::size_t bytes) = 0;
+  virtual void zero(std::byte* on_device, std::size_t bytes) = 0;
   virtual void record(Event& event) = 0;
   // Holds later work until the event's current recording is reached.
   virtual void wait(Event& event) = 0;
   virtual void synchronize() = 0;
+  // For collectives, which queue their own work on it.
+  virtual void* handle() = 0;
+};
+
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual std::byte* data() = 0;
 };
 
 // Host memory stays pinned while this lives.
@@ -48,6 +58,7 @@ class Device {
   virtual ~Device() = default;
   virtual std::unique_ptr<Stream> make_stream(Direction direction) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
+  virtual std::unique_ptr<Buffer> allocate(std::size_t bytes) = 0;
   // Null if the memory was not pinned. Copies of it still work, and may be slower.
   virtual std::unique_ptr<Pin> pin(std::span<std::byte> memory) = 0;
   // Why this is not the device's memory, or null if it is.
@@ -59,7 +70,7 @@ class Device {
 using Opener = std::function<std::unique_ptr<Device>(int device)>;
 
 // Ordinary memory, with a thread for each stream. The caller's stream is its own thread, whose
-// work is complete by the time that it calls.
+// work is complete by the time that it calls. So is a stream within the device.
 std::unique_ptr<Device> open_host();
 
 }  // namespace offstep::device

@@ -6,6 +6,7 @@
 
 #include "lib/base/thread.h"
 #include "lib/device/device.h"
+#include "lib/host/slab.h"
 
 namespace offstep::device {
 namespace {
@@ -22,6 +23,7 @@ class HostEvent final : public Event {
  public:
   void record_on_caller(void* /*stream*/) override { mark = {}; }
   void synchronize() override;
+  bool is_reached() override;
 
   Mark mark;
 };
@@ -40,6 +42,11 @@ class HostStream final : public Stream {
     push({to, from, bytes, {}});
   }
 
+  void zero(std::byte* on_device, std::size_t bytes) override {
+    synchronize();
+    std::memset(on_device, 0, bytes);
+  }
+
   void record(Event& event) override { static_cast<HostEvent&>(event).mark = now(); }
 
   void wait(Event& event) override {
@@ -48,6 +55,13 @@ class HostStream final : public Stream {
   }
 
   void synchronize() override { reach(now().count); }
+
+  void* handle() override { return nullptr; }
+
+  bool has_reached(std::uint64_t count) {
+    const std::lock_guard lock(mutex_);
+    return done_ >= count;
+  }
 
   void reach(std::uint64_t count) {
     std::unique_lock lock(mutex_);
@@ -101,10 +115,40 @@ void HostEvent::synchronize() {
   if (mark.stream != nullptr) mark.stream->reach(mark.count);
 }
 
+bool HostEvent::is_reached() {
+  return mark.stream == nullptr || mark.stream->has_reached(mark.count);
+}
+
+// Works on the thread that calls it, which is where collectives on host memory are started.
+class InlineStream final : public Stream {
+ public:
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
+    std::memcpy(to, from, bytes);
+  }
+  void zero(std::byte* on_device, std::size_t bytes) override { std::memset(on_device, 0, bytes); }
+  void record(Event& event) override { event.record_on_caller(nullptr); }
+  void wait(Event& event) override { event.synchronize(); }
+  void synchronize() override {}
+  void* handle() override { return nullptr; }
+};
+
+class HostBuffer final : public Buffer {
+ public:
+  explicit HostBuffer(std::size_t bytes) : slab_(static_cast<std::int64_t>(bytes)) {}
+  std::byte* data() override { return slab_.bytes().data(); }
+
+ private:
+  host::Slab slab_;
+};
+
 class HostDevice final : public Device {
  public:
-  std::unique_ptr<Stream> make_stream(Direction /*direction*/) override {
+  std::unique_ptr<Stream> make_stream(Direction direction) override {
+    if (direction == Direction::within) return std::make_unique<InlineStream>();
     return std::make_unique<HostStream>();
+  }
+  std::unique_ptr<Buffer> allocate(std::size_t bytes) override {
+    return std::make_unique<HostBuffer>(bytes);
   }
   std::unique_ptr<Event> make_event() override { return std::make_unique<HostEvent>(); }
   std::unique_ptr<Pin> pin(std::span<std::byte> /*memory*/) override { return nullptr; }

@@ -25,10 +25,17 @@ Tensor& Engine::summed(int index) {
   return tensors_.at(index);
 }
 
-void Engine::gradient_ready(int index, const std::byte* gradient, void* stream) {
+Tensor& Engine::sum_at_rest(int index) {
   Tensor& tensor = summed(index);
-  if (tensor.stepped_with)
-    refuse_in_backward("take a second gradient for ", tensor.spec.name, " before step()");
+  if (tensor.sum.arriving) {
+    fail(
+        Fault::invalid_state, "the gradient of ", tensor.spec.name,
+        " is being reduced over the ranks. Use it after backward has ended (offstep_end_backward)");
+  }
+  return tensor;
+}
+
+void Engine::require_handed_over(const Tensor& tensor, const std::byte* gradient, void* stream) {
   try {
     require_gradient(tensor, gradient);
     if (Link* link = tensor.lane->link()) link->require_stream(stream);
@@ -37,36 +44,45 @@ void Engine::gradient_ready(int index, const std::byte* gradient, void* stream) 
     if (stepping_in_backward_ && error.fault() == Fault::device) progress().latch(error);
     throw;
   }
+}
+
+void Engine::order_sum(Tensor& tensor, const std::byte* gradient, int divisor) {
+  const Sum old = tensor.sum;
+  const bool first = old.micro_batches == 0;
+  const bool lands_in_sum =
+      first && tensor.precision.streamed && tensor.precision.gradient == tensor.spec.format;
+  tensor.sum = {.present = true, .micro_batches = old.micro_batches + 1, .scale = 1.0 / divisor};
+  tensor.orders = {
+      .work = lands_in_sum ? Work::measure : Work::accumulate,
+      .gradient = gradient,
+      .measure = true,
+      .kept = first ? 0 : static_cast<float>(old.scale * divisor),
+      .noise_key = simd::noise_key(groups_.at(tensor.spec.group).seed, tensor.spec.index,
+                                   tensor.steps, tensor.sum.micro_batches),
+  };
+}
+
+void Engine::gradient_ready(int index, const std::byte* gradient, void* stream) {
+  Tensor& tensor = summed(index);
+  if (tensor.stepped_with)
+    refuse_in_backward("take a second gradient for ", tensor.spec.name, " before step()");
+  require_handed_over(tensor, gradient, stream);
   // The last micro-batch, or the last step, may still be using the sum.
   progress().wait_finished(tensor);
-  const Group& group = groups_.at(tensor.spec.group);
 
   if (options_.gradients == GradientMode::step_in_backward) {
     if (!std::exchange(stepping_in_backward_, true)) progress().begin_step();
     tensor.sum = {.present = true, .micro_batches = 1};
-    tensor.stepped_with = group;
+    tensor.stepped_with = groups_.at(tensor.spec.group);
     order_update(tensor, gradient, 1);
     tensor.orders.measure = true;
   } else {
-    const Sum old = tensor.sum;
-    const bool first = old.micro_batches == 0;
-    const bool lands_in_sum =
-        first && tensor.precision.streamed && tensor.precision.gradient == tensor.spec.format;
-    tensor.sum = {.present = true, .micro_batches = old.micro_batches + 1};
-    tensor.orders = {
-        .work = lands_in_sum ? Work::measure : Work::accumulate,
-        .gradient = gradient,
-        .measure = true,
-        .kept = first ? 0 : static_cast<float>(old.scale),
-        .noise_key = simd::noise_key(group.seed, index, tensor.steps, tensor.sum.micro_batches),
-    };
+    order_sum(tensor, gradient, 1);
   }
   pipeline_.launch(tensor, stream);
 }
 
 void Engine::finish_step_in_backward(const StepRequest& request) {
-  progress().check();
-  select(request.gradients);
   grad_norm_ = request.measure_norm ? std::optional(measure()) : std::nullopt;
 
   const Tensor* outdated = nullptr;
@@ -91,7 +107,7 @@ void Engine::finish_step_in_backward(const StepRequest& request) {
 }
 
 void Engine::scale_sum(int index, double scale) {
-  Tensor& tensor = summed(index);
+  Tensor& tensor = sum_at_rest(index);
   if (scale == 1) return;
   if (options_.gradients == GradientMode::step_in_backward) {
     refuse_in_backward("scale or clip the gradient of ", tensor.spec.name);
@@ -100,7 +116,7 @@ void Engine::scale_sum(int index, double scale) {
 }
 
 void Engine::reset_sum(int index, bool present) {
-  Tensor& tensor = summed(index);
+  Tensor& tensor = sum_at_rest(index);
   if (tensor.stepped_with) refuse_in_backward("discard the gradient of ", tensor.spec.name);
   if (present && options_.gradients == GradientMode::step_in_backward)
     refuse_in_backward("keep a gradient of zeros for ", tensor.spec.name);
@@ -108,15 +124,21 @@ void Engine::reset_sum(int index, bool present) {
 }
 
 double Engine::sum_norm(int index) {
-  const Tensor& tensor = summed(index);
+  Tensor& tensor = sum_at_rest(index);
   progress().wait_finished(tensor);
-  return std::sqrt(squares_of(tensor));
+  // The ranks added up their slices when backward ended.
+  if (!tensor.spec.sliced) tensor.squares = tensor.own_squares();
+  return std::sqrt(tensor.scaled_squares());
 }
 
 void Engine::read_sum(int index, float* values) {
   const Tensor& tensor = summed(index);
   if (options_.gradients == GradientMode::step_in_backward) {
     refuse_in_backward("read the gradient of ", tensor.spec.name, " back");
+  }
+  if (tensor.spec.sliced) {
+    fail(Fault::invalid_state, "each rank holds only a slice of the gradient of ", tensor.spec.name,
+         ", so it cannot be read back");
   }
   const std::span<float> out(values, tensor.spec.element_count);
   if (values == nullptr && !out.empty()) fail(Fault::invalid_argument, "values is null");

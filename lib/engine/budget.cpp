@@ -69,14 +69,17 @@ std::string advice_for(const Plan& asked, std::int64_t free_bytes) {
 }  // namespace
 
 void require_room(std::span<const TensorSpec> tensors, const Options& options,
-                  const host::FreeMemory& free) {
+                  const host::FreeMemory& free, int ranks_on_machine) {
   const std::int64_t bytes = host_bytes_for(tensors, options);
-  if (bytes <= free.bytes) return;
+  const std::int64_t share = free.bytes / ranks_on_machine;
+  if (bytes <= share) return;
   std::int64_t element_count = 0;
   for (const TensorSpec& tensor : tensors) element_count += tensor.element_count;
+  const bool shared = ranks_on_machine > 1;
   fail(Fault::out_of_memory, count_text(element_count), " parameters need ", bytes_text(bytes),
-       " of host memory, but ", free.holder, " has ", bytes_text(free.bytes), " free. ",
-       advice_for({{tensors.begin(), tensors.end()}, options}, free.bytes));
+       " of host memory", shared ? text(" on each of ", ranks_on_machine, " ranks") : "", ", but ",
+       free.holder, " has ", bytes_text(free.bytes), shared ? " free for them all. " : " free. ",
+       advice_for({{tensors.begin(), tensors.end()}, options}, share));
 }
 
 }  // namespace offstep

@@ -10,6 +10,6 @@ namespace offstep {
 // Throws unless the tensors' state fits, and then says which options would make it fit. Linux
 // grants any mapping and kills the process later, so this has to be asked beforehand.
 void require_room(std::span<const TensorSpec> tensors, const Options& options,
-                  const host::FreeMemory& free);
+                  const host::FreeMemory& free, int ranks_on_machine = 1);
 
 }  // namespace offstep

@@ -5,6 +5,7 @@
 
 #include "lib/base/error.h"
 #include "lib/engine/hyperparameters.h"
+#include "lib/engine/placement.h"
 
 namespace offstep {
 namespace {
@@ -25,7 +26,7 @@ void Engine::set_group(int index, const Group& group) {
   groups_[index] = group;
 }
 
-void Engine::add_tensors(std::span<const TensorSpec> specs) {
+void Engine::admit(std::span<const TensorSpec> specs) {
   progress().wait_all();
   for (const TensorSpec& spec : specs) {
     if (!groups_.contains(spec.group)) {
@@ -35,7 +36,12 @@ void Engine::add_tensors(std::span<const TensorSpec> specs) {
   }
   tensors_.admit(specs, options_);
   selected_.reserve(tensors_.by_index().size() + specs.size());
-  tensors_.add(pipeline_.allocate(specs));
+}
+
+void Engine::add_tensors(std::span<const TensorSpec> specs) {
+  const std::vector<TensorSpec> whole = placed(specs, std::nullopt);
+  admit(whole);
+  tensors_.add(pipeline_.allocate(whole));
 }
 
 void Engine::set_weights(int index, std::byte* weights) {

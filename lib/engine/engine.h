@@ -1,4 +1,5 @@
 // AdamW over registered tensors. offstep.h documents each call. One thread at a time.
+// This is one process on its own; RankEngine overrides what differs among ranks.
 #pragma once
 
 #include "lib/engine/pipeline.h"
@@ -6,26 +7,32 @@
 
 namespace offstep {
 
+// What a rank that has run out of batches took part in.
+enum class Followed { nothing, gradients, step };
+
 class Engine {
  public:
   static constexpr int kMaxSkipsInARow = 50;
 
   Engine(Options options, device::Opener open_device);
+  virtual ~Engine() = default;
 
   void set_group(int index, const Group& group);
-  void add_tensors(std::span<const TensorSpec> specs);
+  virtual void add_tensors(std::span<const TensorSpec> specs);
   void set_weights(int index, std::byte* weights);
   void set_stream(int device, void* stream);
   void set_order(std::span<const std::int32_t> first) { tensors_.set_order(first); }
 
   double gradient_norm(Gradients gradients);
-  void step(const StepRequest& request);
+  void step(StepRequest request);
   void before_use(int index) { progress().wait_finished(tensors_.at(index)); }
   void wait() { progress().wait_all(); }
+  virtual Followed join(bool /*divide_by_active_ranks*/) { return Followed::nothing; }
 
   // Gradients that are handed over during backward.
-  void gradient_ready(int index, const std::byte* gradient, void* stream);
-  void before_gradient_write(int index) { progress().wait_read(tensors_.at(index)); }
+  virtual void gradient_ready(int index, const std::byte* gradient, void* stream);
+  virtual void before_gradient_write(int index) { progress().wait_read(tensors_.at(index)); }
+  virtual void end_backward() {}
   void scale_sum(int index, double scale);
   void reset_sum(int index, bool present);
   double sum_norm(int index);
@@ -37,36 +44,52 @@ class Engine {
   void set_step_count(int index, std::int64_t steps);
   StateLease lease_state() const { return pipeline_.lease_state(); }
 
-  Stats stats();
+  virtual Stats stats();
 
   // For measuring the memory roof with the step's own threads.
   host::Pool& pool() { return pipeline_.pool(); }
   const simd::Target& target() const { return pipeline_.target(); }
 
- private:
+ protected:
+  enum class Purpose { norm, step };
+
+  // Checks the request, and selects the tensors that have a gradient.
+  virtual void prepare(Purpose purpose, StepRequest& request);
+  // Starts their orders. `measured` says that a norm pass came first.
+  virtual void launch_selected(bool /*measured*/) { pipeline_.launch(selected_); }
+  // Sets every tensor's `squares`.
+  virtual void total_squares();
+
   Progress& progress() { return pipeline_.progress(); }
-  void settle_state();
-  void require_gradient(const Tensor& tensor, const std::byte* gradient);
-  Tensor& summed(int index);
-  void select(Gradients gradients);
+  void admit(std::span<const TensorSpec> specs);
+  void select_offered();
   double measure();
-  double squares_of(const Tensor& tensor) const;
-  void order_update(Tensor& tensor, const std::byte* gradient, double scale);
-  void step_selected(const StepRequest& request);
-  void finish_step_in_backward(const StepRequest& request);
-  void report_skip();
+  void carry_out(const StepRequest& request, double start_seconds);
+  Tensor& summed(int index);
+  void require_handed_over(const Tensor& tensor, const std::byte* gradient, void* stream);
+  // The sum will gain the gradient over `divisor`.
+  void order_sum(Tensor& tensor, const std::byte* gradient, int divisor);
 
   Options options_;
   std::map<int, Group> groups_;
   Registry tensors_;
   std::vector<Tensor*> selected_;  // those with a gradient, in step order
-  Gradients gradients_;            // for the call in progress
+  Pipeline pipeline_;              // after the tensors, so that it stops before they go
+
+ private:
+  void settle_state();
+  void require_gradient(const Tensor& tensor, const std::byte* gradient);
+  Tensor& sum_at_rest(int index);
+  void order_update(Tensor& tensor, const std::byte* gradient, double scale);
+  void step_selected(const StepRequest& request);
+  void finish_step_in_backward(const StepRequest& request);
+  void report_skip();
+
   bool stepping_in_backward_ = false;
   std::optional<double> grad_norm_;
   std::int64_t skipped_steps_ = 0;
   std::int64_t skips_in_a_row_ = 0;
   const Tensor* culprit_ = nullptr;  // of the last skip, if known
-  Pipeline pipeline_;                // last, so that it stops before the tensors go
 };
 
 }  // namespace offstep

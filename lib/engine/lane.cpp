@@ -9,7 +9,10 @@ std::size_t bucket_length(std::span<const Piece> pieces, std::int64_t bucket_byt
     bucket_bytes -= piece.count * size_of(piece.tensor->spec.format);
     const bool fits =
         bucket_bytes >= 0 && piece.node == first.node && piece.tensor->lane == first.tensor->lane;
-    if (length > 0 && !fits) break;
+    const Work work = first.tensor->orders.work;
+    const bool belongs = piece.tensor == first.tensor ||
+                         (piece.tensor->orders.work == work && work != Work::accumulate);
+    if (length > 0 && !(fits && belongs)) break;
     ++length;
   }
   return length;

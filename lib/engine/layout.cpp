@@ -18,11 +18,6 @@ constexpr std::int64_t kAlignedElements = std::int64_t{1} << 14;
 // the step three times slower. An odd number of pages and lines keeps them out of step.
 constexpr std::int64_t kStaggerBytes = 4096 + 17 * 64;
 
-std::int64_t cut_elements(Format format, const Options& options) {
-  const std::int64_t blocks = options.bucket_bytes / size_of(format) / simd::kNormElements;
-  return std::clamp(blocks * simd::kNormElements, simd::kNormElements, kMaxCutElements);
-}
-
 SlabKind slab_of(std::size_t array, const TensorSpec& tensor, const Precision& precision) {
   if (array == kWeights) return kTransferSlab;
   if (array != kGradient) return kStateSlab;
@@ -90,6 +85,15 @@ void place_array(std::size_t array, std::span<const TensorSpec> tensors, Layout&
 
 }  // namespace
 
+std::int64_t cut_elements(Format format, const Options& options) {
+  const std::int64_t blocks = options.bucket_bytes / size_of(format) / simd::kNormElements;
+  return std::clamp(blocks * simd::kNormElements, simd::kNormElements, kMaxCutElements);
+}
+
+std::int64_t largest_cut_bytes(const Options& options) {
+  return cut_elements(Format::bf16, options) * size_of(Format::fp32);
+}
+
 std::vector<int> choose_nodes(std::span<const NodeOffer> nodes, std::optional<int> nearest,
                               std::int64_t bytes) {
   const auto home = std::ranges::find(nodes, nearest.value_or(-2), &NodeOffer::os_index);
@@ -138,7 +142,7 @@ std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Optio
   if (!streams) return 0;
   // Together the slots stay under 3% of the state, and each holds any cut.
   const std::int64_t share = std::min(streamed_bytes / (10 * kStagingSlots), options.bucket_bytes);
-  return round_up(std::max(share, cut_elements(Format::bf16, options) * 4), 64);
+  return round_up(std::max(share, largest_cut_bytes(options)), 64);
 }
 
 std::int64_t host_bytes_for(std::span<const TensorSpec> tensors, const Options& options) {

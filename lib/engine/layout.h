@@ -22,6 +22,10 @@ struct Cut {
   int node;
 };
 
+// The length of every cut of a tensor but its last, and a size that holds any cut.
+std::int64_t cut_elements(Format format, const Options& options);
+std::int64_t largest_cut_bytes(const Options& options);
+
 struct Placement {
   SlabKind slab;
   std::int64_t offset;

@@ -38,7 +38,7 @@ class Copier {
 };
 
 bool fetches(const Piece& piece) {
-  return piece.tensor->orders.gradient != nullptr || piece.tensor->orders.fetch_weights;
+  return piece.incoming_gradient() != nullptr || piece.tensor->orders.fetch_weights;
 }
 
 Traffic copy_down(device::Stream& stream, const Bucket& bucket) {
@@ -46,13 +46,12 @@ Traffic copy_down(device::Stream& stream, const Bucket& bucket) {
   for (const Array array : {kWeights, kGradient}) {
     for (const Piece& piece : bucket.pieces) {
       const Tensor& tensor = *piece.tensor;
-      const std::byte* weights = tensor.orders.fetch_weights ? tensor.spec.weights : nullptr;
-      const std::byte* from = array == kWeights ? weights : tensor.orders.gradient;
+      const std::byte* weights = tensor.orders.fetch_weights ? piece.caller_weights() : nullptr;
+      const std::byte* from = array == kWeights ? weights : piece.incoming_gradient();
       if (from == nullptr) continue;
       std::byte* to =
           bucket.staging != nullptr ? bucket.staged(piece) : tensor.host(array, piece.first);
-      const std::int64_t element_bytes = size_of(tensor.spec.format);
-      copier.add(to, from + piece.first * element_bytes, piece.count * element_bytes);
+      copier.add(to, from, piece.count * size_of(tensor.spec.format));
     }
     copier.flush();
   }
@@ -63,9 +62,8 @@ Traffic copy_up(device::Stream& stream, const Bucket& bucket) {
   Copier copier(stream);
   for (const Piece& piece : bucket.pieces) {
     const Tensor& tensor = *piece.tensor;
-    const std::int64_t element_bytes = size_of(tensor.spec.format);
-    copier.add(tensor.spec.weights + piece.first * element_bytes,
-               tensor.host(kWeights, piece.first), piece.count * element_bytes);
+    copier.add(piece.caller_weights(), tensor.host(kWeights, piece.first),
+               piece.count * size_of(tensor.spec.format));
   }
   copier.flush();
   return {.bytes_to_device = copier.total_bytes, .copies = copier.copies};

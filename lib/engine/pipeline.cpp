@@ -20,6 +20,13 @@ simd::Target target_from_environment() {
   }
 }
 
+host::Topology own_part_of_machine(const Options& options) {
+  host::Topology topology;
+  const auto share = options.share ? options.share : host::share_from_launcher(topology);
+  if (share) topology.keep_only(*share);
+  return topology;
+}
+
 std::unique_ptr<Tensor> make_tensor(const TensorSpec& spec, const TensorLayout& layout,
                                     std::span<const std::shared_ptr<host::Slab>> slabs,
                                     Lane& lane) {
@@ -44,6 +51,7 @@ Pipeline::Pipeline(const Options& options, device::Opener open_device)
     : options_(options),
       open_device_(std::move(open_device)),
       target_(target_from_environment()),
+      topology_(own_part_of_machine(options)),
       pool_(topology_, options.threads) {}
 
 Pipeline::~Pipeline() {
@@ -74,8 +82,13 @@ std::vector<std::unique_ptr<Tensor>> Pipeline::allocate(std::span<const TensorSp
     for (const int device : new_lanes) lanes_.erase(device);
     throw;
   }
+  memory_before_ = memory_.size();
   for (Memory& memory : taken) memory_.push_back(std::move(memory));
   return tensors;
+}
+
+void Pipeline::undo_allocate() {
+  memory_.resize(memory_before_);
 }
 
 Lane& Pipeline::lane_for(const TensorSpec& spec) {
@@ -164,6 +177,13 @@ void Pipeline::launch(std::span<Tensor* const> tensors) {
   }
 }
 
+void Pipeline::launch(Batch& batch, void* caller_stream) {
+  progress_.begin_batch(batch);
+  for (std::span<const Piece> rest = batch.pieces; !rest.empty();) {
+    rest = rest.subspan(rest.front().tensor->lane->submit(rest, caller_stream));
+  }
+}
+
 void Pipeline::require_streams() {
   for (const auto& [device, lane] : lanes_) {
     if (Link* link = lane->link()) link->require_stream(caller_streams_.at(device));
@@ -172,9 +192,9 @@ void Pipeline::require_streams() {
 
 void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memory,
                                  const char* what) {
-  if (tensor.device == device::kHost || tensor.element_count == 0) return;
+  if (tensor.device == device::kHost || tensor.caller_bytes() == 0) return;
   if (const char* fault =
-          lanes_.at(tensor.device)->link()->device().fault_in(memory, tensor.bytes())) {
+          lanes_.at(tensor.device)->link()->device().fault_in(memory, tensor.caller_bytes())) {
     fail(Fault::invalid_argument, "the ", what, " pointer of ", tensor.name, " should be on GPU ",
          tensor.device, ", but ", fault);
   }
@@ -182,8 +202,8 @@ void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memo
 
 void Pipeline::require_weights(const TensorSpec& tensor, const std::byte* weights) {
   require_on_device(tensor, weights, "weights");
-  if (tensor.device == device::kHost && tensor.element_count > 0 &&
-      !host::is_readable(weights, tensor.bytes())) {
+  if (tensor.device == device::kHost && tensor.caller_bytes() > 0 &&
+      !host::is_readable(weights, tensor.caller_bytes())) {
     fail(Fault::invalid_argument, "the weights of ", tensor.name,
          " are not all in host memory. If they are on a GPU, set the tensor's device");
   }

@@ -16,17 +16,21 @@ class Pipeline {
 
   // Takes the memory for all of these tensors, or for none.
   std::vector<std::unique_ptr<Tensor>> allocate(std::span<const TensorSpec> specs);
+  void undo_allocate();  // the last, whose tensors have not been used
 
   // Start the tensors' orders, and do not wait. The tensors must be at rest; with several, all
   // must be. Buckets go in the order given.
   void launch(Tensor& tensor, void* caller_stream);
   void launch(std::span<Tensor* const> tensors);
+  // For tensors whose pass has begun. The batch must outlive its buckets.
+  void launch(Batch& batch, void* caller_stream);
 
   // These throw unless this is memory of the tensor's GPU. The first also probes host memory, which
   // would cost too much for every gradient.
   void require_weights(const TensorSpec& tensor, const std::byte* weights);
   void require_on_device(const TensorSpec& tensor, const std::byte* memory, const char* what);
   void set_caller_stream(int device, void* stream) { caller_streams_[device] = stream; }
+  void* caller_stream(int device) { return caller_streams_[device]; }
 
   // Throws unless every caller's stream that launch() would use is one of its device.
   void require_streams();
@@ -55,7 +59,8 @@ class Pipeline {
   Progress progress_;
   std::map<int, void*> caller_streams_;
   std::map<int, std::unique_ptr<Lane>> lanes_;
-  std::vector<Memory> memory_;  // unpinned before its device closes
+  std::vector<Memory> memory_;     // unpinned before its device closes
+  std::size_t memory_before_ = 0;  // how much of it is older than the last allocate()
   std::vector<Piece> schedule_;
   host::Pool pool_;  // last, so that no worker is still inside a lane when that goes
 };

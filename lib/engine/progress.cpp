@@ -11,14 +11,19 @@ template <class Done>
 void Progress::wait(const void* subject, Done done) {
   std::unique_lock lock(mutex_);
   wanted_ = subject;
-  changed_.wait(lock, [&] { return failed_ ? buckets_in_flight_ == 0 : done(); });
-  if (failed_) fail(Fault::device, error_.data(), ". This optimizer cannot step again");
+  changed_.wait(lock, [&] { return buckets_in_flight_ == 0 || (!failed_ && done()); });
+  if (failed_) fail(fault_, error_.data(), ". This optimizer cannot step again");
 }
 
 void Progress::begin_pass(Tensor& tensor) {
   const std::lock_guard lock(mutex_);
   tensor.unread = tensor.unworked = tensor.unfinished = tensor.pieces.size();
   if (tensor.pieces.empty() && tensor.orders.work == Work::update) ++tensor.steps;
+}
+
+void Progress::begin_batch(Batch& batch) {
+  const std::lock_guard lock(mutex_);
+  batch.unfinished = batch.pieces.size();
 }
 
 void Progress::acquire(Bucket& bucket) {
@@ -35,6 +40,10 @@ void Progress::wait_read(const Tensor& tensor) {
 
 void Progress::wait_finished(const Tensor& tensor) {
   wait(&tensor, [&] { return tensor.unfinished == 0; });
+}
+
+void Progress::wait_finished(const Batch& batch) {
+  wait(&batch, [&] { return batch.unfinished == 0; });
 }
 
 void Progress::wait_all() {
@@ -55,6 +64,11 @@ void Progress::begin_step() {
   update_applied_ = false;
   step_start_ = now_seconds();
   times_ = {};
+}
+
+void Progress::abandon_update() {
+  const std::lock_guard lock(mutex_);
+  update_dropped_ = true;
 }
 
 void Progress::set_measuring(bool measuring) {
@@ -81,7 +95,7 @@ Traffic Progress::traffic() {
 void Progress::require_whole_state(bool step_is_open) {
   const std::lock_guard lock(mutex_);
   if (update_applied_ && (update_dropped_ || (failed_ && step_is_open))) {
-    fail(Fault::device, "the state cannot be saved: only part of it took the last step, because ",
+    fail(fault_, "the state cannot be saved: only part of it took the last step, because ",
          error_.data(), ". Resume from an earlier checkpoint");
   }
 }
@@ -126,6 +140,7 @@ void Progress::end(Bucket& bucket) {
   // The caller is woken only by what it waits for: waking costs a worker its core.
   bool awaited = --buckets_in_flight_ == 0 || wanted_ == &bucket;
   for (const Piece& piece : bucket.pieces) {
+    if (piece.batch != nullptr && --piece.batch->unfinished == 0) awaited |= wanted_ == piece.batch;
     Tensor& tensor = *piece.tensor;
     if (--tensor.unfinished != 0) continue;
     tensor.unread = 0;  // in place, the workers were the readers
@@ -144,7 +159,10 @@ void Progress::count(const Traffic& traffic) {
 
 void Progress::latch(const std::exception& error) noexcept {
   const std::lock_guard lock(mutex_);
-  if (!failed_) std::snprintf(error_.data(), error_.size(), "%s", error.what());
+  if (failed_) return;
+  std::snprintf(error_.data(), error_.size(), "%s", error.what());
+  const auto* known = dynamic_cast<const Error*>(&error);
+  if (known != nullptr && known->fault() == Fault::ranks) fault_ = Fault::ranks;
   failed_ = true;
 }
 

@@ -8,6 +8,7 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "lib/base/error.h"
 #include "lib/engine/bucket.h"
 
 namespace offstep {
@@ -16,14 +17,17 @@ class Progress {
  public:
   // For the caller, one thread at a time.
   void begin_pass(Tensor& tensor);
+  void begin_batch(Batch& batch);
   void acquire(Bucket& bucket);  // waits until its last trip has ended
   void wait_read(const Tensor& tensor);
   void wait_finished(const Tensor& tensor);
+  void wait_finished(const Batch& batch);
   void wait_all();
   void quiesce() noexcept;  // wait_all(), keeping any error to itself
   void check();
 
   void begin_step();
+  void abandon_update();               // some of its pieces will never be started
   void set_measuring(bool measuring);  // brackets the step's norm pass
   void end_step_call(double call_start);
   StepTimes times();
@@ -52,6 +56,7 @@ class Progress {
   std::size_t buckets_in_flight_ = 0;
   std::atomic<bool> failed_ = false;
   std::array<char, 512> error_{};
+  Fault fault_ = Fault::device;
   bool update_applied_ = false, update_dropped_ = false;  // in the current step
   double step_start_ = 0;
   bool measuring_ = false;

@@ -8,9 +8,6 @@
 namespace offstep {
 namespace {
 
-// Far beyond any machine, and far from overflowing a sum of sizes.
-constexpr std::int64_t kMaxElements = std::int64_t{1} << 50;
-
 using Address = std::pair<int, std::uintptr_t>;
 
 Address address(int device, const std::byte* memory, std::int64_t offset = 0) {
@@ -20,7 +17,7 @@ Address start_of(const TensorSpec* tensor) {
   return address(tensor->device, tensor->weights);
 }
 Address end_of(const TensorSpec* tensor) {
-  return address(tensor->device, tensor->weights, tensor->bytes());
+  return address(tensor->device, tensor->weights, tensor->caller_bytes());
 }
 
 void sort_and_require_disjoint(std::vector<const TensorSpec*>& tensors) {
@@ -38,9 +35,6 @@ void validate(const TensorSpec& tensor, const Options& options) {
     fail(Fault::invalid_argument, "the index of ", tensor.name, " must be from 0 to ",
          Registry::kMaxIndex, ", not ", tensor.index);
   }
-  if (tensor.element_count < 0) {
-    fail(Fault::invalid_argument, tensor.name, " has a negative element_count");
-  }
   if (tensor.device < device::kHost) {
     fail(Fault::invalid_argument, tensor.name, " has an invalid device, ", tensor.device);
   }
@@ -54,7 +48,7 @@ void validate(const TensorSpec& tensor, const Options& options) {
 }  // namespace
 
 void require_valid_pointer(const TensorSpec& tensor, const std::byte* memory, const char* what) {
-  if (tensor.element_count == 0) return;
+  if (tensor.caller_bytes() == 0) return;
   if (memory == nullptr) {
     fail(Fault::invalid_argument, "the ", what, " pointer of ", tensor.name, " is null");
   }
@@ -67,17 +61,12 @@ void require_valid_pointer(const TensorSpec& tensor, const std::byte* memory, co
 void Registry::admit(std::span<const TensorSpec> specs, const Options& options) {
   std::set<int> indices;
   std::vector<const TensorSpec*> all = by_address_;
-  std::int64_t room = kMaxElements;
   for (const TensorSpec& spec : specs) {
     validate(spec, options);
-    if ((room -= spec.element_count) < 0) {
-      fail(Fault::out_of_memory, spec.name, " has ", spec.element_count,
-           " elements, which no machine can hold");
-    }
     if (find(spec.index) != nullptr || !indices.insert(spec.index).second) {
       fail(Fault::invalid_argument, spec.name, " has index ", spec.index, ", which is taken");
     }
-    if (spec.element_count > 0) all.push_back(&spec);
+    if (spec.caller_bytes() > 0) all.push_back(&spec);
   }
   sort_and_require_disjoint(all);
 
@@ -91,7 +80,7 @@ void Registry::add(std::vector<std::unique_ptr<Tensor>> tensors) noexcept {
   for (auto& tensor : tensors) {
     by_index_.push_back(tensor.get());
     in_step_order_.push_back(tensor.get());
-    if (tensor->spec.element_count > 0) by_address_.push_back(&tensor->spec);
+    if (tensor->spec.caller_bytes() > 0) by_address_.push_back(&tensor->spec);
     const int index = tensor->spec.index;
     slots_[index] = std::move(tensor);
   }
@@ -129,10 +118,11 @@ void Registry::require_disjoint_weights() {
 void Registry::require_valid_gradient(const Tensor& tensor, const std::byte* gradient) const {
   const TensorSpec& spec = tensor.spec;
   require_valid_pointer(spec, gradient, "gradient");
-  if (spec.element_count == 0) return;
+  if (spec.caller_bytes() == 0) return;
   const auto next =
       std::ranges::upper_bound(by_address_, address(spec.device, gradient), {}, end_of);
-  if (next != by_address_.end() && start_of(*next) < address(spec.device, gradient, spec.bytes())) {
+  if (next != by_address_.end() &&
+      start_of(*next) < address(spec.device, gradient, spec.caller_bytes())) {
     fail(Fault::invalid_argument, "the gradient of ", spec.name, " overlaps the weights of ",
          (*next)->name);
   }

@@ -9,14 +9,6 @@
 #include "lib/engine/hyperparameters.h"
 
 namespace offstep {
-namespace {
-
-const std::byte* gradient_in(Gradients gradients, const Tensor& tensor) {
-  const int index = tensor.spec.index;
-  return index < std::ssize(gradients) ? static_cast<const std::byte*>(gradients[index]) : nullptr;
-}
-
-}  // namespace
 
 void Engine::require_gradient(const Tensor& tensor, const std::byte* gradient) {
   tensors_.require_disjoint_weights();
@@ -24,52 +16,59 @@ void Engine::require_gradient(const Tensor& tensor, const std::byte* gradient) {
   pipeline_.require_on_device(tensor.spec, gradient, "gradient");
 }
 
-void Engine::select(Gradients gradients) {
+void Engine::prepare(Purpose /*purpose*/, StepRequest& request) {
+  validate(request);
+  if (options_.gradients == GradientMode::step_in_backward) {
+    progress().check();
+  } else {
+    progress().wait_all();
+  }
   tensors_.require_disjoint_weights();
   pipeline_.require_streams();
-  for (std::int64_t index = 0; index < std::ssize(gradients); ++index) {
-    if (gradients[index] == nullptr) continue;
+  for (Tensor* tensor : tensors_.by_index()) tensor->offer = {};
+  for (std::int64_t index = 0; index < std::ssize(request.gradients); ++index) {
+    const auto* gradient = static_cast<const std::byte*>(request.gradients[index]);
+    if (gradient == nullptr) continue;
     if (options_.gradients != GradientMode::at_step) {
       fail(Fault::invalid_argument,
            "with offload_gradients or step_in_backward, pass gradients to offstep_gradient_ready");
     }
-    require_gradient(tensors_.at(index), static_cast<const std::byte*>(gradients[index]));
+    Tensor& tensor = tensors_.at(index);
+    require_gradient(tensor, gradient);
+    tensor.offer = {.present = true, .gradient = gradient};
   }
-  gradients_ = gradients;
+  select_offered();
+}
+
+void Engine::select_offered() {
   selected_.clear();
   for (Tensor* tensor : tensors_.in_step_order()) {
-    if (tensor->sum.present || gradient_in(gradients, *tensor) != nullptr)
-      selected_.push_back(tensor);
+    if (tensor->sum.present || tensor->offer.present) selected_.push_back(tensor);
   }
 }
 
-// Zero for a tensor with no gradient. Needs the tensor at rest, and measured.
-double Engine::squares_of(const Tensor& tensor) const {
-  if (options_.gradients == GradientMode::at_step) {
-    return gradient_in(gradients_, tensor) != nullptr ? tensor.sum_of_squares() : 0;
-  }
-  const Sum& sum = tensor.sum;
-  return sum.micro_batches > 0 ? sum.scale * sum.scale * tensor.sum_of_squares() : 0;
+void Engine::total_squares() {
+  for (Tensor* tensor : tensors_.by_index()) tensor->squares = tensor->own_squares();
 }
 
 // Sums were measured as they landed. Other gradients take a pass, which leaves them on the host.
 double Engine::measure() {
   if (options_.gradients == GradientMode::at_step) {
     for (Tensor* tensor : selected_) {
-      tensor->orders = {
-          .work = Work::measure, .gradient = gradient_in(gradients_, *tensor), .measure = true};
+      tensor->orders = {.work = Work::measure, .gradient = tensor->offer.gradient, .measure = true};
     }
-    pipeline_.launch(selected_);
+    launch_selected(false);
   }
   progress().wait_all();
+  total_squares();
   double squares = 0;
-  for (const Tensor* tensor : tensors_.by_index()) squares += squares_of(*tensor);
+  for (const Tensor* tensor : tensors_.by_index()) squares += tensor->scaled_squares();
   return std::sqrt(squares);
 }
 
 double Engine::gradient_norm(Gradients gradients) {
-  progress().wait_all();
-  select(gradients);
+  StepRequest request{.gradients = gradients};
+  prepare(Purpose::norm, request);
   return measure();
 }
 
@@ -80,19 +79,21 @@ void Engine::order_update(Tensor& tensor, const std::byte* gradient, double scal
       .gradient = gradient,
       .fetch_weights = std::exchange(tensor.weights_stale, false),
       .zero_gradient = tensor.sum.present && tensor.sum.micro_batches == 0,
-      .scalars = step_scalars(group, tensor.steps + 1, scale * tensor.sum.scale),
+      .scalars = step_scalars(group, tensor.steps + 1, scale * tensor.gradient_scale()),
       .noise_key = simd::noise_key(group.seed, tensor.spec.index, tensor.steps, 0),
   };
 }
 
-void Engine::step(const StepRequest& request) {
-  const double start = now_seconds();
-  validate(request);
+void Engine::step(StepRequest request) {
+  const double start_seconds = now_seconds();
+  prepare(Purpose::step, request);
+  carry_out(request, start_seconds);
+}
+
+void Engine::carry_out(const StepRequest& request, double start_seconds) {
   if (options_.gradients == GradientMode::step_in_backward) {
     finish_step_in_backward(request);
   } else {
-    progress().wait_all();
-    select(request.gradients);
     progress().begin_step();
     step_selected(request);
     if (!request.keep_sums) {
@@ -106,7 +107,7 @@ void Engine::step(const StepRequest& request) {
   } else {
     progress().wait_all();
   }
-  progress().end_step_call(start);
+  progress().end_step_call(start_seconds);
   if (skips_in_a_row_ > 0) report_skip();
 }
 
@@ -144,7 +145,7 @@ void Engine::step_selected(const StepRequest& request) {
     ++skips_in_a_row_;
     const auto tensors = tensors_.by_index();
     const auto bad = std::ranges::find_if(
-        tensors, [&](const Tensor* tensor) { return !std::isfinite(squares_of(*tensor)); });
+        tensors, [&](const Tensor* tensor) { return !std::isfinite(tensor->scaled_squares()); });
     culprit_ = bad != tensors.end() ? *bad : nullptr;
     return;
   }
@@ -152,10 +153,10 @@ void Engine::step_selected(const StepRequest& request) {
   const double clip = request.clips() ? clip_scale(*norm, request.max_grad_norm) : 1;
   for (Tensor* tensor : selected_) {
     const bool on_host = measured && tensor->precision.streamed;
-    order_update(*tensor, on_host ? nullptr : gradient_in(gradients_, *tensor),
+    order_update(*tensor, on_host ? nullptr : tensor->offer.gradient,
                  request.gradient_scale * clip);
   }
-  pipeline_.launch(selected_);
+  launch_selected(measured);
 }
 
 }  // namespace offstep

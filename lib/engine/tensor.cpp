@@ -14,15 +14,15 @@ void clear(const Piece& piece, Array array) {
   }
 }
 
-std::int64_t caller_offset(const Piece& piece) {
-  return piece.first * size_of(piece.tensor->spec.format);
+simd::NoiseSource noise_of(const Piece& piece) {
+  return {piece.tensor->orders.noise_key, piece.tensor->spec.first_element + piece.first};
 }
 
 // The host's array if the tensor has one, or else the caller's own.
 const std::byte* gradient_of(const Piece& piece) {
   const Tensor& tensor = *piece.tensor;
   const std::byte* kept = tensor.host(kGradient, piece.first);
-  return kept != nullptr ? kept : tensor.orders.gradient + caller_offset(piece);
+  return kept != nullptr ? kept : piece.incoming_gradient();
 }
 
 void measure(const simd::Target& target, const Piece& piece) {
@@ -41,28 +41,41 @@ void accumulate(const simd::Target& target, const Piece& piece, const std::byte*
   simd::accumulate(
       target,
       {tensor.precision.gradient, tensor.spec.format, tensor.host(kGradient, piece.first),
-       staged != nullptr ? staged : orders.gradient + caller_offset(piece), piece.count},
-      orders.kept, {orders.noise_key, piece.first});
+       staged != nullptr ? staged : piece.incoming_gradient(), piece.count},
+      orders.kept, noise_of(piece));
 }
 
 void update(const simd::Target& target, const Piece& piece) {
   const Tensor& tensor = *piece.tensor;
   const Precision& precision = tensor.precision;
   if (tensor.orders.zero_gradient) clear(piece, kGradient);
-  std::byte* weights = precision.streamed ? tensor.host(kWeights, piece.first)
-                                          : tensor.spec.weights + caller_offset(piece);
+  std::byte* weights =
+      precision.streamed ? tensor.host(kWeights, piece.first) : piece.caller_weights();
   simd::adamw(
       target, tensor.orders.scalars,
       {precision.weights, precision.gradient, precision.moments, weights,
        tensor.host(kMaster, piece.first), gradient_of(piece), tensor.host(kExpAvg, piece.first),
        tensor.host(kExpAvgSq, piece.first), tensor.host(kMaxExpAvgSq, piece.first), piece.count},
-      {tensor.orders.noise_key, piece.first});
+      noise_of(piece));
 }
 
 }  // namespace
 
-double Tensor::sum_of_squares() const {
-  return std::accumulate(block_squares.begin(), block_squares.end(), 0.0);
+const std::byte* Piece::incoming_gradient() const {
+  const std::byte* whole = tensor->orders.gradient;
+  return whole != nullptr ? whole + tensor->spec.caller_offset(first) : reduced;
+}
+
+std::byte* Piece::caller_weights() const {
+  return tensor->spec.weights + tensor->spec.caller_offset(first);
+}
+
+double Tensor::own_squares() const {
+  return has_values() ? std::accumulate(block_squares.begin(), block_squares.end(), 0.0) : 0;
+}
+
+double Tensor::scaled_squares() const {
+  return has_values() ? gradient_scale() * gradient_scale() * squares : 0;
 }
 
 std::byte* Tensor::host(Array array, std::int64_t element) const {

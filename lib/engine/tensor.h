@@ -10,8 +10,22 @@ namespace offstep {
 class Lane;
 struct Tensor;
 
+struct Batch;
+
 struct Piece : Cut {
   Tensor* tensor;
+  Batch* batch = nullptr;
+  const std::byte* reduced = nullptr;  // its gradient, if a collective brought that
+
+  // On the tensor's device: what this pass reads, if anything, and the weights.
+  const std::byte* incoming_gradient() const;
+  std::byte* caller_weights() const;
+};
+
+// Some of the pieces of a pass, which start together and can be waited for.
+struct Batch {
+  std::vector<Piece> pieces;
+  std::size_t unfinished = 0;  // guarded by Progress
 };
 
 enum class Work {
@@ -38,6 +52,14 @@ struct Sum {
   bool present = false;
   std::int64_t micro_batches = 0;  // none: the sum is zero, whatever is stored
   double scale = 1;
+  bool arriving = false;  // a backward is reducing it, and has not ended
+};
+
+// The gradient that came with the call in progress.
+struct Offer {
+  bool present = false;                 // on any rank
+  const std::byte* gradient = nullptr;  // this rank's
+  double scale = 1;
 };
 
 struct Tensor {
@@ -49,15 +71,21 @@ struct Tensor {
 
   bool weights_stale = true;  // the host's copy is behind the caller's
   Sum sum;
+  Offer offer;
   std::optional<Group> stepped_with;  // set from a step in backward until step()
   Orders orders;
   std::vector<double> block_squares;  // one for each simd::kNormElements, as last measured
+  double squares = 0;                 // their total over all ranks
 
   // Progress guards these while a pass is in flight. The last three count pieces.
   std::int64_t steps = 0;
   std::size_t unread = 0, unworked = 0, unfinished = 0;
 
-  double sum_of_squares() const;
+  bool has_values() const { return offer.present || sum.micro_batches > 0; }
+  double gradient_scale() const { return offer.scale * sum.scale; }
+  // Of the gradient as last measured: this rank's part as it is stored, and all of it as it counts.
+  double own_squares() const;
+  double scaled_squares() const;
   std::byte* host(Array array, std::int64_t element) const;
 };
 

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "lib/device/device.h"
+#include "lib/host/share.h"
 #include "simd/kernels.h"
 
 namespace offstep {
@@ -30,6 +31,8 @@ struct Options {
   GradientMode gradients = GradientMode::at_step;
   int threads = 0;
   std::int64_t bucket_bytes = std::int64_t{16} << 20;
+  bool reduce_gradients = true;
+  std::optional<host::Share> share = std::nullopt;  // of the machine, if ranks have divided it
   std::function<void(const std::string&)> warn = [](const std::string&) {};
 };
 
@@ -49,13 +52,22 @@ struct TensorSpec {
   int index = 0;
   std::string name;
   std::byte* weights = nullptr;
-  std::int64_t element_count = 0;
+  std::int64_t element_count = 0;  // that this rank steps
   Format format = Format::bf16;
   int device = device::kHost;
   int group = 0;
   bool amsgrad = false;
+  std::string shape = {};
+  // Where those elements lie in the whole tensor. Until it is placed, the total is -1 for a tensor
+  // that the caller gave whole.
+  std::int64_t first_element = 0, total_elements = -1;
+  bool sliced = false;  // the caller's memory holds the whole tensor, and not just those elements
 
   std::int64_t bytes() const { return element_count * size_of(format); }
+  std::int64_t caller_bytes() const { return sliced ? total_elements * size_of(format) : bytes(); }
+  std::int64_t caller_offset(std::int64_t element) const {
+    return (element + (sliced ? first_element : 0)) * size_of(format);
+  }
 };
 
 // By tensor index. A null or missing entry means no gradient.
@@ -100,6 +112,7 @@ struct Stats {
   std::int64_t host_bytes;
   std::int64_t pinned_bytes;
   Traffic traffic;
+  std::int64_t collectives;
   std::optional<double> grad_norm;
   std::int64_t skipped_steps;
   bool last_step_skipped;

@@ -16,10 +16,13 @@
 namespace offstep::host {
 namespace {
 
-int default_threads(int core_count) {
+int default_threads(int core_count, int rank_count) {
   const char* variable = std::getenv("OFFSTEP_THREADS");
   const std::string_view value = variable != nullptr ? variable : "";
-  if (value.empty()) return std::min({core_count, cpu_quota().value_or(core_count), kMaxThreads});
+  if (value.empty()) {
+    const int quota = std::max(1, cpu_quota().value_or(core_count * rank_count) / rank_count);
+    return std::min({core_count, quota, kMaxThreads});
+  }
   int threads = 0;
   const char* end = std::from_chars(value.begin(), value.end(), threads).ptr;
   if (end != value.end() || threads < 1 || threads > kMaxThreads) {
@@ -110,7 +113,7 @@ Pool::Pool(const Topology& topology, int threads) {
   std::vector<int> core_counts;
   for (const Node& node : topology.nodes()) core_counts.push_back(node.core_count);
   const int core_count = std::reduce(core_counts.begin(), core_counts.end());
-  if (threads == 0) threads = default_threads(core_count);
+  if (threads == 0) threads = default_threads(core_count, topology.rank_count());
 
   const std::vector<int> shares = share_threads(core_counts, threads);
   for (std::size_t node = 0; node < shares.size(); ++node) {

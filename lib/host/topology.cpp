@@ -15,13 +15,23 @@ Bitmap owned(hwloc_bitmap_t bitmap) {
   return Bitmap(bitmap);
 }
 
-int count_cores(hwloc_topology_t topology, hwloc_const_cpuset_t cpus) {
-  int count = 0;
+// The cores that have any of these CPUs. Where hwloc knows of no cores, each CPU is one.
+std::vector<hwloc_obj_t> cores_in(hwloc_topology_t topology, hwloc_const_cpuset_t cpus) {
+  const int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
+  std::vector<hwloc_obj_t> cores;
   hwloc_obj_t core = nullptr;
-  while ((core = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_CORE, core)) != nullptr) {
-    count += hwloc_bitmap_intersects(core->cpuset, cpus);
+  while ((core = hwloc_get_next_obj_by_depth(topology, depth, core)) != nullptr) {
+    if (hwloc_bitmap_intersects(core->cpuset, cpus) != 0) cores.push_back(core);
   }
-  return count > 0 ? count : hwloc_bitmap_weight(cpus);
+  return cores;
+}
+
+int count_cores(hwloc_topology_t topology, hwloc_const_cpuset_t cpus) {
+  return static_cast<int>(cores_in(topology, cpus).size());
+}
+
+int name_of(hwloc_obj_t core) {
+  return hwloc_bitmap_first(core->complete_cpuset);
 }
 
 int socket_of(hwloc_topology_t topology, hwloc_const_cpuset_t cpus) {
@@ -62,6 +72,7 @@ Topology::Topology() {
       hwloc_bitmap_intersects(unclaimed.get(), allowed) == 0) {
     hwloc_bitmap_copy(unclaimed.get(), allowed);
   }
+  confined_ = hwloc_bitmap_isincluded(allowed, unclaimed.get()) == 0;
 
   // Where several kinds of memory share their cores, the first (ordinary RAM) takes them.
   hwloc_obj_t node = nullptr;
@@ -80,6 +91,35 @@ Topology::Topology() {
                       owned(hwloc_bitmap_dup(unclaimed.get())),
                       owned(hwloc_bitmap_dup(hwloc_topology_get_allowed_nodeset(topology)))});
   }
+}
+
+Claim Topology::claim(std::optional<int> gpu_node) const {
+  const auto home = std::ranges::find(nodes_, gpu_node.value_or(-2), &Node::os_index);
+  Claim claim;
+  for (const Node& node : nodes_) {
+    for (hwloc_obj_t core : cores_in(topology_.get(), node.cpus.get())) {
+      claim.allowed.push_back(name_of(core));
+      if (home != nodes_.end() && node.socket == home->socket) claim.near.push_back(name_of(core));
+    }
+  }
+  return claim;
+}
+
+void Topology::keep_only(const Share& share) {
+  const auto is_ours = [&](int core) { return std::ranges::count(share.cores, core) > 0; };
+  rank_count_ = share.rank_count;
+  // The affinity may have changed since the cores were dealt.
+  if (std::ranges::none_of(claim(std::nullopt).allowed, is_ours)) return;
+  for (Node& node : nodes_) {
+    for (hwloc_obj_t core : cores_in(topology_.get(), node.cpus.get())) {
+      if (!is_ours(name_of(core)))
+        hwloc_bitmap_andnot(node.cpus.get(), node.cpus.get(), core->cpuset);
+    }
+    const int kept = count_cores(topology_.get(), node.cpus.get());
+    node.memory_bytes = node.memory_bytes / node.core_count * kept;
+    node.core_count = kept;
+  }
+  std::erase_if(nodes_, [](const Node& node) { return node.core_count == 0; });
 }
 
 bool Topology::bind_memory(std::span<std::byte> range, const Node& node) const {

@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "lib/host/share.h"
+
 struct hwloc_topology;
 struct hwloc_bitmap_s;
 
@@ -33,6 +35,14 @@ class Topology {
   // The nodes where this process may run. Never empty.
   const std::vector<Node>& nodes() const { return nodes_; }
 
+  // Whether the process's affinity leaves out any core that its cgroup allows.
+  bool is_confined() const { return confined_; }
+  // `gpu_node` is the system's number for the node nearest the rank's GPU.
+  Claim claim(std::optional<int> gpu_node) const;
+  // Narrows the nodes to a rank's cores, and to as much of their memory.
+  void keep_only(const Share& share);
+  int rank_count() const { return rank_count_; }
+
   // These say whether they worked. Containers often forbid binding, which costs only speed.
   bool bind_memory(std::span<std::byte> range, const Node& node) const;
   bool bind_this_thread(const Bitmap& cpus) const;
@@ -46,6 +56,8 @@ class Topology {
   };
   std::unique_ptr<hwloc_topology, Destroy> topology_;
   std::vector<Node> nodes_;
+  bool confined_ = false;
+  int rank_count_ = 1;
 };
 
 // Deals threads to nodes in proportion to their cores. A node may get none.

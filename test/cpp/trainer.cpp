@@ -25,7 +25,8 @@ offstep_status Trainer::open() {
   config.warn = [](const char* message, void* list) {
     static_cast<std::vector<std::string>*>(list)->emplace_back(message);
   };
-  OK(offstep_create(&config, &optimizer));
+  config.ranks = setup.ranks;
+  if (const offstep_status status = offstep_create(&config, &optimizer)) return status;
   const auto group = initialised(offstep_group_init);
   OK(offstep_set_group(optimizer, 0, &group));
   OK(offstep_set_stream(optimizer, caller.device(), caller.stream()));
@@ -91,7 +92,7 @@ Snapshot Trainer::host_state() const {
     const auto copy = [&](const void* array, std::int64_t dtype) {
       const auto* first = static_cast<const std::byte*>(array);
       if (first == nullptr) return Bytes();
-      return Bytes(first, first + setup.sizes[i] * (dtype == OFFSTEP_FP32 ? 4 : 2));
+      return Bytes(first, first + state.element_count * (dtype == OFFSTEP_FP32 ? 4 : 2));
     };
     snapshot.exp_avg.push_back(copy(state.exp_avg, state.moment_dtype));
     snapshot.exp_avg_sq.push_back(copy(state.exp_avg_sq, state.moment_dtype));

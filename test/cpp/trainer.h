@@ -38,6 +38,7 @@ struct Setup {
   std::int64_t bucket_bytes = 40000;
   std::vector<std::int64_t> sizes = {1, 70001, 0, 130, 8192, 33000};
   bool null_stream = false;
+  const offstep_ranks* ranks = nullptr;
 };
 
 struct Snapshot {

@@ -84,6 +84,7 @@ std::vector<std::string> leaks() {
   note(state().events.size(), "events");
   note(state().device_memory.size(), "device allocations");
   note(state().pinned_memory.size(), "pinned ranges");
+  note(state().communicators, "communicators");
   note(context_stack().size(), "contexts left current");
   for (const CUctx_st& context : state().contexts) note(context.retained, "context references");
   return found;

@@ -7,7 +7,7 @@
 
 namespace cuda_double {
 
-inline constexpr int kDeviceCount = 2;
+inline constexpr int kDeviceCount = 3;
 
 struct Settings {
   std::uint64_t seed = 0;
@@ -20,6 +20,12 @@ struct Settings {
   std::int64_t failing_call = 0;
   std::string failing_name = {};
   bool failure_is_sticky = false;  // like a kernel's fault: the context is lost, and streams stop
+
+  // NCCL loses this rank at its collective with this number, from 1. The others then hang, unless
+  // they are told, in which case their collectives end with garbage and an asynchronous error.
+  int lost_rank = -1;
+  std::int64_t lost_at_collective = 0;
+  bool loss_is_reported = false;
 };
 
 // Also revives lost contexts, and restarts the count of calls.

@@ -29,20 +29,6 @@ Regions::iterator find(Regions& regions, std::uintptr_t address) {
   return address < after->first + after->second->bytes ? after : regions.end();
 }
 
-struct Span {
-  std::shared_ptr<Region> region;
-  std::byte* data;
-};
-
-Span on_device(const Call& call, CUdeviceptr address, std::size_t bytes) {
-  const auto found = find(state().device_memory, address);
-  call.require(found != state().device_memory.end(), "not device memory");
-  Region& region = *found->second;
-  call.require(address + bytes <= found->first + region.bytes, "the copy leaves its allocation");
-  call.require(region.context == call.context(), "the memory belongs to another context");
-  return {found->second, region.contents.data() + (address - found->first)};
-}
-
 Span pinned(const Call& call, const void* pointer, std::size_t bytes) {
   const auto found = find(state().pinned_memory, address_of(pointer));
   call.require(found != state().pinned_memory.end() &&
@@ -108,6 +94,16 @@ void answer(CUpointer_attribute question, void* answer, std::uintptr_t address, 
 }
 
 }  // namespace
+
+Span on_device(const Call& call, CUdeviceptr address, std::size_t bytes) {
+  const auto found = find(state().device_memory, address);
+  call.require(found != state().device_memory.end(), "not device memory");
+  Region& region = *found->second;
+  call.require(address + bytes <= found->first + region.bytes, "the copy leaves its allocation");
+  call.require(region.context == call.context(), "the memory belongs to another context");
+  return {found->second, region.contents.data() + (address - found->first)};
+}
+
 }  // namespace cuda_double
 
 using namespace cuda_double;
@@ -143,6 +139,8 @@ CUresult cuMemFreeHost(void* memory) {
 
 CUresult cuMemHostRegister(void* memory, std::size_t bytes, unsigned /*flags*/) {
   return driver_call("cuMemHostRegister", [&](Call& call) {
+    call.require(state().collectives_in_flight[call.context()->ordinal] == 0,
+                 "pinning while a collective is in flight can deadlock");
     if (state().settings.refuses_to_pin) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
     pin(call, memory, bytes);
   });
@@ -171,6 +169,20 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t bytes, CUstre
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, std::size_t bytes, CUstream stream) {
   return driver_call("cuMemcpyHtoDAsync", [&](Call& call) {
     queue_copy(call, stream, on_device(call, to, bytes), pinned(call, from, bytes), bytes);
+  });
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream stream) {
+  return driver_call("cuMemcpyDtoDAsync", [&](Call& call) {
+    queue_copy(call, stream, on_device(call, to, bytes), on_device(call, from, bytes), bytes);
+  });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t bytes, CUstream stream) {
+  return driver_call("cuMemsetD8Async", [&](Call& call) {
+    const Span span = on_device(call, to, bytes);
+    call.stream(stream).push({.work = [=, data = span.data] { std::memset(data, value, bytes); },
+                              .uses = {span.region}});
   });
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -85,10 +85,12 @@ struct State {
   std::uint64_t streams_made = 0;
   bool initialised = false;
   std::vector<std::string> violations;
-  std::array<CUctx_st, kDeviceCount> contexts{{{0}, {1}}};
+  std::array<CUctx_st, kDeviceCount> contexts{{{0}, {1}, {2}}};
   std::map<CUstream, std::shared_ptr<CUstream_st>> streams;
   std::map<CUevent, std::unique_ptr<CUevent_st>> events;
   Regions device_memory, pinned_memory;
+  std::size_t communicators = 0;
+  int collectives_in_flight[kDeviceCount] = {};
 };
 State& state();
 
@@ -139,6 +141,13 @@ CUresult driver_call(const char* name, Body body) {
     body(call);
   });
 }
+
+struct Span {
+  std::shared_ptr<Region> region;
+  std::byte* data;
+};
+// Where the contents of this device memory are. It must be of one allocation, and the current GPU.
+Span on_device(const Call& call, CUdeviceptr address, std::size_t bytes);
 
 std::vector<CUcontext>& context_stack();
 bool& inside_host_function();

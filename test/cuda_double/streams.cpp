@@ -153,6 +153,13 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   });
 }
 
+CUresult cuEventQuery(CUevent handle) {
+  return driver_call("cuEventQuery", [&](Call& call) {
+    const cuda_double::Mark& mark = call.event(handle).mark;
+    if (mark && !*mark) throw cuda_double::Refusal{CUDA_ERROR_NOT_READY};
+  });
+}
+
 CUresult cuEventSynchronize(CUevent handle) {
   return driver_call("cuEventSynchronize", [&](Call& call) {
     const CUevent_st& event = call.event(handle);

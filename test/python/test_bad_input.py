@@ -36,7 +36,7 @@ def test_an_invalid_argument_is_refused_by_name(name, value):
 
 
 def test_sharding_is_refused_rather_than_ignored():
-    with pytest.raises(NotImplementedError, match="process_group"):
+    with pytest.raises(TypeError, match="process_group"):
         offstep.AdamW(IN_PLACE.params(), process_group=object())
 
 

@@ -27,6 +27,7 @@ def compiled(prefix, source, program):
         "pkg-config", "--cflags", "--libs", "offstep", PKG_CONFIG_PATH=prefix / "lib/pkgconfig"
     )
     strict = ["-std=c99", "-pedantic-errors", "-Wall", "-Werror", "-O2"]
+    strict.append(f"-I{ROOT}/docs/examples")
     output_of(
         "cc", *strict, source, *flags.split(), "-lm", f"-Wl,-rpath,{prefix}/lib", "-o", program
     )

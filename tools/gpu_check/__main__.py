@@ -57,6 +57,7 @@ class Check:
         program = str(shutil.copy(BUNDLE / "driver_tests", self.scratch))
         os.chmod(program, 0o755)
         libraries = [str(self.scratch / ".offstep.mesonpy.libs"), os.getenv("LD_LIBRARY_PATH", "")]
+        libraries += [str(p) for entry in sys.path for p in Path(entry).glob("nvidia/nccl/lib")]
         if self.rehearsal:
             libraries.insert(0, str(BUNDLE / "double"))
         search = ":".join(filter(None, libraries))

@@ -1,7 +1,8 @@
 /* offstep: AdamW on the CPU, for tensors in host or GPU memory. This header is the C reference.
  *
  * Calls that can fail return a status, and offstep_last_error() then names the cause. Unless the
- * status is OFFSTEP_DEVICE_ERROR or the call says otherwise, a failed call has changed nothing.
+ * status is OFFSTEP_DEVICE_ERROR or OFFSTEP_RANK_ERROR, or the call says otherwise, a failed call
+ * has changed nothing.
  *
  * Structs begin with their size, so that they can grow. Fill each that is an input with its init
  * function first:
@@ -34,7 +35,8 @@ typedef enum offstep_status {
   OFFSTEP_INVALID_STATE = 3, /* the call does not suit the optimizer's mode, or this process */
   OFFSTEP_NONFINITE = 4,     /* the step was skipped, as were the 49 before it */
   OFFSTEP_DEVICE_ERROR = 5,  /* if it came in mid-step, every later step fails with it too */
-  OFFSTEP_SYSTEM_ERROR = 6
+  OFFSTEP_SYSTEM_ERROR = 6,
+  OFFSTEP_RANK_ERROR = 7 /* a collective failed or timed out, and so will every later one */
 } offstep_status;
 
 /* Element types. */
@@ -55,6 +57,63 @@ OFFSTEP_API const char* offstep_version(void);
 /* The message of this thread's last failed call. Valid until its next failed call. */
 OFFSTEP_API const char* offstep_last_error(void);
 
+/* ---- Ranks ----
+ *
+ * With config.ranks, each rank holds and steps a part of the state. Calls marked "collective" must
+ * be made by all ranks in the same order. If one is refused on any rank, or the ranks disagree on
+ * its arguments, their hyperparameters or their step counts, it fails on all of them. */
+
+enum {
+  OFFSTEP_REDUCE_SCATTER = 0, /* sums `count` elements for each rank; rank r gets the r-th sums */
+  OFFSTEP_ALL_GATHER = 1,     /* gives every rank the `count` bytes of each, in the ranks' order */
+  OFFSTEP_BROADCAST = 2       /* gives every rank the `count` bytes of rank 0; input is output */
+};
+
+enum { OFFSTEP_COLLECTIVE_SLOTS = 8 };
+
+typedef struct offstep_collective {
+  size_t size;
+  void* context; /* from offstep_ranks */
+  int32_t kind;
+  int32_t slot;      /* below OFFSTEP_COLLECTIVE_SLOTS; no two collectives in flight share one */
+  const void* input; /* both are memory of the ranks' device, and apart except in a broadcast */
+  void* output;
+  int64_t count;
+  void* stream;    /* on a GPU, queue the collective here */
+  int32_t dtype;   /* of a reduce-scatter */
+  int32_t pending; /* set this in `wait` to be asked again, until the timeout */
+} offstep_collective;
+
+/* Holds a ncclUniqueId. One rank makes it, and sends it to the others by any means. */
+typedef struct offstep_nccl_id {
+  char bytes[128];
+} offstep_nccl_id;
+
+OFFSTEP_API offstep_status offstep_make_nccl_id(offstep_nccl_id* id);
+
+typedef struct offstep_ranks {
+  size_t size;
+  int32_t rank, world_size; /* not needed with nccl_comm */
+  int32_t device;           /* whose memory the collectives take; default: OFFSTEP_HOST */
+  /* The default, 1, averages the ranks' gradients. With 0 you have already done that. */
+  int32_t reduce_gradients;
+  double timeout_seconds; /* for any one wait on the other ranks; default: 600 */
+
+  /* Set one of the next three. */
+  /* Your ncclComm_t. An OFFSTEP_RANK_ERROR or a device error in a collective call aborts it, as
+   * does destroying the optimizer in mid-backward. */
+  void* nccl_comm;
+  const offstep_nccl_id* nccl_id; /* for a communicator of offstep's own */
+  /* Your own collectives. Both return 0 unless they failed, run on the thread that called offstep,
+   * and must not call the optimizer. In host memory a collective may still be running when `start`
+   * returns, if `wait` then completes it. */
+  int (*start)(offstep_collective* collective);
+  int (*wait)(offstep_collective* collective); /* may be null */
+  void* context;
+} offstep_ranks;
+
+OFFSTEP_API void offstep_ranks_init(offstep_ranks* ranks, size_t size);
+
 /* ---- Setting up ---- */
 
 typedef struct offstep_config {
@@ -69,9 +128,11 @@ typedef struct offstep_config {
   /* Runs on the calling thread, and must not call the optimizer. Null: print to stderr. */
   void (*warn)(const char* message, void* context);
   void* warn_context;
+  const offstep_ranks* ranks; /* null: this process is on its own */
 } offstep_config;
 
 OFFSTEP_API void offstep_config_init(offstep_config* config, size_t size);
+/* Collective. */
 OFFSTEP_API offstep_status offstep_create(const offstep_config* config,
                                           offstep_optimizer** created);
 /* Waits for what is in flight, then frees memory and threads. Takes null too. */
@@ -101,11 +162,20 @@ typedef struct offstep_tensor {
   int32_t device; /* default: OFFSTEP_HOST */
   int32_t group;  /* already set; default: 0 */
   int64_t amsgrad;
+  /* Any text that tells this tensor from others of its size, such as "[768, 3072]". Ranks and
+   * checkpoints must agree on it. Copied; may be null. */
+  const char* shape;
+  /* By default, -1, every rank has the whole tensor on the ranks' device, and offstep slices it.
+   * Otherwise this rank has only element_count elements of total_elements, from first_element, and
+   * their gradient comes reduced. Ranks may hold the same elements, even all of them. */
+  int64_t total_elements;
+  int64_t first_element;
 } offstep_tensor;
 
 OFFSTEP_API void offstep_tensor_init(offstep_tensor* tensor, size_t size);
 /* Takes the host memory for these tensors, at any time. Few large calls make few large slabs.
- * Weights are first read by the tensor's first step. */
+ * Weights are first read by the tensor's first step. Collective: tensors that every rank has whole
+ * get the weights of rank 0, after the work on the stream of offstep_set_stream. */
 OFFSTEP_API offstep_status offstep_add_tensors(offstep_optimizer* optimizer,
                                                const offstep_tensor* tensors, size_t count);
 
@@ -143,11 +213,12 @@ typedef struct offstep_step_options {
 
 OFFSTEP_API void offstep_step_options_init(offstep_step_options* options, size_t size);
 /* Steps every tensor that has a gradient; each counts its own steps. On return the new weights are
- * in place. A skipped step changes nothing, is counted, warns, and returns OFFSTEP_OK. */
+ * in place. A skipped step changes nothing, is counted, warns, and returns OFFSTEP_OK.
+ * Collective. A sliced tensor is stepped if any rank has a gradient for it, and cannot overlap. */
 OFFSTEP_API offstep_status offstep_step(offstep_optimizer* optimizer,
                                         const offstep_step_options* options);
 
-/* The global 2-norm of these gradients or, given none, of the host's sums. */
+/* The global 2-norm of these gradients or, given none, of the host's sums. Collective. */
 OFFSTEP_API offstep_status offstep_gradient_norm(offstep_optimizer* optimizer,
                                                  const void* const* gradients,
                                                  size_t gradient_count, double* norm);
@@ -160,27 +231,45 @@ OFFSTEP_API offstep_status offstep_before_use(offstep_optimizer* optimizer, int3
 /* Waits for everything in flight. */
 OFFSTEP_API offstep_status offstep_wait(offstep_optimizer* optimizer);
 
+enum { OFFSTEP_ALL_JOINED = 0, OFFSTEP_FOLLOWED_GRADIENTS = 1, OFFSTEP_FOLLOWED_STEP = 2 };
+
+/* For a rank that has run out of batches: takes part in the others' next backward, norm or step,
+ * with their hyperparameters and gradients of zero. Call it until `followed` is OFFSTEP_ALL_JOINED,
+ * on every rank. The mean is over all ranks unless `divide_by_active_ranks`. Not for shards. */
+OFFSTEP_API offstep_status offstep_join(offstep_optimizer* optimizer,
+                                        int32_t divide_by_active_ranks, int32_t* followed);
+
 /* ---- Gradients handed over during backward (offload_gradients or step_in_backward) ---- */
 
 /* Starts adding this gradient to the tensor's sum on the host, after the work now queued on
  * `stream` (null for a host tensor). With step_in_backward it starts the tensor's step instead:
  * queue the last reader of its weights first. offstep_step then always ends that step and drops the
  * gradients, but fails afterwards if it is asked to clip, scale or skip, or if a group has changed
- * in between. */
+ * in between.
+ *
+ * For sliced tensors a backward is collective, from its first gradient to offstep_end_backward.
+ * Each takes one gradient in it. Giving the same pointer again says that you have added to that
+ * gradient, and fails if it has been read. */
 OFFSTEP_API offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t index,
                                                   const void* gradient, void* stream);
-/* Waits until the tensor's last gradient has been read, so that you may overwrite or free it. */
+/* Waits until the tensor's last gradient has been read, so that you may overwrite or free it. A
+ * sliced tensor that came far out of the usual order, or not yet on every rank, may have to wait
+ * for the end of backward: this then fails with OFFSTEP_INVALID_STATE. */
 OFFSTEP_API offstep_status offstep_before_gradient_write(offstep_optimizer* optimizer,
                                                          int32_t index);
+/* Reduces what is left of the sliced tensors, with zeros where this rank gave no gradient. The norm
+ * and the step do this themselves. Does nothing if no such backward has begun. */
+OFFSTEP_API offstep_status offstep_end_backward(offstep_optimizer* optimizer);
 /* Multiplies the sum. This is only recorded, and folded into the next use of the sum. */
 OFFSTEP_API offstep_status offstep_scale_sum(offstep_optimizer* optimizer, int32_t index,
                                              double scale);
 /* Leaves the tensor a gradient of zeros, which is stepped, or else none at all. */
 OFFSTEP_API offstep_status offstep_reset_sum(offstep_optimizer* optimizer, int32_t index,
                                              int32_t to_zeros);
+/* Of a sliced tensor's whole sum, but of a shard's own part. Not collective. */
 OFFSTEP_API offstep_status offstep_sum_norm(offstep_optimizer* optimizer, int32_t index,
                                             double* norm);
-/* Writes the sum to element_count floats in host memory. */
+/* Writes the sum to element_count floats in host memory. Not for sliced tensors. */
 OFFSTEP_API offstep_status offstep_read_sum(offstep_optimizer* optimizer, int32_t index,
                                             float* values);
 
@@ -198,6 +287,8 @@ typedef struct offstep_state {
   void* max_exp_avg_sq;      /* null without amsgrad */
   int16_t* master_remainder; /* what each weight lacks of its master value; null without those */
   int64_t moment_dtype;
+  int64_t first_element, element_count; /* the part of the tensor that these arrays are for */
+  int64_t has_sum;                      /* whether the host holds a gradient for it */
 } offstep_state;
 
 /* Set state->size first; there is no other input. */
@@ -224,9 +315,10 @@ typedef struct offstep_stats {
   int64_t bucket_bytes;
   int64_t host_bytes;
   int64_t pinned_bytes;
-  int64_t bytes_to_host; /* these four count from the optimizer's creation */
+  int64_t bytes_to_host; /* these five count from the optimizer's creation */
   int64_t bytes_to_device;
   int64_t copies;
+  int64_t collectives;
   int64_t skipped_steps;
   /* The rest describe the last step. */
   int64_t last_step_skipped;

@@ -10,16 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.distributed.algorithms.join import Joinable, JoinHook
 
+from offstep._binder import Binder, outside_autograd
 from offstep._engine import Engine
+from offstep._gather import gather_state
+from offstep._join import Follower
 from offstep._options import Options, norm_limit
+from offstep._ranks import reachable_device, require_shardable, start_from_rank_0
 from offstep._roster import Roster, name_of
 from offstep._runtime import Runtime
 from offstep._state import require_loadable
 from offstep._tensors import require_floating
 
 
-class AdamW(torch.optim.Optimizer):
+class AdamW(torch.optim.Optimizer, Joinable):
     """torch.optim.AdamW, with its state in host memory and its step on the CPU.
 
     The first seven arguments are torch's; `foreach` and `fused` are accepted and have no effect,
@@ -34,8 +39,9 @@ class AdamW(torch.optim.Optimizer):
         step_in_backward: Offload gradients, and step each tensor as its own arrives.
         transfer: "auto" streams GPU tensors and updates host tensors in place; "stream" streams
             both; "in_place" refuses GPU tensors.
-        process_group: Must be None: this release does not shard. Neither does it use
-            `reduce_gradients`.
+        process_group: Its ranks each hold and step a slice of the state, and start from rank 0's
+            weights. Not needed for parameters that FSDP2 has sharded.
+        reduce_gradients: Average the gradients over that group. False if DDP has done it.
         threads: By default OFFSTEP_THREADS, or else one for each core that the process may use.
         bucket_bytes: The size of the pieces that are copied and stepped. Default: 16 MiB.
         seed: Seeds stochastic rounding. It is kept in each parameter group.
@@ -74,11 +80,6 @@ class AdamW(torch.optim.Optimizer):
         if capturable or differentiable:
             name = "capturable" if capturable else "differentiable"
             raise ValueError(f"offstep: {name} must be False, since the step runs outside torch")
-        if process_group is not None:
-            raise NotImplementedError(
-                "offstep: this release does not shard over a process_group. Wrap the model in "
-                "DistributedDataParallel, and leave process_group as None"
-            )
         self._options = Options(
             master_weights=master_weights,
             moments=moments,
@@ -87,9 +88,12 @@ class AdamW(torch.optim.Optimizer):
             offload_gradients=offload_gradients,
             step_in_backward=step_in_backward,
             transfer=transfer,
+            reduce_gradients=reduce_gradients,
             threads=threads,
             bucket_bytes=bucket_bytes,
         )
+        if process_group is not None:
+            require_shardable(process_group, self._options)
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -101,11 +105,30 @@ class AdamW(torch.optim.Optimizer):
         }
         super().__init__(params, defaults)
         self._validate_groups()
-        self._start()
+        self._start(process_group)
+        self._share_weights(self.param_groups)
 
-    def _start(self) -> None:
-        self._runtime = Runtime(self, self._options)
-        self._runtime.look_at_parameters()
+    def _start(self, process_group: Any) -> None:
+        Joinable.__init__(self)
+        self._owner = id(self)
+        self._binder = Binder(self, self._options, process_group)
+        self._runtime = Runtime(self._binder)
+        self._binder.look_at_parameters()
+
+    def _share_weights(self, groups: list[dict[str, Any]]) -> None:
+        if self._binder.process_group is None:
+            return
+        if self._options.step_in_backward and self._runtime.gathers_weights():
+            raise ValueError(
+                "offstep: step_in_backward cannot step gradients that the ranks must first reduce. "
+                "Use offload_gradients=True, or shard the model with FSDP2"
+            )
+        roster = Roster()
+        roster.refresh(self.param_groups)
+        first = len(self.param_groups) - len(groups)
+        places = [place for place in roster.places.values() if place.group >= first]
+        with outside_autograd():
+            start_from_rank_0(places, self._binder.process_group)
 
     def _validate_groups(self) -> None:
         for index, group in enumerate(self.param_groups):
@@ -121,10 +144,11 @@ class AdamW(torch.optim.Optimizer):
         if hasattr(self, "_runtime"):
             try:
                 self._validate_groups()
+                self._share_weights(self.param_groups[-1:])
             except BaseException:
                 self.param_groups.pop()
                 raise
-            self._runtime.look_at_parameters()
+            self._binder.look_at_parameters()
 
     @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -135,6 +159,8 @@ class AdamW(torch.optim.Optimizer):
                 loss = closure()
         grad_scale = getattr(self, "grad_scale", None)
         try:
+            if hasattr(self, "found_inf"):
+                self._require_agreeing_scalers()
             self._runtime.step(
                 gradient_scale=1.0 if grad_scale is None else 1 / float(grad_scale),
                 found_inf=bool(getattr(self, "found_inf", False)),
@@ -146,10 +172,19 @@ class AdamW(torch.optim.Optimizer):
             raise
         return loss
 
+    def _require_agreeing_scalers(self) -> None:
+        options = self._options
+        if options.reduce_gradients and not options.offloads and self._runtime.gathers_weights():
+            raise RuntimeError(
+                "offstep: GradScaler would see each rank's gradients before they are reduced, so "
+                "the ranks' scales would drift apart. Use offload_gradients=True, or DDP with "
+                "reduce_gradients=False"
+            )
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._runtime.forget_limit()
-        self._runtime.look_at_parameters()
+        self._binder.look_at_parameters()
 
     @_disable_dynamo
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -173,12 +208,55 @@ class AdamW(torch.optim.Optimizer):
 
     def wait(self) -> None:
         """Waits for an overlapped step to end."""
-        self._runtime.wait()
+        self._binder.wait()
 
     def state_dict(self) -> dict[str, Any]:
-        """torch.optim.AdamW's layout. The tensors are views of the live state, in host memory."""
+        """torch.optim.AdamW's layout. The tensors are views of the live state, in host memory.
+
+        With a process group they are what consolidate_state_dict() has just gathered.
+        """
         self._runtime.make_state_readable()
-        return super().state_dict()
+        binding, gathered = self._binder.binding, self._runtime.gathered
+        if gathered is None:
+            parts = binding.state.parts.values() if binding else ()
+            if any(self.state.values()) and any(part.is_flat for part in parts):
+                raise RuntimeError(
+                    "offstep: this rank holds only a slice of the state, and the rest has not been "
+                    "gathered here since the last step. Call save() on every rank; or call "
+                    "consolidate_state_dict(to=rank) on every rank, and then state_dict() on that"
+                )
+            return super().state_dict()
+        live, self.state = self.state, defaultdict(dict, gathered)
+        try:
+            return super().state_dict()
+        finally:
+            self.state = live
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """On every rank: gathers the state, so that rank `to` can call state_dict()."""
+        self._runtime.gathered = None
+        binding = self._binder.bind(self.param_groups, self.state, lambda _: False)
+        if binding.collectives:
+            if not (isinstance(to, int) and 0 <= to < binding.collectives.size):
+                raise ValueError(
+                    f"offstep: to must be a rank from 0 to {binding.collectives.size - 1}, "
+                    f"not {to!r}"
+                )
+            with outside_autograd():
+                self._runtime.gathered = gather_state(binding, self.state, to)
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """For torch.distributed.algorithms.Join. Takes DDP's `divide_by_initial_world_size`."""
+        return Follower(self, self._runtime, not kwargs.get("divide_by_initial_world_size", True))
+
+    @property
+    def join_device(self) -> torch.device:
+        params = (param for group in self.param_groups for param in group["params"])
+        return reachable_device(self.join_process_group, params)
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._binder.process_group
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in a state dict of this class or of torch.optim.AdamW, or changes nothing."""
@@ -187,7 +265,8 @@ class AdamW(torch.optim.Optimizer):
         def check(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
             groups = self._groups_from(loaded)
             entries.update(_entries_from(loaded, groups))
-            self._runtime.load(groups, entries)
+            self._runtime.before_load()
+            self._binder.bind(groups, entries, lambda _: False)
             # torch would cast the state to the parameters' type, and move it to their device.
             saved = [
                 {**group, "params": old["params"]}
@@ -230,23 +309,27 @@ class AdamW(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Frees memory, threads and hooks. A state dict taken earlier stays valid."""
-        self._runtime.close()
+        self._binder.close()
+        self._runtime.gathered = None
         self.state = defaultdict(dict)
 
     def __del__(self) -> None:
         # A wrapper that subclasses this and forwards attributes, as Lightning's does, owns nothing.
-        runtime = self.__dict__.get("_runtime")
-        if runtime is not None and runtime.owner == id(self):
-            runtime.close()
+        if self.__dict__.get("_owner") == id(self) and "_binder" in self.__dict__:
+            self._binder.close()
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._binder.process_group is not None:
+            raise TypeError(
+                "offstep: an optimizer with a process_group cannot be copied or pickled"
+            )
         self._runtime.make_state_readable()
         return {**super().__getstate__(), "_options": self._options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if not hasattr(self, "_runtime"):
-            self._start()
+            self._start(None)
 
 
 def _refuse_coupled_decay(group: Mapping[str, Any], index: int) -> None:

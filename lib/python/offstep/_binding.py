@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from offstep import _cuda, _native
+from offstep._collectives import Collectives
+from offstep._dtensor import local_of
 from offstep._engine import Engine
 from offstep._mirrors import Mirror, assign_mirrors, packs_first, require_disjoint
 from offstep._options import Options
@@ -21,19 +23,28 @@ from offstep._state import Entries, StateViews
 from offstep._tensors import (
     address_of_gradient,
     laid_out_like,
-    require_gradient_of,
     require_steppable,
 )
 
 
 class Binding:
-    def __init__(self, options: Options, entries: Callable[[], Entries]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        entries: Callable[[], Entries],
+        collectives: Collectives | None = None,
+        slices: bool = False,
+    ) -> None:
         self.options = options
         self._entries = entries
-        self.engine = Engine(options)
+        self.collectives = collectives
+        self.slices = slices and collectives is not None
+        self.engine = Engine(options, collectives)
         self.slots: dict[int, Slot] = {}  # by id(param)
         self.state = StateViews(self.engine)
         self._devices: set[int] = set()
+        if collectives and collectives.device.type == "cuda":
+            self._devices.add(collectives.device.index)
         self._unsettled = False
         # Set while a backward that steps has not ended. If it never does, because it raised, the
         # weights were the caller's to edit before their checksums could be taken.
@@ -45,13 +56,13 @@ class Binding:
         return all(slot.still_fits(places.get(key)) for key, slot in self.slots.items())
 
     def follow_moves(self) -> None:
-        moved = [slot for slot in self.slots.values() if slot.param.data_ptr() != slot.address]
+        moved = [slot for slot in self.slots.values() if slot.local.data_ptr() != slot.address]
         if not moved:
             return
         try:
             for slot in moved:
-                require_steppable(slot.param, slot.name)
-                slot.address = slot.param.data_ptr()
+                require_steppable(slot.local, slot.name)
+                slot.address = slot.local.data_ptr()
                 self.engine.call("set_weights", slot.index, slot.weights_address)
             require_disjoint(self.slots.values())
         except BaseException:
@@ -61,18 +72,23 @@ class Binding:
 
     def add(self, places: list[Place], index_count: int) -> None:
         for place in places:
-            require_steppable(place.param, place.name)
-        slots = [Slot(place) for place in places]
+            require_steppable(local_of(place.param), place.name)
+        slots = [Slot(place, self.slices) for place in places]
         require_disjoint([*self.slots.values(), *slots])
         everything = self.options.transfer == "stream"
         assign_mirrors(
             [slot for slot in slots if everything or slot.device != _native.HOST],
-            may_pack=not self.options.step_in_backward,
+            # FSDP reads weights on streams of its own, and parcels do the packing of slices.
+            may_pack=not (self.options.step_in_backward or self.collectives),
             pack_gradients=not self.options.offloads,
         )
         described = (_native.Tensor * len(slots))(*(s.describe() for s in packs_first(slots)))
+        if self.collectives:
+            # Pinning memory while any collective is in flight can deadlock.
+            _cuda.finish_all_work(self.collectives.device)
+            self.announce_streams()
         self.engine.call("add_tensors", described, len(described))
-        self.state.add(slots, index_count)
+        self.state.add(slots, index_count, bool(self.collectives and self.collectives.size > 1))
         self.slots.update((id(slot.param), slot) for slot in slots)
         self._devices.update(slot.device for slot in slots)
 
@@ -133,13 +149,16 @@ class GradientTable:
         self.slots: list[Slot] = []
         self.addresses: Any = (ctypes.c_void_p * index_count)()
         self._tensors: list[Tensor] = []
+        # Of a shard, or of a gradient that is yet to be reduced, this rank's norm is not the norm.
+        self._is_whole = not binding.collectives or not (
+            binding.options.reduce_gradients or any(s.shard for s in binding.slots.values())
+        )
         packed, unpacked = [], []
         for slot in binding.slots.values():
             gradient = slot.param.grad
             if gradient is None:
                 continue
-            require_gradient_of(slot.param, gradient, slot.name)
-            gradient = laid_out_like(slot.param, gradient)
+            gradient = laid_out_like(slot.local, slot.local_gradient(gradient))
             self._tensors.append(gradient)
             if slot.packed_gradient is not None:
                 unpacked.append(gradient)
@@ -152,7 +171,7 @@ class GradientTable:
 
     def norm_on_device(self) -> float | None:
         """None where the host should take it: also if it overflowed, or a tensor must be named."""
-        if not _cuda.norm_is_cheap(self._tensors):
+        if not (self._is_whole and _cuda.norm_is_cheap(self._tensors)):
             return None
         norms: dict[torch.device, list[Tensor]] = {}
         for gradient in self._tensors:

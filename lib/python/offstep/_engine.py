@@ -12,6 +12,7 @@ import weakref
 from typing import Any
 
 from offstep import _native
+from offstep._collectives import Collectives
 from offstep._options import Options, native_group
 
 
@@ -25,8 +26,9 @@ class Lease:
 
 
 class Engine:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, collectives: Collectives | None = None) -> None:
         self._handle = ctypes.c_void_p()
+        self.collectives = collectives
         self._owner = os.getpid()
         self._turn = threading.RLock()  # so that close() never frees what a call is using
         self._groups: dict[int, bytes] = {}
@@ -35,7 +37,9 @@ class Engine:
         self._warn = _native.Warn(self._warnings.__setitem__)
         config = options.native_config()
         config.warn = self._warn
-        _native.check(_native.library.offstep_create(config, self._handle))
+        if collectives:
+            config.ranks = ctypes.pointer(collectives.describe(options.reduce_gradients))
+        self._check(_native.library.offstep_create(config, self._handle))
         _open_engines.add(self)
 
     @property
@@ -43,11 +47,33 @@ class Engine:
         """Whether this is a forked child's copy, which has no threads and no state."""
         return os.getpid() != self._owner
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def _check(self, status: int) -> None:
+        if status and self.collectives:
+            self.collectives.raise_failure()
+        _native.check(status)
+
+    def _status_of(self, name: str, *arguments: Any) -> int:
         with self._turn:
             if not self._handle:
                 raise RuntimeError("offstep: this optimizer is closed")
-            _native.check(getattr(_native.library, f"offstep_{name}")(self._handle, *arguments))
+            status: int = getattr(_native.library, f"offstep_{name}")(self._handle, *arguments)
+            return status
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := self._status_of(name, *arguments):
+            self._check(status)
+
+    def attempt(self, name: str, *arguments: Any) -> bool:
+        """Returns False if the call has to wait for another time."""
+        status = self._status_of(name, *arguments)
+        if status != _native.INVALID_STATE:
+            self._check(status)
+        return status == 0
+
+    def state_of(self, index: int) -> _native.State:
+        state = _native.State()
+        self.call("get_state", index, state)
+        return state
 
     def norm(self, name: str, *arguments: Any) -> float:
         norm = ctypes.c_double()

@@ -69,18 +69,25 @@ class GradientHooks:
         self.watch(())
 
 
-def refuse_ddp(params: Iterable[Tensor], mode: str) -> None:
-    """Our hook runs before DDP's, and DDP leaves no mark on its parameters, so it is sought out."""
+def find_ddp(params: Iterable[Tensor]) -> DistributedDataParallel | None:
+    """DDP leaves no mark on its parameters, so it is sought out."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return
+        return None
     ours = set(map(id, params))
 
-    def wrapped() -> bool:
+    def search() -> DistributedDataParallel | None:
         wrappers = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
-        return any(not ours.isdisjoint(map(id, wrapper.parameters())) for wrapper in wrappers)
+        return next((x for x in wrappers if not ours.isdisjoint(map(id, x.parameters()))), None)
 
-    if wrapped() and (gc.collect() == 0 or wrapped()):
+    if search() is None:
+        return None
+    gc.collect()  # it may have been dropped
+    return search()
+
+
+def refuse_ddp(params: Iterable[Tensor], mode: str) -> None:
+    if find_ddp(params) is not None:
         raise RuntimeError(
             f"offstep: {mode}=True would take gradients before DistributedDataParallel has "
-            f"averaged them. Under DDP, use {mode}=False"
+            f"averaged them. Use {mode}=False, or leave out DDP and pass a process_group"
         )

@@ -38,7 +38,7 @@ class Mirror:
 
 class Checksummed(Mirror):
     def checksum(self) -> Tensor | None:
-        return checksum(self.slots[0].param)
+        return checksum(self.slots[0].local)
 
 
 class Pack(Mirror):
@@ -74,9 +74,9 @@ def assign_mirrors(streamed: list[Slot], may_pack: bool, pack_gradients: bool) -
     small: dict[tuple[int, torch.dtype], list[Slot]] = {}
     room = _MAX_PACK_BYTES if may_pack else 0
     for slot in streamed:
-        is_small = slot.param.numel() < _SMALL_ELEMENTS
+        is_small = slot.local.numel() < _SMALL_ELEMENTS
         slot.mirror = Mirror([slot]) if is_small else Checksummed([slot])
-        if is_small and 0 < slot.param.nbytes <= room:
+        if is_small and 0 < slot.local.nbytes <= room:
             room -= slot.param.nbytes
             small.setdefault((slot.device, slot.param.dtype), []).append(slot)
     for members in small.values():
@@ -96,9 +96,9 @@ def packs_first(slots: Iterable[Slot]) -> list[Slot]:
 
 def require_disjoint(slots: Iterable[Slot]) -> None:
     """The engine checks this too, but for a packed tensor it sees only the pack."""
-    held = sorted((s for s in slots if s.param.numel()), key=lambda s: (s.device, s.address))
+    held = sorted((s for s in slots if s.local.numel()), key=lambda s: (s.device, s.address))
     for low, high in pairwise(held):
-        if low.device == high.device and high.address < low.address + low.param.nbytes:
+        if low.device == high.device and high.address < low.address + low.local.nbytes:
             raise ValueError(
                 f"offstep: {low.name} and {high.name} overlap in memory. "
                 "Tied weights must be one tensor, given once"

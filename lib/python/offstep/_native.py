@@ -10,6 +10,9 @@ from typing import Any
 DEFAULT, BF16, FP16, FP32 = range(4)
 TRANSFERS = {"auto": 0, "stream": 1, "in_place": 2}
 HOST = -1
+REDUCE_SCATTER, ALL_GATHER, BROADCAST = range(3)
+ALL_JOINED, FOLLOWED_GRADIENTS, FOLLOWED_STEP = range(3)
+INVALID_STATE = 3
 
 Warn = ctypes.CFUNCTYPE(None, c_char_p, c_void_p)
 
@@ -30,6 +33,31 @@ class Struct(ctypes.Structure):
         super().__init__(**values)
 
 
+class Collective(Struct):
+    _fields_ = _fields(
+        (c_void_p, "context"),
+        (c_int32, "kind slot"),
+        (c_void_p, "input output"),
+        (c_int64, "count"),
+        (c_void_p, "stream"),
+        (c_int32, "dtype pending"),
+    )
+
+
+CollectiveCall = ctypes.CFUNCTYPE(ctypes.c_int, POINTER(Collective))
+
+
+class Ranks(Struct):
+    init_function = "offstep_ranks_init"
+    _fields_ = _fields(
+        (c_int32, "rank world_size device reduce_gradients"),
+        (c_double, "timeout_seconds"),
+        (c_void_p, "nccl_comm nccl_id"),
+        (CollectiveCall, "start wait"),
+        (c_void_p, "context"),
+    )
+
+
 class Config(Struct):
     init_function = "offstep_config_init"
     _fields_ = _fields(
@@ -37,6 +65,7 @@ class Config(Struct):
         (c_int64, "bucket_bytes"),
         (Warn, "warn"),
         (c_void_p, "warn_context"),
+        (POINTER(Ranks), "ranks"),
     )
 
 
@@ -55,6 +84,8 @@ class Tensor(Struct):
         (c_int64, "element_count"),
         (c_int32, "index dtype device group"),
         (c_int64, "amsgrad"),
+        (c_char_p, "shape"),
+        (c_int64, "total_elements first_element"),
     )
 
 
@@ -71,7 +102,7 @@ class StepOptions(Struct):
 class State(Struct):
     _fields_ = _fields(
         (c_void_p, "weights exp_avg exp_avg_sq max_exp_avg_sq master_remainder"),
-        (c_int64, "moment_dtype"),
+        (c_int64, "moment_dtype first_element element_count has_sum"),
     )
 
 
@@ -80,7 +111,7 @@ class Stats(Struct):
         (c_char_p, "backend simd_target"),
         (c_int32, "threads numa_nodes"),
         (c_int64, "bucket_bytes host_bytes pinned_bytes bytes_to_host bytes_to_device copies"),
-        (c_int64, "skipped_steps last_step_skipped"),
+        (c_int64, "collectives skipped_steps last_step_skipped"),
         (c_double, "grad_norm step_seconds"),
         (c_double, "norm_seconds download_seconds update_seconds upload_seconds"),
     )
@@ -98,8 +129,10 @@ _METHODS: dict[str, list[Any]] = {
     "set_order": [POINTER(c_int32), c_size_t],
     "before_use": [c_int32],
     "wait": [],
+    "join": [c_int32, POINTER(c_int32)],
     "gradient_ready": [c_int32, c_void_p, c_void_p],
     "before_gradient_write": [c_int32],
+    "end_backward": [],
     "scale_sum": [c_int32, c_double],
     "reset_sum": [c_int32, c_int32],
     "sum_norm": [c_int32, POINTER(c_double)],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections import deque
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from offstep import _cuda
 from offstep._binding import Binding
+from offstep._dtensor import local_of, sharded_like
 from offstep._mirrors import notice_edits
 from offstep._placeholder import OffloadedGradient
 from offstep._slot import Slot
@@ -27,7 +29,7 @@ from offstep._tensors import (
 # Backward waits once this many buckets of gradients are still on the device, being copied.
 _HELD_BUCKETS = 8
 
-_backward_id = torch._C._current_graph_task_id  # -1 outside backward
+backward_id = torch._C._current_graph_task_id  # -1 outside backward
 
 
 class Sum:
@@ -53,10 +55,7 @@ class Sum:
 
     def add(self, gradient: Tensor) -> None:
         offloader, slot = self._find()
-        # Another branch of the graph may share this tensor, and overwrite it next. Outside backward
-        # it may be any tensor, even the weight, as in p.grad.add_(p).
-        read_at_once = _backward_id() >= 0 and gradient.nbytes > offloader.most_held_bytes
-        offloader.send(slot, gradient if read_at_once else gradient.clone())
+        offloader.add(slot, gradient)
 
     def replace(self, placeholder: Tensor, gradient: Tensor) -> bool:
         offloader, slot = self._find()
@@ -80,7 +79,7 @@ class Sum:
 
     def read(self) -> Tensor:
         offloader, slot = self._find()
-        values = torch.empty_like(slot.param, dtype=torch.float32, device="cpu")
+        values = torch.empty_like(slot.local, dtype=torch.float32, device="cpu")
         offloader.binding.engine.call("read_sum", slot.index, as_flat(values).data_ptr())
         return values
 
@@ -96,11 +95,13 @@ class Offloader:
         self._held_bytes = 0
         self.most_held_bytes = _HELD_BUCKETS * binding.engine.stats().bucket_bytes
         self._backward = -1
+        # What will tell of the end of a backward. Autograd drops these if it raises instead.
+        self._endings: weakref.WeakSet[Any] = weakref.WeakSet()
         self._turn = threading.RLock()  # autograd has a thread for each GPU
 
     def holds(self, slot: Slot) -> bool:
         """Whether .grad is the placeholder of this slot's sum."""
-        gradient = slot.param.grad
+        gradient = local_of(slot.param.grad)
         current = self.sums.get(id(slot.param))
         return isinstance(gradient, OffloadedGradient) and gradient.host_sum is current
 
@@ -110,15 +111,31 @@ class Offloader:
             return
         gradient = slot.param.grad
         if gradient is not None:
-            require_gradient_of(slot.param, gradient, slot.name)
+            gradient = slot.local_gradient(gradient)
         self.forget(slot)
         if gradient is not None:
             if self.binding.options.step_in_backward:
                 self._begin_update(slot)
             # Noted first, so that an interrupt cannot leave the host a sum that nothing knows of.
-            self.sums[id(slot.param)] = host_sum = Sum(self, slot)
+            placeholder = self._new_placeholder(slot)
             self.send(slot, gradient)
-            slot.param.grad = OffloadedGradient(slot.param, host_sum)
+            slot.param.grad = placeholder
+
+    def _new_placeholder(self, slot: Slot) -> Tensor:
+        self.sums[id(slot.param)] = host_sum = Sum(self, slot)
+        return sharded_like(slot.param, OffloadedGradient(slot.local, host_sum))
+
+    def add(self, slot: Slot, gradient: Tensor) -> None:
+        # Another branch of the graph may share this tensor, and overwrite it next. Outside backward
+        # it may be any tensor, even the weight, as in p.grad.add_(p).
+        read_at_once = backward_id() >= 0 and gradient.nbytes > self.most_held_bytes
+        self.send(slot, gradient if read_at_once else gradient.clone())
+
+    def notice_dropped(self) -> None:
+        """Forgets the sums whose placeholder is no longer .grad."""
+        for slot in self.with_sums():
+            if not self.holds(slot):
+                self.forget(slot)
 
     def forget(self, slot: Slot) -> None:
         if id(slot.param) in self.sums:
@@ -126,7 +143,7 @@ class Offloader:
             del self.sums[id(slot.param)]
 
     def _begin_update(self, slot: Slot) -> None:
-        binding, in_backward = self.binding, _backward_id() >= 0
+        binding, in_backward = self.binding, backward_id() >= 0
         # Comparing checksums waits for the GPU, so a backward compares them all at its start.
         if not (in_backward and binding.unguarded):
             waiting = [s for key, s in binding.slots.items() if key not in self.sums]
@@ -134,7 +151,7 @@ class Offloader:
         binding.unguarded |= in_backward
         binding.begin_update([slot])
         # Views of one buffer share a version, and backward has yet to use the others.
-        if not in_backward or slot.param.nbytes == slot.param.untyped_storage().nbytes():
+        if not in_backward or slot.local.nbytes == slot.local.untyped_storage().nbytes():
             mark_written([slot.param])
 
     def take_all(self) -> list[Slot]:
@@ -147,16 +164,16 @@ class Offloader:
         return [slot for key, slot in self.binding.slots.items() if key in self.sums]
 
     def send(self, slot: Slot, gradient: Tensor) -> None:
-        require_gradient_of(slot.param, gradient, slot.name)
+        require_gradient_of(slot.local, gradient, slot.name)
         binding = self.binding
         with self._turn, torch.no_grad():
-            gradient = laid_out_like(slot.param, gradient)
+            gradient = laid_out_like(slot.local, gradient)
             self._held.append((slot, gradient))
             self._held_bytes += gradient.nbytes
             address, stream = address_of_gradient(gradient), _cuda.current_stream(slot.device)
             binding.engine.call("gradient_ready", slot.index, address, stream)
 
-            backward = _backward_id()
+            backward = backward_id()
             if backward >= 0:
                 self._await_end_of_backward()
             # Outside backward the tensor is the caller's, who may change it next.
@@ -168,9 +185,11 @@ class Offloader:
             self._held_bytes -= self._held.popleft()[1].nbytes
 
     def _await_end_of_backward(self) -> None:
-        if _backward_id() != self._backward:
-            self._backward = _backward_id()
-            torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
+        if backward_id() != self._backward:
+            self._backward = backward_id()
+            callback = functools.partial(self._after_backward)
+            self._endings.add(callback)
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     def _after_backward(self) -> None:
         outer = torch._C._current_autograd_node()
@@ -182,16 +201,20 @@ class Offloader:
                 handle.remove()
                 self._await_end_of_backward()
 
+            self._endings.add(resume)
             handle = later[0].register_prehook(resume)
             return
         with self._turn:
-            self._release(-1)
-            if self.binding.unguarded:
-                self.binding.unguarded = False
-                stepped = self.with_sums()
-                with torch._C.DisableTorchFunctionSubclass():
-                    mark_written([slot.param for slot in stepped])
-                self._on_stepped(stepped)
+            self._end_backward()
+
+    def _end_backward(self) -> None:
+        self._release(-1)
+        if self.binding.unguarded:
+            self.binding.unguarded = False
+            stepped = self.with_sums()
+            with torch._C.DisableTorchFunctionSubclass():
+                mark_written([slot.param for slot in stepped])
+            self._on_stepped(stepped)
 
     def drop_sums(self) -> None:
         for slot in self.binding.slots.values():

@@ -85,11 +85,13 @@ class Options:
     offload_gradients: bool
     step_in_backward: bool
     transfer: str
+    reduce_gradients: bool
     threads: int | None
     bucket_bytes: int | None
 
     def __post_init__(self) -> None:
         self.native_config()
+        _flag("reduce_gradients", self.reduce_gradients)
         if self.skip_nonfinite is not None:
             _flag("skip_nonfinite", self.skip_nonfinite)
         if self.norm_limit < math.inf:

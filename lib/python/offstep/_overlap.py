@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from offstep._binding import Binding
+from offstep._fsdp import UnshardGuards
 from offstep._slot import Slot
 
 # These never touch the values. zero_grad() must not wait, nor must model.dtype.
@@ -90,11 +91,14 @@ class Overlap:
         self._pending: set[Slot] = set()
         self._used: list[Slot] = []  # in the order that forward asked for them
         self._order: list[Slot] = []
+        self._fsdp = UnshardGuards(_await)
 
     def watch(self, model: nn.Module) -> None:
         self._handles += _hook(model, self._seen)
+        self._fsdp.watch(model)
 
     def send_in_order_of_use(self, binding: Binding) -> None:
+        self._fsdp.refresh()
         used, self._used = self._used, []
         if used and used != self._order:
             binding.set_order(slot for slot in used if binding.slots.get(id(slot.param)) is slot)
@@ -104,12 +108,14 @@ class Overlap:
         for slot in slots:
             if slot in self._pending:
                 continue
-            if type(slot.param) is not nn.Parameter:  # its class is its owner's business
+            # Any other class is its owner's business.
+            if type(slot.param) is not nn.Parameter and not self._fsdp.covers(slot.param):
                 binding.await_weights(slot)
                 continue
             self._pending.add(slot)
             _waits[id(slot.param)] = lambda slot=slot: self._use(binding, slot)  # type: ignore[misc]
-            slot.param.__class__ = PendingParameter
+            if not slot.shard:
+                slot.param.__class__ = PendingParameter
 
     def _use(self, binding: Binding, slot: Slot) -> None:
         binding.await_weights(slot)
@@ -118,7 +124,8 @@ class Overlap:
 
     def _unguard(self, slot: Slot) -> None:
         param: Tensor = slot.param
-        param.__class__ = nn.Parameter
+        if not slot.shard:
+            param.__class__ = nn.Parameter
         _waits.pop(id(param), None)
         self._pending.discard(slot)
 
@@ -128,5 +135,6 @@ class Overlap:
 
     def close(self) -> None:
         self.unguard_all()
+        self._fsdp.close()
         for handle in self._handles:
             handle.remove()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from offstep import _cuda
+from offstep._dtensor import local_of
 
 
 class Place(NamedTuple):
@@ -50,7 +51,7 @@ class Roster:
         weights: Counter[int] = Counter()
         gradients: Counter[int] = Counter()
         for place in self.places.values():
-            size = place.param.numel() * place.param.element_size()
+            size = local_of(place.param).numel() * place.param.element_size()
             weights[_cuda.device_number(place.param)] += size
             gradients[_cuda.device_number(place.param)] += size * place.param.requires_grad
         for device, size in weights.items():

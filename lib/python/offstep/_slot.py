@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from offstep import _cuda, _native
+from offstep._dtensor import is_dtensor, local_gradient, shard_of
 from offstep._roster import Place
-from offstep._tensors import DTYPES
+from offstep._tensors import DTYPES, memory_order, require_gradient_of
 
 if TYPE_CHECKING:
     from offstep._mirrors import Mirror
@@ -19,36 +20,63 @@ def _form(param: Tensor) -> tuple[Any, ...]:
 
 
 class Slot:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, slices: bool) -> None:
+        """`slices` says that the ranks divide any tensor that is not already sharded."""
         self.param, self.index, self.group, self.amsgrad, self.name = place
-        self.device = _cuda.device_number(self.param)
-        self.address = self.param.data_ptr()
-        self._form = _form(self.param)
+        self.shard = shard_of(self.param, self.name) if is_dtensor(self.param) else None
+        self.sliced = slices and self.shard is None
+        local = self.local
+        self.device = _cuda.device_number(local)
+        self.address = local.data_ptr()
+        self._form = _form(local)
+        self.order = memory_order(local)
         self.mirror: Mirror | None = None  # None in place
         # In a pack, the engine reads and writes these instead of the parameter and its gradient.
         self.packed_weights: Tensor | None = None
         self.packed_gradient: Tensor | None = None
+
+    @property
+    def local(self) -> Tensor:
+        """The weights that this process has. FSDP may replace them."""
+        return self.param._local_tensor if self.shard else self.param  # type: ignore[attr-defined,no-any-return]
+
+    def local_gradient(self, gradient: Tensor) -> Tensor:
+        """The part of a `.grad` that this process has, checked."""
+        if self.shard:
+            gradient = local_gradient(self.param, gradient, self.name)
+        require_gradient_of(self.local, gradient, self.name)
+        return gradient
 
     def still_fits(self, place: Place | None) -> bool:
         """Whether the engine's record holds, if perhaps for the address."""
         return (
             place is not None
             and place[1:4] == (self.index, self.group, self.amsgrad)
-            and _form(self.param) == self._form
+            and _form(self.local) == self._form
         )
 
     @property
     def weights_address(self) -> int:
         return self.address if self.packed_weights is None else self.packed_weights.data_ptr()
 
+    def _shape(self) -> str:
+        """Says, too, in what order the engine sees the elements, unless that is the usual one."""
+        shape = str(list(self.param.shape))
+        if self.shard:
+            return shape + self.shard.layout
+        return shape if self.param.is_contiguous() else f"{shape} in order {self.order}"
+
     def describe(self) -> _native.Tensor:
         return _native.Tensor(
             name=self.name.encode(errors="replace"),
             weights=self.weights_address,
-            element_count=self.param.numel(),
+            element_count=self.local.numel(),
             index=self.index,
             dtype=DTYPES[self.param.dtype],
             device=self.device,
             group=self.group,
             amsgrad=self.amsgrad,
+            shape=self._shape().encode(),
+            total_elements=-1 if self.sliced else self.param.numel(),
+            first_element=self.shard.first if self.shard else 0,
         )

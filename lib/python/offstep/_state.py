@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from offstep import _native
+from offstep._dtensor import is_dtensor, is_sharded_like, local_of, shard_of, sharded_like
 from offstep._engine import Engine, Lease
 from offstep._options import number
 from offstep._roster import Place
@@ -22,9 +23,20 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _ARRAYS = (*_MOMENTS, "master_remainder")
 
 
-def require_loadable(entry: Any, place: Place | Slot) -> None:
-    """Raises unless this is AdamW's state for the parameter. An empty entry means a fresh start."""
-    subject = f"offstep: the state of {place.name}"
+class Part(NamedTuple):
+    """Of a tensor's elements, in the order that they lie in memory."""
+
+    first: int
+    length: int
+    is_flat: bool  # it has no shape of its own
+
+
+def require_loadable(entry: Any, place: Place | Slot, part: Part | None = None) -> None:
+    """Raises unless this is AdamW's state for the parameter. An empty entry means a fresh start.
+
+    It may be whole, sharded as the parameter is, or the `part` that this rank holds.
+    """
+    subject, param = f"offstep: the state of {place.name}", place.param
     if not isinstance(entry, Mapping):
         raise TypeError(f"{subject} must be a dict, not {type(entry).__name__}")
     if not entry:
@@ -37,22 +49,39 @@ def require_loadable(entry: Any, place: Place | Slot) -> None:
         raise ValueError(f"{subject} has {step} as its step count")
     for key in entry.keys() & _ARRAYS:
         value = entry[key]
-        dense = isinstance(value, Tensor) and value.layout == torch.strided and is_plain(value)
+        dense = isinstance(value, Tensor) and value.layout == torch.strided
+        dense = dense and is_plain(local_of(value))
         if not dense or value.is_meta or (key in _MOMENTS and not value.is_floating_point()):
             raise TypeError(f"{subject} needs a dense floating-point tensor as {key!r}")
-        if value.shape != place.param.shape:
+        if is_dtensor(value) and not (is_dtensor(param) and is_sharded_like(param, value)):
+            raise ValueError(
+                f"{subject} is sharded in {key!r} as the parameter is not. To reshard, load "
+                "through torch.distributed.checkpoint"
+            )
+        if is_dtensor(param) and not is_dtensor(value) and shard_of(param, place.name).layout:
+            raise ValueError(f"{subject} must be sharded as the parameter is, in {key!r}")
+        is_part = part is not None and part.is_flat and value.shape == (part.length,)
+        if value.shape != param.shape and not is_part:
             raise ValueError(
                 f"{subject} has shape {tuple(value.shape)} in {key!r}, but the parameter has "
                 f"shape {tuple(place.param.shape)}"
             )
 
 
-def _view(address: int, dtype: torch.dtype, param: Tensor, lease: Lease) -> Tensor:
-    if param.numel() == 0:
-        return torch.empty(param.shape, dtype=dtype, device="cpu")
-    buffer: Any = (ctypes.c_char * (param.numel() * dtype.itemsize)).from_address(address)
+def _view(address: int, dtype: torch.dtype, like: Tensor, part: Part, lease: Lease) -> Tensor:
+    shape, strides = ((part.length,), (1,)) if part.is_flat else (like.shape, like.stride())
+    if part.length == 0:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    buffer: Any = (ctypes.c_char * (part.length * dtype.itemsize)).from_address(address)
     buffer.lease = lease
-    return torch.frombuffer(buffer, dtype=dtype).as_strided(param.shape, param.stride())
+    return torch.frombuffer(buffer, dtype=dtype).as_strided(shape, strides)
+
+
+def _own_part(value: Tensor, slot: Slot, part: Part) -> Tensor:
+    if is_dtensor(value) or value.shape != slot.param.shape or not (slot.shard or part.is_flat):
+        return local_of(value)
+    flat = value.permute(slot.order).reshape(-1)[part.first : part.first + part.length]
+    return flat if part.is_flat else flat.view(slot.local.shape)
 
 
 class StateViews:
@@ -63,19 +92,23 @@ class StateViews:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._views: dict[Slot, dict[str, Tensor]] = {}
+        self.views: dict[Slot, dict[str, Tensor]] = {}
+        self.parts: dict[Slot, Part] = {}
         self._shown: dict[Slot, list[tuple[str, int]]] = {}  # the addresses that an entry has
         self._exact_steps = torch.zeros(0, dtype=torch.int64, device="cpu")
         self._steps = self._exact_steps.float()  # torch's type; entries view its elements
 
-    def add(self, slots: list[Slot], index_count: int) -> None:
+    def add(self, slots: list[Slot], index_count: int, has_peers: bool) -> None:
         lease = Lease(self._engine)
         for slot in slots:
-            state = _native.State()
-            self._engine.call("get_state", slot.index, state)
+            state = self._engine.state_of(slot.index)
             moments = torch.float32 if state.moment_dtype == _native.FP32 else torch.bfloat16
-            self._views[slot] = {
-                key: _view(address, moments if key in _MOMENTS else torch.int16, slot.param, lease)
+            part = Part(state.first_element, state.element_count, slot.sliced and has_peers)
+            self.parts[slot] = part
+            self.views[slot] = {
+                key: _view(
+                    address, moments if key in _MOMENTS else torch.int16, slot.local, part, lease
+                )
                 for key in _ARRAYS
                 if (address := getattr(state, key))
             }
@@ -95,11 +128,11 @@ class StateViews:
         recounted = set((self._steps != self._exact_steps.float()).nonzero().flatten().tolist())
         foreign = [
             slot
-            for slot in self._views
+            for slot in self.views
             if not self._is_own(slot, entries.get(slot.param)) or slot.index in recounted
         ]
         for slot in foreign:
-            require_loadable(entries.get(slot.param, {}), slot)
+            require_loadable(entries.get(slot.param, {}), slot, self.parts[slot])
         for slot in foreign:
             self._load(slot, entries.get(slot.param, {}))
         if foreign:
@@ -109,9 +142,9 @@ class StateViews:
     def show_stepped(self, entries: Entries) -> None:
         """Brings the step counts up to date, and gives an entry to each tensor that has one."""
         self._read_steps()
-        if len(self._shown) < len(self._views):
+        if len(self._shown) < len(self.views):
             steps = self._exact_steps.tolist()
-            self._show([s for s in self._views if s not in self._shown and steps[s.index]], entries)
+            self._show([s for s in self.views if s not in self._shown and steps[s.index]], entries)
 
     def _is_own(self, slot: Slot, entry: Any) -> bool:
         shown = self._shown.get(slot)
@@ -119,7 +152,7 @@ class StateViews:
             return not entry
         try:
             for key, address in shown:
-                if entry[key].data_ptr() != address:
+                if (local_of(entry[key]) if slot.shard else entry[key]).data_ptr() != address:
                     return False
         except (KeyError, TypeError, AttributeError):
             return False
@@ -127,12 +160,14 @@ class StateViews:
 
     def _load(self, slot: Slot, entry: Mapping[str, Any]) -> None:
         self._shown.pop(slot, None)
-        for key, view in self._views[slot].items():
+        for key, view in self.views[slot].items():
             value = entry.get(key)
             # torch's own load casts every tensor to the parameter's type, which ruins a master.
             if value is None or (key not in _MOMENTS and value.dtype != view.dtype):
                 view.zero_()
-            elif value.data_ptr() != view.data_ptr() or value.stride() != view.stride():
+                continue
+            value = _own_part(value, slot, self.parts[slot])
+            if value.data_ptr() != view.data_ptr() or value.stride() != view.stride():
                 view.copy_(value)
         self._engine.call("set_step_count", slot.index, int(entry.get("step", 0)))
 
@@ -140,9 +175,10 @@ class StateViews:
         for slot in slots:
             # Fresh aliases, so that assigning to an entry's .data cannot move the engine's views.
             own = {"step": self._steps[slot.index]}
-            own.update((key, view.detach()) for key, view in self._views[slot].items())
+            for key, view in self.views[slot].items():
+                own[key] = sharded_like(slot.param, view.detach())
             entry = entries.setdefault(slot.param, {})
             for key in _ARRAYS:
                 entry.pop(key, None)
             entry.update(own)
-            self._shown[slot] = [(key, view.data_ptr()) for key, view in own.items()]
+            self._shown[slot] = [(key, local_of(view).data_ptr()) for key, view in own.items()]

@@ -61,6 +61,12 @@ def _fills_its_memory(tensor: Tensor) -> bool:
     return True
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    """The dimensions, from the one whose elements lie furthest apart."""
+    dimensions = list(range(tensor.ndim))
+    return dimensions if tensor.is_contiguous() else sorted(dimensions, key=tensor.stride)[::-1]
+
+
 def as_flat(tensor: Tensor) -> Tensor:
     """The elements of a steppable tensor, in the order that they lie in memory."""
     return tensor.detach().as_strided((tensor.numel(),), (1,))

@@ -1,0 +1,163 @@
+#include "gpu/nccl_transport.h"
+
+#include <dlfcn.h>
+
+#include <utility>
+
+#include "gpu/context.h"
+#include "lib/base/error.h"
+#include "lib/base/poll.h"
+
+namespace offstep::gpu {
+namespace {
+
+using ranks::Collective;
+
+// The copy that the process already has comes first: a communicator works only with its own.
+nccl::Calls load_nccl() {
+  void* library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD);
+  if (library == nullptr) library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    fail(Fault::ranks, "NCCL cannot be loaded (", dlerror(),
+         "). Put libnccl.so.2 on the library path, or supply your own collectives");
+  }
+  const auto bind = [&]<class Function>(const char* symbol, Function& function) {
+    function = reinterpret_cast<Function>(dlsym(library, symbol));
+    if (function == nullptr) fail(Fault::ranks, "NCCL has no ", symbol, ". Install 2.14 or later");
+  };
+  nccl::Calls calls{};
+  bind("ncclGetErrorString", calls.error_string);
+  bind("ncclGetUniqueId", calls.unique_id);
+  bind("ncclCommInitRankConfig", calls.init);
+  bind("ncclCommCount", calls.count);
+  bind("ncclCommUserRank", calls.user_rank);
+  bind("ncclCommCuDevice", calls.device);
+  bind("ncclCommGetAsyncError", calls.async_error);
+  bind("ncclCommAbort", calls.abort);
+  bind("ncclReduceScatter", calls.reduce_scatter);
+  bind("ncclAllGather", calls.all_gather);
+  bind("ncclBroadcast", calls.broadcast);
+  return calls;
+}
+
+void check(const nccl::Calls& calls, nccl::Result result, const char* what) {
+  if (result == nccl::kSuccess || result == nccl::kInProgress) return;
+  fail(Fault::ranks, "NCCL failed to ", what, ": ", calls.error_string(result),
+       ". NCCL_DEBUG=WARN shows more");
+}
+
+int type_of(simd::Format format) {
+  if (format == simd::Format::fp32) return nccl::kFloat32;
+  return format == simd::Format::bf16 ? nccl::kBfloat16 : nccl::kFloat16;
+}
+
+class Nccl final : public ranks::Transport {
+ public:
+  explicit Nccl(const ranks::Setup& setup)
+      : calls_(load_nccl()), context_(setup.device), timeout_seconds_(setup.timeout_seconds) {}
+
+  // Destroying a communicator can wait for the other ranks, and this one's work is done.
+  ~Nccl() override {
+    if (owned_) abort();
+  }
+
+  void borrow(nccl::Comm comm) {
+    comm_ = comm;
+    int device = 0;
+    check(calls_, calls_.count(comm, &place_.rank_count), "describe nccl_comm");
+    check(calls_, calls_.user_rank(comm, &place_.rank), "describe nccl_comm");
+    check(calls_, calls_.device(comm, &device), "describe nccl_comm");
+    if (device != context_.ordinal()) {
+      fail(Fault::invalid_argument, "ranks.device is ", context_.ordinal(),
+           ", but nccl_comm is on GPU ", device);
+    }
+  }
+
+  // Non-blocking, because a blocking communicator waits for ever for a rank that never comes.
+  void open(const nccl::UniqueId& id, ranks::Place place) {
+    place_ = place;
+    owned_ = true;
+    nccl::Config config;
+    complete("connect the ranks",
+             [&] { return calls_.init(&comm_, place.rank_count, id, place.rank, &config); });
+  }
+
+  ranks::Place place() const override { return place_; }
+
+  void start(const Collective& c) override {
+    complete("start a collective", [&] {
+      const auto count = static_cast<std::size_t>(c.count);
+      switch (c.kind) {
+        case Collective::reduce_scatter:
+          // The mean is taken later, in fp32: ncclAvg would round in bf16.
+          return calls_.reduce_scatter(c.input, c.output, count, type_of(c.format), nccl::kSum,
+                                       comm_, c.stream);
+        case Collective::all_gather:
+          return calls_.all_gather(c.input, c.output, count, nccl::kUint8, comm_, c.stream);
+        case Collective::broadcast: break;
+      }
+      return calls_.broadcast(c.input, c.output, count, nccl::kUint8, 0, comm_, c.stream);
+    });
+  }
+
+  bool is_done(const Collective& /*collective*/) override { return is_idle("finish a collective"); }
+
+  bool abort() noexcept override {
+    if (comm_ == nullptr) return true;
+    try {
+      return context_.while_current([&] { return calls_.abort(std::exchange(comm_, nullptr)); }) ==
+             nccl::kSuccess;
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
+ private:
+  bool is_idle(const char* what) {
+    nccl::Result state = nccl::kSuccess;
+    check(calls_, calls_.async_error(comm_, &state), what);
+    check(calls_, state, what);
+    return state == nccl::kSuccess;
+  }
+
+  // A non-blocking communicator has not yet queued its work when a call returns.
+  template <class Call>
+  void complete(const char* what, Call call) {
+    check(calls_, context_.while_current(call), what);
+    if (!poll(timeout_seconds_, [&] { return is_idle(what); })) {
+      fail(Fault::ranks, "NCCL failed to ", what, " within ", timeout_seconds_,
+           " s: another rank is dead or late");
+    }
+  }
+
+  nccl::Calls calls_;
+  Context context_;
+  double timeout_seconds_;
+  nccl::Comm comm_ = nullptr;
+  bool owned_ = false;
+  ranks::Place place_;
+};
+
+}  // namespace
+
+nccl::UniqueId make_nccl_id() {
+  const nccl::Calls calls = load_nccl();
+  nccl::UniqueId id{};
+  check(calls, calls.unique_id(&id), "make an id");
+  return id;
+}
+
+std::unique_ptr<ranks::Transport> borrow_nccl(nccl::Comm comm, const ranks::Setup& setup) {
+  auto transport = std::make_unique<Nccl>(setup);
+  transport->borrow(comm);
+  return transport;
+}
+
+std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& id, ranks::Place place,
+                                            const ranks::Setup& setup) {
+  auto transport = std::make_unique<Nccl>(setup);
+  transport->open(id, place);
+  return transport;
+}
+
+}  // namespace offstep::gpu

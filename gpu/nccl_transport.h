@@ -1,0 +1,18 @@
+// Collectives through NCCL, which is loaded at run time.
+#pragma once
+
+#include "gpu/nccl_abi.h"
+#include "lib/ranks/transport.h"
+
+namespace offstep::gpu {
+
+nccl::UniqueId make_nccl_id();
+
+// The caller's communicator. It stays the caller's, but is aborted if a collective fails.
+std::unique_ptr<ranks::Transport> borrow_nccl(nccl::Comm comm, const ranks::Setup& setup);
+
+// A new communicator, which every rank opens with the same id.
+std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& id, ranks::Place place,
+                                            const ranks::Setup& setup);
+
+}  // namespace offstep::gpu

@@ -1,0 +1,95 @@
+#include "lib/capi/open.h"
+
+#include <bit>
+
+#include "gpu/cuda_device.h"
+#include "gpu/nccl_transport.h"
+#include "lib/zero/rank_engine.h"
+
+namespace offstep::capi {
+namespace {
+
+using ranks::Collective;
+
+static_assert(ranks::Channel::kSlots < OFFSTEP_COLLECTIVE_SLOTS);
+static_assert(int{Collective::reduce_scatter} == OFFSTEP_REDUCE_SCATTER &&
+              int{Collective::broadcast} == OFFSTEP_BROADCAST);
+
+class CallersTransport final : public ranks::Transport {
+ public:
+  explicit CallersTransport(const offstep_ranks& given) : given_(given) {}
+
+  ranks::Place place() const override { return {given_.rank, given_.world_size}; }
+
+  void start(const Collective& collective) override {
+    ended_.at(collective.slot) = false;
+    call(given_.start, collective);
+  }
+
+  bool is_done(const Collective& collective) override {
+    bool& ended = ended_.at(collective.slot);
+    ended = ended || given_.wait == nullptr || call(given_.wait, collective);
+    return ended;
+  }
+
+  bool abort() noexcept override { return given_.wait == nullptr && given_.device == OFFSTEP_HOST; }
+
+ private:
+  bool call(int (*function)(offstep_collective*), const Collective& c) const {
+    offstep_collective described{
+        sizeof described, given_.context, c.kind,   c.slot,         c.input,
+        c.output,         c.count,        c.stream, to_c(c.format), 0};
+    if (const int code = function(&described); code != 0) {
+      fail(Fault::ranks, "a collective failed on rank ", given_.rank, " (code ", code,
+           "). Another rank may be dead or late");
+    }
+    return described.pending == 0;
+  }
+
+  offstep_ranks given_;
+  std::array<bool, OFFSTEP_COLLECTIVE_SLOTS> ended_{};
+};
+
+std::unique_ptr<ranks::Transport> open_transport(const offstep_ranks& given,
+                                                 const ranks::Setup& setup) {
+  const std::array ways = {given.nccl_comm != nullptr, given.nccl_id != nullptr,
+                           given.start != nullptr};
+  if (std::ranges::count(ways, true) != 1) {
+    fail(Fault::invalid_argument, "ranks needs exactly one of nccl_comm, nccl_id and start");
+  }
+  if (!(given.timeout_seconds > 0)) {
+    fail(Fault::invalid_argument, "ranks.timeout_seconds must be positive, not ",
+         given.timeout_seconds);
+  }
+  if (given.device < (given.start != nullptr ? OFFSTEP_HOST : 0)) {
+    fail(Fault::invalid_argument, "ranks.device is ", given.device,
+         given.start != nullptr ? ", which is no device" : ", but NCCL needs this rank's GPU");
+  }
+  if (given.nccl_comm != nullptr) return gpu::borrow_nccl(given.nccl_comm, setup);
+  constexpr int kMostRanks = 1 << 20;
+  if (given.rank < 0 || given.rank >= given.world_size || given.world_size > kMostRanks) {
+    fail(Fault::invalid_argument, "there is no rank ", given.rank, " in a world_size of ",
+         given.world_size);
+  }
+  if (given.start != nullptr) return std::make_unique<CallersTransport>(given);
+  return gpu::open_nccl(std::bit_cast<gpu::nccl::UniqueId>(*given.nccl_id),
+                        {given.rank, given.world_size}, setup);
+}
+
+std::unique_ptr<device::Device> open_device(int device) {
+  return device == OFFSTEP_HOST ? device::open_host() : gpu::open_cuda(device);
+}
+
+}  // namespace
+
+std::unique_ptr<Engine> open_engine(const offstep_config& config) {
+  Options options = from_c(config);
+  if (config.ranks == nullptr) return std::make_unique<Engine>(std::move(options), open_device);
+  const offstep_ranks& given = sized(config.ranks, "ranks");
+  options.reduce_gradients = given.reduce_gradients != 0;
+  const ranks::Setup setup{given.device, given.timeout_seconds};
+  auto team = std::make_unique<ranks::Team>(open_transport(given, setup), setup, open_device);
+  return std::make_unique<zero::RankEngine>(std::move(options), open_device, std::move(team));
+}
+
+}  // namespace offstep::capi

@@ -1,0 +1,55 @@
+#include "lib/engine/placement.h"
+
+#include "lib/base/error.h"
+#include "lib/ranks/slices.h"
+
+namespace offstep {
+namespace {
+
+// Far beyond any machine, and far from overflowing a sum of sizes.
+constexpr std::int64_t kMaxElements = std::int64_t{1} << 50;
+
+void require_inside(const TensorSpec& shard, bool has_ranks) {
+  if (shard.first_element < 0 || shard.first_element > shard.total_elements - shard.element_count) {
+    fail(Fault::invalid_argument, shard.name, " has ", shard.element_count,
+         " elements from first_element ", shard.first_element, ", which total_elements ",
+         shard.total_elements, " cannot hold");
+  }
+  if (!has_ranks && shard.element_count != shard.total_elements) {
+    fail(Fault::invalid_argument, shard.name,
+         " is a shard, so its norm needs the other ranks. Set config.ranks");
+  }
+}
+
+}  // namespace
+
+std::vector<TensorSpec> placed(std::span<const TensorSpec> specs,
+                               std::optional<ranks::Place> place) {
+  std::vector<TensorSpec> all(specs.begin(), specs.end());
+  std::int64_t room = kMaxElements;
+  for (TensorSpec& spec : all) {
+    if (spec.element_count < 0) {
+      fail(Fault::invalid_argument, spec.name, " has a negative element_count");
+    }
+    const bool whole = spec.total_elements == -1;
+    if (whole) spec.total_elements = spec.element_count;
+    if (spec.total_elements < 0) {
+      fail(Fault::invalid_argument, spec.name, " has a negative total_elements");
+    }
+    if ((room -= spec.total_elements) < 0) {
+      fail(Fault::out_of_memory, spec.name, " has ", spec.total_elements,
+           " elements, which no machine can hold");
+    }
+    require_inside(spec, place.has_value());
+    if (spec.shape.empty()) spec.shape = text("[", spec.total_elements, "]");
+    if (whole && place) {
+      const ranks::Range slice = ranks::slice_of(spec.total_elements, *place);
+      spec.first_element = slice.first;
+      spec.element_count = slice.count;
+      spec.sliced = true;
+    }
+  }
+  return all;
+}
+
+}  // namespace offstep

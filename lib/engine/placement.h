@@ -1,0 +1,16 @@
+// Decides which elements of a tensor this rank steps. Pure.
+#pragma once
+
+#include <vector>
+
+#include "lib/engine/types.h"
+#include "lib/ranks/transport.h"
+
+namespace offstep {
+
+// Checks the sizes, and fills in what the caller left out. With a place among ranks, tensors that
+// were given whole are sliced.
+std::vector<TensorSpec> placed(std::span<const TensorSpec> specs,
+                               std::optional<ranks::Place> place);
+
+}  // namespace offstep

@@ -1,0 +1,224 @@
+"""Binds late: keeps an engine in step with whatever is in param_groups when training needs one."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offstep._binding import Binding
+from offstep._collectives import Collectives
+from offstep._dtensor import is_dtensor
+from offstep._hooks import GradientHooks, refuse_ddp, weakly
+from offstep._offload import Offloader
+from offstep._options import Options
+from offstep._overlap import Overlap
+from offstep._ranks import collectives_for
+from offstep._reduce import ReducingOffloader
+from offstep._roster import Place, Roster
+from offstep._slot import Slot
+from offstep._state import Entries
+from offstep._tensors import memory_order, require_real_device
+
+COUNTERS = ("bytes_to_host", "bytes_to_device", "copies", "collectives", "skipped_steps")
+
+
+@contextlib.contextmanager
+def outside_autograd() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Binder:
+    def __init__(self, optimizer: torch.optim.Optimizer, options: Options, group: Any) -> None:
+        self.options, self.process_group = options, group
+        self.optimizer: Any = weakref.proxy(optimizer)
+        reference = weakref.ref(optimizer)
+        self._entries: Callable[[], Entries] = lambda: getattr(reference(), "state", {})
+        self.roster = Roster()
+        self.binding: Binding | None = None
+        self.offloader: Offloader | None = None
+        self.overlap: Overlap | None = None
+        self.on_collective: Callable[[], None] | None = None  # set inside a Join
+        self.bound_for_backward = False  # since the last step
+        self.earlier_counts: Counter[str] = Counter()  # of engines that were replaced
+        self.closed = False
+        self._hooks = (
+            GradientHooks(self._on_gradient, self._on_forward) if options.offloads else None
+        )
+        self._looked_for_ddp = False
+        self._autograd_turn = threading.Lock()  # autograd has a thread for each GPU
+        self._looks_at_gpu_memory = not options.offloads
+
+    def look_at_parameters(self) -> None:
+        """Sets hooks on whatever is in param_groups now. Takes no memory."""
+        if self.closed or not (self._hooks or self._looks_at_gpu_memory):
+            return
+        with torch._C.DisableTorchFunctionSubclass():  # no value is read, so nothing need wait
+            self.roster.refresh(self.optimizer.param_groups)
+            if self._hooks:
+                self._hooks.watch(place.param for place in self.roster.places.values())
+            elif self.roster.warn_if_gradients_cannot_fit():
+                self._looks_at_gpu_memory = False
+
+    def _on_forward(self, *_: Any) -> None:
+        assert self._hooks
+        self._hooks.training_started()
+        self.look_at_parameters()
+
+    def _on_gradient(self, param: Tensor) -> None:
+        with self._autograd_turn:
+            self._offload(param)
+
+    def _offload(self, param: Tensor) -> None:
+        if not self._looked_for_ddp:
+            refuse_ddp((place.param for place in self.roster.places.values()), self.options.mode)
+            self._looked_for_ddp = True
+        if not self.bound_for_backward or not self._is_current(param):
+            self.bind_for_training()
+            self.bound_for_backward = True
+        assert self.offloader
+        if slot := self.offloader.binding.slots.get(id(param)):
+            self.offloader.take(slot)
+
+    def _is_current(self, param: Tensor) -> bool:
+        slot = self.binding.slots.get(id(param)) if self.binding else None
+        return (
+            slot is not None
+            and slot.address == slot.local.data_ptr()
+            and slot.still_fits(self.roster.places.get(id(param)))
+        )
+
+    def before_collective(self) -> None:
+        if self.on_collective:
+            self.on_collective()
+
+    def open(self, collectives: Collectives | None = None) -> Binding:
+        """Until it has tensors an engine has no ranks, so that this is never collective."""
+        if self.closed:
+            raise RuntimeError("offstep: this optimizer is closed")
+        if self.binding is None:
+            slices = self.process_group is not None
+            self.binding = binding = Binding(self.options, self._entries, collectives, slices)
+            on_stepped = weakly(self.guard_or_wait)
+            if self.options.offloads and binding.slices:
+                self.offloader = ReducingOffloader(
+                    binding, on_stepped, weakly(self.before_collective)
+                )
+            elif self.options.offloads:
+                self.offloader = Offloader(binding, on_stepped)
+        return self.binding
+
+    def _release_engine(self) -> None:
+        """The state stays in optimizer.state, from where another engine can take it over."""
+        if self.binding is None:
+            return
+        if self.offloader:
+            self.offloader.drop_sums()
+        self.binding.engine.close()
+        self.binding = self.offloader = None
+
+    def _replace_engine(self, collectives: Collectives | None) -> Binding:
+        offloader, old = self.offloader, self.open()
+        if offloader and any(map(offloader.holds, offloader.with_sums())):
+            raise RuntimeError(
+                f"offstep: a parameter's type, device, layout or group changed while "
+                f"{self.options.mode}=True held gradients for it. Call zero_grad() first"
+            )
+        for slot, part in old.state.parts.items():
+            reordered = part.is_flat and memory_order(slot.param) != slot.order
+            if reordered and self._entries().get(slot.param):
+                raise RuntimeError(
+                    f"offstep: the memory format of {slot.name} changed, but the ranks have "
+                    "sliced its state in the old one. Change it before training starts"
+                )
+        stats = old.engine.stats()
+        self.earlier_counts.update({key: getattr(stats, key) for key in COUNTERS})
+        self._release_engine()
+        for param, entry in self._entries().items():
+            if id(param) not in self.roster.places:  # its views would keep all the old state alive
+                entry.update({k: v.clone() for k, v in entry.items() if isinstance(v, Tensor)})
+        return self.open(collectives)
+
+    def _is_shared(self, place: Place) -> bool:
+        return self.process_group is not None or is_dtensor(place.param)
+
+    def _trains(self, place: Place) -> bool:
+        param = place.param
+        if param.requires_grad:
+            require_real_device(param, place.name)
+        # Ranks must bind the same tensors, whichever each has used.
+        eager = self.options.offloads or self._is_shared(place)
+        return param.grad is not None or (eager and param.requires_grad)
+
+    def bind_for_training(self) -> Binding:
+        self._looks_at_gpu_memory = False
+        if self._hooks:
+            self._hooks.training_started()
+            self.look_at_parameters()
+        return self.bind(self.optimizer.param_groups, self.optimizer.state, self._trains)
+
+    def bind(
+        self, groups: list[dict[str, Any]], entries: Entries, trains: Callable[[Place], bool]
+    ) -> Binding:
+        """Brings the engine up to date with the parameters, their groups and their state."""
+        self.wait()
+        binding, roster = self.open(), self.roster
+
+        def wanted_beside(bound: Container[int]) -> list[Place]:
+            return [
+                place
+                for key, place in roster.places.items()
+                if key not in bound and (trains(place) or entries.get(place.param))
+            ]
+
+        with outside_autograd():
+            roster.refresh(groups)
+            new = wanted_beside(binding.slots)
+            needs_ranks = not binding.collectives and any(map(self._is_shared, new))
+            if needs_ranks or not binding.fits(roster):
+                new = wanted_beside(())
+                binding = self._replace_engine(collectives_for(new, self.process_group))
+            binding.engine.set_groups(groups)
+            binding.follow_moves()
+            if new:
+                binding.add(new, roster.count)
+                binding.engine.pass_on_warnings()
+            binding.state.take_over(entries)
+        return binding
+
+    def guard_or_wait(self, slots: list[Slot]) -> None:
+        """Makes it safe to hand control back while these slots are being stepped."""
+        if self.overlap:
+            self.overlap.guard(self.open(), slots)
+        else:
+            self.wait()
+
+    def wait(self) -> None:
+        if self.binding:
+            self.binding.settle()
+        if self.overlap:
+            self.overlap.unguard_all()
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        try:
+            if self.binding and not (self.binding.engine.inherited or sys.is_finalizing()):
+                with contextlib.suppress(RuntimeError):  # a device error has been raised before
+                    self.binding.settle()
+        finally:
+            for part in (self.overlap, self._hooks):
+                if part:
+                    part.close()
+            self._release_engine()
+            self.overlap = self._hooks = self.on_collective = None
+            self.roster = Roster()

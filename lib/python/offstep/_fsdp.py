@@ -1,0 +1,64 @@
+"""Makes FSDP2 wait for the shards that it is about to gather.
+
+A module's own hook would be too late for whatever FSDP prefetches, so this goes in front of the
+one method through which every all-gather passes. That method is private to FSDP. Where it is not
+found nothing is covered, and step() waits for those shards itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def _groups_in(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        if hasattr(type(module), "_get_fsdp_state"):
+            state = module._get_fsdp_state()  # type: ignore[operator]
+            groups = getattr(state, "_fsdp_param_groups", None)
+            for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
+                if hasattr(group, "unshard") and hasattr(group, "fsdp_params"):
+                    yield group
+
+
+class UnshardGuards:
+    def __init__(self, await_param: Callable[[Tensor], None]) -> None:
+        self._await_param = await_param
+        self._groups: dict[int, Any] = {}
+        self._covered: set[int] = set()
+
+    def watch(self, model: nn.Module) -> None:
+        for group in _groups_in(model):
+            if id(group) in self._groups:
+                continue
+            self._groups[id(group)] = group
+            # One guard serves every optimizer.
+            group.offstep_watchers = getattr(group, "offstep_watchers", 0) + 1
+            if group.offstep_watchers == 1:
+                group.unshard = self._guarded(group, group.unshard)
+        self.refresh()
+
+    def _guarded(self, group: Any, unshard: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*arguments: Any, **options: Any) -> Any:
+            for member in group.fsdp_params:
+                self._await_param(member.sharded_param)
+            return unshard(*arguments, **options)
+
+        return guarded
+
+    def refresh(self) -> None:
+        """Loading or materializing the model can replace its sharded parameters."""
+        members = (member for group in self._groups.values() for member in group.fsdp_params)
+        self._covered = {id(member.sharded_param) for member in members}
+
+    def covers(self, param: Tensor) -> bool:
+        return id(param) in self._covered
+
+    def close(self) -> None:
+        for group in self._groups.values():
+            group.offstep_watchers -= 1
+            if group.offstep_watchers == 0:
+                del group.unshard
+        self._groups.clear()

@@ -1,0 +1,109 @@
+"""Brings every rank's part of the state to one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from offstep._binding import Binding
+from offstep._collectives import Collectives
+from offstep._ranks import gather_json
+from offstep._slot import Slot
+from offstep._state import Entries
+from offstep._tensors import as_flat
+
+# Smaller arrays travel together. Larger ones go straight from the state to their place.
+_SMALL_BYTES = 1 << 20
+_MESSAGE_BYTES = 32 << 20
+
+
+def _messages(arrays: list[Tensor]) -> Iterator[list[Tensor]]:
+    together: list[Tensor] = []
+    size = 0
+    for array in (array.view(torch.uint8) for array in arrays if array.numel()):
+        if array.nbytes >= _SMALL_BYTES:
+            yield from ([piece] for piece in array.split(_MESSAGE_BYTES))
+            continue
+        together.append(array)
+        if (size := size + array.nbytes) >= _MESSAGE_BYTES:
+            yield together
+            together, size = [], 0
+    if together:
+        yield together
+
+
+def _send(arrays: list[Tensor], rank: int, collectives: Collectives) -> None:
+    for pieces in _messages(arrays):
+        message = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(collectives.device)
+        dist.send(message, collectives.global_rank(rank), collectives.group)
+
+
+def _receive(arrays: list[Tensor], rank: int, collectives: Collectives) -> None:
+    for pieces in _messages(arrays):
+        sizes = [piece.numel() for piece in pieces]
+        direct = len(pieces) == 1 and collectives.device.type == "cpu"
+        message = (
+            pieces[0] if direct else pieces[0].new_empty(sum(sizes), device=collectives.device)
+        )
+        dist.recv(message, collectives.global_rank(rank), collectives.group)
+        if not direct:
+            torch._foreach_copy_(pieces, message.cpu().split(sizes))
+
+
+def _whole_like(slot: Slot, dtype: torch.dtype) -> Tensor:
+    if slot.shard:
+        return torch.empty(slot.param.shape, dtype=dtype, device="cpu")
+    return torch.empty_strided(slot.param.shape, slot.param.stride(), dtype=dtype, device="cpu")
+
+
+def gather_state(binding: Binding, entries: Entries, to: int) -> Entries | None:
+    """Collective. Returns the whole state on rank `to`."""
+    collectives, state = binding.collectives, binding.state
+    assert collectives
+    slots = [slot for slot in binding.slots.values() if entries.get(slot.param)]
+    for slot in slots:
+        if slot.shard and slot.shard.layout:
+            raise ValueError(
+                f"offstep: {slot.name} is not sharded along dimension 0 alone, so its state cannot "
+                "be gathered. Use save(), or torch.distributed.checkpoint"
+            )
+    told = gather_json(
+        collectives, [[to, [slot.index for slot in slots]], [state.parts[s][:2] for s in slots]]
+    )
+    for rank, (plan, _) in enumerate(told):
+        if plan != told[0][0]:
+            raise ValueError(
+                f"offstep: ranks 0 and {rank} disagree on `to`, or on which parameters have state"
+            )
+    # Of ranks that hold the same part, the first sends it.
+    senders = [
+        {tuple(parts[at]): rank for rank, (_, parts) in reversed(list(enumerate(told)))}
+        for at in range(len(slots))
+    ]
+
+    def held_by(rank: int) -> Iterator[tuple[Slot, slice]]:
+        for slot, sender, (first, count) in zip(slots, senders, told[rank][1], strict=True):
+            if sender[first, count] == rank:
+                yield slot, slice(first, first + count)
+
+    own = [as_flat(v) for slot, _ in held_by(collectives.rank) for v in state.views[slot].values()]
+    if collectives.rank != to:
+        _send(own, to, collectives)
+        return None
+    whole = {
+        slot: {key: _whole_like(slot, view.dtype) for key, view in state.views[slot].items()}
+        for slot in slots
+    }
+    for rank in range(collectives.size):
+        places = [as_flat(x)[part] for slot, part in held_by(rank) for x in whole[slot].values()]
+        if rank != to:
+            _receive(places, rank, collectives)
+        elif places:
+            torch._foreach_copy_(places, own)
+    return {
+        slot.param: {**entries[slot.param], "step": entries[slot.param]["step"].clone(), **arrays}
+        for slot, arrays in whole.items()
+    }

@@ -1,0 +1,86 @@
+// A few buffers on the ranks' device, and one stream that fills them and runs collectives on them.
+//
+// Nothing is built on a collective's result until finish() has seen it end. So only finish() and
+// drain() wait for other ranks, with a time limit, and a failed collective's output is never used.
+#pragma once
+
+#include <array>
+#include <exception>
+#include <span>
+
+#include "lib/host/slab.h"
+#include "lib/ranks/slices.h"
+
+namespace offstep::ranks {
+
+class Channel {
+ public:
+  static constexpr int kSlots = 5;
+
+  Channel(std::unique_ptr<Transport> transport, const Setup& setup, const device::Opener& open);
+  ~Channel();
+
+  Place place() const { return place_; }
+  int device() const { return setup_.device; }
+  std::optional<int> numa_node() const { return parts_->device->numa_node(); }
+
+  // Each slot has a row for every rank, and one more that is this rank's own. Only the first call
+  // takes memory.
+  void reserve_slots(std::int64_t row_bytes);
+  std::int64_t host_bytes() const;
+  std::int64_t collective_count() const { return collective_count_; }
+  std::byte* rows(int slot) const;
+  std::byte* own_row(int slot) const;
+
+  // These are queued, in order.
+  void follow(void* caller_stream);
+  void copy(std::byte* to, const std::byte* from, std::int64_t bytes);
+  void zero(std::byte* to, std::int64_t bytes);
+  void start(Collective::Kind kind, int slot, const Parcel& parcel);
+
+  void finish(int slot);  // waits for its collective, if any
+  void drain();           // waits for all that is queued
+
+  // Every rank's message, end to end. They must be of one length, and in host memory.
+  void gather(std::span<const std::byte> own, std::byte* all);
+
+  // A stream of the device that never has to wait.
+  void* idle_stream() const { return parts_->down ? parts_->down->handle() : nullptr; }
+
+  // Ends the collectives for good. Later calls throw the first such error.
+  void abandon(const std::exception& error) noexcept;
+  std::function<void(const std::exception&)> on_failure = [](const std::exception&) {};
+
+ private:
+  struct Flight {
+    std::optional<Collective> collective;
+    std::unique_ptr<device::Event> ended;
+  };
+  // What a collective that cannot be stopped may still be using.
+  struct Parts {
+    std::unique_ptr<device::Device> device;
+    std::unique_ptr<device::Buffer> slots, messages;
+    std::unique_ptr<host::Slab> host_messages;  // this and the next three are null on the host
+    std::unique_ptr<device::Pin> pin;
+    std::unique_ptr<device::Stream> up, down;
+    std::unique_ptr<device::Event> mark;
+    std::array<Flight, kSlots + 1> flights;  // the last is for messages
+    std::unique_ptr<device::Stream> stream;
+  };
+
+  template <class Action>
+  void guarded(Action action);
+  template <class Done>
+  void await(Done done);
+  void launch(const Collective& collective);
+
+  std::unique_ptr<Transport> transport_;
+  Setup setup_;
+  Place place_;
+  std::int64_t message_bytes_, row_bytes_ = 0, collective_count_ = 0;
+  std::unique_ptr<Parts> parts_;
+  std::exception_ptr failure_;
+  bool stuck_ = false;
+};
+
+}  // namespace offstep::ranks

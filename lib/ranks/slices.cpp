@@ -1,0 +1,68 @@
+#include "lib/ranks/slices.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "lib/base/numbers.h"
+
+namespace offstep::ranks {
+
+Range overlap(Range a, Range b) {
+  const std::int64_t first = std::max(a.first, b.first);
+  return {first, std::max<std::int64_t>(0, std::min(a.end(), b.end()) - first)};
+}
+
+Range slice_of(std::int64_t element_count, Place place) {
+  std::int64_t length = divide_up(element_count, place.rank_count);
+  // The kernels are fastest on whole blocks. This makes a slice 1.6% longer at most.
+  if (length >= 64 * simd::kBlockElements) length = round_up(length, simd::kBlockElements);
+  const std::int64_t first = std::min(length * place.rank, element_count);
+  return {first, std::min(length, element_count - first)};
+}
+
+std::vector<int> first_holders(std::span<const Range> ranges, std::int64_t element_count) {
+  std::map<Range, int> distinct;
+  std::vector<int> holders;
+  for (const Range& range : ranges) {
+    holders.push_back(distinct.try_emplace(range, holders.size()).first->second);
+  }
+  std::int64_t covered = 0;
+  for (const auto& [range, holder] : distinct) {
+    if (range.count > 0 && range.first != covered) return {};
+    covered += range.count;
+  }
+  return covered == element_count ? holders : std::vector<int>();
+}
+
+std::vector<Parcel> plan_parcels(std::span<const Cargo> tensors, int rank_count,
+                                 std::int64_t most_row_bytes) {
+  std::vector<Parcel> parcels;
+  // One for each type, so that a few fp32 tensors among bf16 ones do not each end a parcel.
+  std::map<simd::Format, Parcel> open;
+  const auto close = [&](Parcel& parcel) {
+    parcel.row_elements = round_up(parcel.row_bytes(), kRowAlignment) / size_of(parcel.format);
+    if (!parcel.segments.empty()) parcels.push_back(std::exchange(parcel, {parcel.format}));
+  };
+
+  for (const Cargo& tensor : tensors) {
+    Parcel& parcel = open.try_emplace(tensor.format, Parcel{tensor.format}).first->second;
+    Range rest = slice_of(tensor.element_count, {0, rank_count});
+    while (true) {
+      const std::int64_t room = most_row_bytes / size_of(tensor.format) - parcel.row_elements;
+      const bool fits = rest.count <= room;
+      const std::int64_t count = fits ? rest.count : room - room % tensor.cut_elements;
+      if (count > 0) {
+        parcel.segments.push_back({tensor.tensor, {rest.first, count}, parcel.row_elements});
+        parcel.row_elements += count;
+      }
+      if (fits) break;
+      rest = {rest.first + count, rest.count - count};
+      close(parcel);
+    }
+  }
+  for (auto& [format, parcel] : open) close(parcel);
+  return parcels;
+}
+
+}  // namespace offstep::ranks

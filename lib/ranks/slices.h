@@ -1,0 +1,57 @@
+// Plans how tensors are sliced over ranks, and packed for collectives. Pure.
+//
+// A parcel is the buffer of one collective. It has a row for each rank, and each segment is the
+// same run of every rank's slice of one tensor, so a slice is contiguous whatever the parcels are.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "lib/ranks/transport.h"
+
+namespace offstep::ranks {
+
+struct Range {
+  std::int64_t first = 0, count = 0;
+
+  std::int64_t end() const { return first + count; }
+  auto operator<=>(const Range&) const = default;
+};
+
+// What `a` and `b` have in common; the count is 0 if that is nothing.
+Range overlap(Range a, Range b);
+
+// The last slices may be short, or empty.
+Range slice_of(std::int64_t element_count, Place place);
+
+// For each range, the first that equals it. Empty unless the different ones tile the tensor.
+std::vector<int> first_holders(std::span<const Range> ranges, std::int64_t element_count);
+
+struct Cargo {
+  int tensor;
+  simd::Format format;
+  std::int64_t element_count;  // of the whole tensor
+  std::int64_t cut_elements;   // a segment starts at a multiple of this, which a row must hold
+};
+
+struct Segment {
+  int tensor;
+  Range in_slice;
+  std::int64_t in_row;
+};
+
+struct Parcel {
+  simd::Format format;
+  std::int64_t row_elements = 0;
+  std::vector<Segment> segments = {};
+
+  std::int64_t row_bytes() const { return row_elements * size_of(format); }
+};
+
+// In the order in which they fill up, if tensors come in the order given. `most_row_bytes` must be
+// a multiple of kRowAlignment.
+inline constexpr std::int64_t kRowAlignment = 64;
+std::vector<Parcel> plan_parcels(std::span<const Cargo> tensors, int rank_count,
+                                 std::int64_t most_row_bytes);
+
+}  // namespace offstep::ranks

@@ -1,0 +1,154 @@
+#include "lib/ranks/team.h"
+
+#include <algorithm>
+#include <sstream>
+
+#include "lib/host/topology.h"
+
+namespace offstep::ranks {
+namespace {
+
+constexpr std::array kActivities = {"creating its optimizer",
+                                    "adding tensors",
+                                    "running backward",
+                                    "taking the norm",
+                                    "stepping",
+                                    "saving",
+                                    "loading",
+                                    "out of batches"};
+
+std::uint64_t hash_of(const Note& note) {
+  std::uint64_t hash = 0;
+  for (std::size_t at = 0; at < note.size(); at += sizeof hash) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, &note[at], std::min(sizeof word, note.size() - at));
+    hash = simd::chain(hash, word);
+  }
+  return hash;
+}
+
+template <class Value>
+std::byte* bytes_of(Value* values) {
+  return reinterpret_cast<std::byte*>(values);
+}
+
+}  // namespace
+
+// The notes themselves travel only if they differ.
+void Team::exchange(Call call) {
+  const Header own{call, note_.size(), hash_of(note_)};
+  headers_.resize(size());
+  channel_.gather(std::as_bytes(std::span(&own, 1)), bytes_of(headers_.data()));
+  unanimous_ = std::ranges::count(headers_, own) == size();
+  if (unanimous_) return;
+  const auto is_foreign = [](const Header& header) {
+    return header.call > Call::failed || header.bytes > std::uint64_t{1} << 32;
+  };
+  if (std::ranges::any_of(headers_, is_foreign)) {
+    try {
+      fail(Fault::ranks,
+           "a rank's collective met one that is not offstep's. All ranks must call the optimizer "
+           "at the same point among their own collectives");
+    } catch (const Error& error) {
+      channel_.abandon(error);
+      throw;
+    }
+  }
+  note_.resize(std::ranges::max(headers_, {}, &Header::bytes).bytes);
+  notes_.resize(note_.size() * size());
+  channel_.gather(std::as_bytes(std::span(note_)), bytes_of(notes_.data()));
+}
+
+std::string_view Team::note_of(int rank) const {
+  if (unanimous_) return note_;
+  return std::string_view(notes_).substr(rank * note_.size(), headers_[rank].bytes);
+}
+
+void Team::tell_of_failure(const std::exception& error) {
+  const auto* known = dynamic_cast<const Error*>(&error);
+  note_.clear();
+  append(note_, known != nullptr ? known->fault() : Fault::system);
+  note_ += error.what();
+  try {
+    exchange(Call::failed);
+  } catch (const Error&) {  // the others cannot be told, and this rank's own error says more
+  }
+}
+
+void Team::require_one_call() {
+  for (int rank = 0; rank < size(); ++rank) {
+    if (headers_[rank].call != Call::failed) continue;
+    std::string_view note = note_of(rank);
+    const auto fault = take<Fault>(note);
+    fail(fault, "rank ", rank, " failed: ", note);
+  }
+  leader_ = size() - 1;
+  for (int rank = size() - 1; rank >= 0; --rank) {
+    if (!has_joined(rank)) leader_ = rank;
+  }
+  const auto trains = [](Call call) { return call >= Call::backward && call <= Call::step; };
+  for (int rank = 0; rank < size(); ++rank) {
+    const Call other = headers_[rank].call;
+    if (other == call() || (other == Call::join && trains(call()))) continue;
+    fail(Fault::invalid_state, "rank ", leader_, " is ", kActivities.at(static_cast<int>(call())),
+         ", but rank ", rank, " is ", kActivities.at(static_cast<int>(other)),
+         ". All ranks must make the same calls in the same order",
+         trains(call()) && trains(other) ? "; with uneven numbers of batches, use Join" : "");
+  }
+}
+
+void Team::require_same_lines() const {
+  for (int rank = 1; rank < size() && !unanimous_; ++rank) {
+    std::istringstream first{std::string(note_of(0))};
+    std::istringstream other{std::string(note_of(rank))};
+    while (first || other) {
+      std::string expected;
+      std::string found;
+      std::getline(first, expected);
+      std::getline(other, found);
+      if (expected == found) continue;
+      fail(Fault::invalid_argument, "the ranks disagree: rank 0 has ",
+           expected.empty() ? "nothing more" : expected, ", where rank ", rank, " has ",
+           found.empty() ? "nothing more" : found);
+    }
+  }
+}
+
+std::span<const double> Team::gather(std::span<const double> own) {
+  values_.resize(own.size() * size());
+  channel_.gather(std::as_bytes(own), bytes_of(values_.data()));
+  return values_;
+}
+
+host::Share Team::share_machine() {
+  const std::uint64_t machine = host::machine_id();
+  meet(Call::create, [&](Note& note) {
+    append(note, rank());
+    append(note, machine);
+    const host::Claim claim = host::Topology().claim(channel_.numa_node());
+    for (const int core : claim.allowed) {
+      append(note, core);
+      append(note, std::ranges::count(claim.near, core) > 0);
+    }
+  });
+
+  std::vector<host::Claim> claims;
+  std::size_t own = 0;
+  for (int other = 0; other < size(); ++other) {
+    std::string_view note = note_of(other);
+    if (const int claimed = take<int>(note); claimed != other) {
+      fail(Fault::invalid_argument, "rank ", other,
+           " of the collectives has ranks.rank = ", claimed);
+    }
+    if (take<std::uint64_t>(note) != machine) continue;
+    if (other == rank()) own = claims.size();
+    host::Claim& claim = claims.emplace_back();
+    while (!note.empty()) {
+      claim.allowed.push_back(take<int>(note));
+      if (take<bool>(note)) claim.near.push_back(claim.allowed.back());
+    }
+  }
+  return host::deal_cores(claims, own);
+}
+
+}  // namespace offstep::ranks

@@ -1,0 +1,45 @@
+// All that offstep knows of NCCL, MPI or torch.distributed. Failures are thrown.
+#pragma once
+
+#include <memory>
+
+#include "lib/device/device.h"
+#include "simd/kernels.h"
+
+namespace offstep::ranks {
+
+struct Place {
+  int rank = 0;
+  int rank_count = 1;
+};
+
+struct Setup {
+  int device = device::kHost;  // whose memory the collectives take
+  double timeout_seconds = 600;
+};
+
+// offstep.h describes each kind, as offstep_collective.
+struct Collective {
+  enum Kind { reduce_scatter, all_gather, broadcast };
+
+  Kind kind;
+  int slot;
+  const std::byte* input;
+  std::byte* output;
+  std::int64_t count;   // elements when reducing, and otherwise bytes
+  simd::Format format;  // when reducing
+  void* stream;
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  virtual Place place() const = 0;
+  virtual void start(const Collective& collective) = 0;
+  // On a GPU, the collective has ended once this is true and its stream has got past it.
+  virtual bool is_done(const Collective& collective) = 0;
+  // Says whether the collectives in flight were stopped, so that their memory may be freed.
+  virtual bool abort() noexcept = 0;
+};
+
+}  // namespace offstep::ranks

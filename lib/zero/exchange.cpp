@@ -1,0 +1,180 @@
+#include "lib/zero/exchange.h"
+
+#include <algorithm>
+
+#include "lib/base/numbers.h"
+
+namespace offstep::zero {
+
+using ranks::Channel;
+using ranks::Collective;
+using ranks::Parcel;
+using ranks::Segment;
+
+Exchange::Exchange(Channel& channel, Pipeline& pipeline, const Registry& tensors,
+                   const Options& options)
+    : channel_(channel), pipeline_(pipeline), tensors_(tensors), options_(options) {
+  // So that a slot is one bucket. Larger collectives than these gain nothing.
+  constexpr std::int64_t kMostSlotBytes = std::int64_t{256} << 20;
+  const std::int64_t share =
+      std::min(options.bucket_bytes, kMostSlotBytes) / (channel.place().rank_count + 1);
+  row_bytes_ = round_up(std::max(share, largest_cut_bytes(options)), ranks::kRowAlignment);
+}
+
+std::vector<Parcel> Exchange::plan(std::span<Tensor* const> tensors) const {
+  std::vector<ranks::Cargo> cargo;
+  for (const Tensor* tensor : tensors) {
+    const TensorSpec& spec = tensor->spec;
+    cargo.push_back(
+        {spec.index, spec.format, spec.total_elements, cut_elements(spec.format, options_)});
+  }
+  return ranks::plan_parcels(cargo, channel_.place().rank_count, row_bytes_);
+}
+
+// Calls visit(rank, offset in the tensor, offset in the row, size), all in bytes.
+template <class Visit>
+void Exchange::for_each_row(const Parcel& parcel, const Segment& segment, Visit visit) const {
+  const std::int64_t total = tensors_.at(segment.tensor).spec.total_elements;
+  const std::int64_t size = size_of(parcel.format);
+  const int rank_count = channel_.place().rank_count;
+  for (int rank = 0; rank < rank_count; ++rank) {
+    const ranks::Range slice = ranks::slice_of(total, {rank, rank_count});
+    const ranks::Range part = overlap(segment.in_slice, {0, slice.count});
+    if (part.count == 0) break;
+    visit(rank, (slice.first + part.first) * size, segment.in_row * size, part.count * size);
+  }
+}
+
+// The padding stays as it is: it is summed with the rest, and then nobody reads it.
+void Exchange::pack(const Parcel& parcel, const Segment& segment, int slot,
+                    const std::byte* whole) {
+  for_each_row(parcel, segment, [&](int rank, auto in_tensor, auto in_row, auto bytes) {
+    std::byte* to = channel_.rows(slot) + rank * parcel.row_bytes() + in_row;
+    if (whole != nullptr) {
+      channel_.copy(to, whole + in_tensor, bytes);
+    } else {
+      channel_.zero(to, bytes);
+    }
+  });
+}
+
+void Exchange::unpack(const Parcel& parcel, int slot, std::optional<int> but_for_rank) {
+  for (const Segment& segment : parcel.segments) {
+    std::byte* weights = tensors_.at(segment.tensor).spec.weights;
+    for_each_row(parcel, segment, [&](int rank, auto in_tensor, auto in_row, auto bytes) {
+      if (rank == but_for_rank) return;
+      channel_.copy(weights + in_tensor, channel_.rows(slot) + rank * parcel.row_bytes() + in_row,
+                    bytes);
+    });
+  }
+}
+
+void Exchange::launch(Shipment& shipment, const std::byte* reduced, void* caller_stream) {
+  Batch& batch = shipment.batch;
+  const Format format = shipment.parcel.format;
+  batch.pieces.clear();
+  for (const Segment& segment : shipment.parcel.segments) {
+    const std::vector<Piece>& pieces = tensors_.at(segment.tensor).pieces;
+    auto piece = std::ranges::lower_bound(pieces, segment.in_slice.first, {}, &Piece::first);
+    for (; piece != pieces.end() && piece->first < segment.in_slice.end(); ++piece) {
+      Piece& copy = batch.pieces.emplace_back(*piece);
+      copy.batch = &batch;
+      const std::int64_t in_row = segment.in_row + piece->first - segment.in_slice.first;
+      if (reduced != nullptr) copy.reduced = reduced + in_row * size_of(format);
+    }
+  }
+  pipeline_.launch(batch, caller_stream);
+}
+
+void Exchange::start_reducing(const Parcel& parcel, int slot) {
+  for (const Segment& segment : parcel.segments) {
+    pack(parcel, segment, slot, tensors_.at(segment.tensor).offer.gradient);
+  }
+  channel_.start(Collective::reduce_scatter, slot, parcel);
+}
+
+void Exchange::start_gathering(const Parcel& parcel, int slot) {
+  for (const Segment& segment : parcel.segments) {
+    const std::byte* weights = tensors_.at(segment.tensor).spec.weights;
+    for_each_row(parcel, segment, [&](int rank, auto in_tensor, auto in_row, auto bytes) {
+      if (rank != channel_.place().rank) return;
+      channel_.copy(channel_.own_row(slot) + in_row, weights + in_tensor, bytes);
+    });
+  }
+  channel_.start(Collective::all_gather, slot, parcel);
+}
+
+void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_stream) {
+  if (tensors.empty()) return;
+  Progress& progress = pipeline_.progress();
+  const bool updates = tensors.front()->orders.work == Work::update;
+  std::size_t launched = 0;
+
+  // In each turn one parcel is packed and reduced, three are with the workers, and one is gathered
+  // and unpacked. A parcel keeps its slot throughout.
+  const auto at = [&](std::int64_t place, auto stage) {
+    if (place < 0 || place >= std::ssize(shipments_)) return;
+    stage(shipments_[place], static_cast<int>(place % Channel::kSlots));
+  };
+  const auto reduce = [&](Shipment& shipment, int slot) { start_reducing(shipment.parcel, slot); };
+  const auto work = [&](Shipment& shipment, int slot) {
+    channel_.finish(slot);
+    launch(shipment, reduces ? channel_.own_row(slot) : nullptr, caller_stream);
+    ++launched;
+  };
+  const auto gather = [&](Shipment& shipment, int slot) {
+    // The workers may still be reading the slot, or writing the weights.
+    progress.wait_finished(shipment.batch);
+    if (updates) start_gathering(shipment.parcel, slot);
+  };
+  const auto deliver = [&](Shipment& shipment, int slot) {
+    channel_.finish(slot);
+    if (updates) unpack(shipment.parcel, slot, channel_.place().rank);
+  };
+
+  try {
+    if (!std::ranges::equal(tensors, planned_)) {
+      shipments_.clear();
+      for (Parcel& parcel : plan(tensors)) shipments_.push_back({std::move(parcel)});
+      planned_.assign(tensors.begin(), tensors.end());
+    }
+    for (Tensor* tensor : tensors) {
+      if (reduces) tensor->orders.gradient = nullptr;
+      progress.begin_pass(*tensor);
+    }
+    const std::int64_t count = std::ssize(shipments_);
+    for (std::int64_t place = 0; place < count && !reduces; ++place) at(place, work);
+    for (std::int64_t turn = 0; turn < count + Channel::kSlots - 1; ++turn) {
+      if (reduces) {
+        at(turn, reduce);
+        at(turn - 1, work);
+      }
+      at(turn - (Channel::kSlots - 2), gather);
+      at(turn - (Channel::kSlots - 1), deliver);
+    }
+    channel_.drain();
+  } catch (const std::exception& error) {
+    if (updates && launched < shipments_.size()) progress.abandon_update();
+    channel_.abandon(error);
+    progress.quiesce();
+    throw;
+  }
+}
+
+void Exchange::broadcast(std::span<Tensor* const> tensors, void* caller_stream) {
+  const bool sends = channel_.place().rank == 0;
+  or_abandon(channel_, [&] {
+    channel_.follow(caller_stream);
+    for (const Parcel& parcel : plan(tensors)) {
+      for (const Segment& segment : parcel.segments) {
+        if (sends) pack(parcel, segment, 0, tensors_.at(segment.tensor).spec.weights);
+      }
+      channel_.start(Collective::broadcast, 0, parcel);
+      channel_.finish(0);
+      if (!sends) unpack(parcel, 0, std::nullopt);
+    }
+    channel_.drain();
+  });
+}
+
+}  // namespace offstep::zero

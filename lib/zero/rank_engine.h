@@ -1,0 +1,55 @@
+// The engine on one of several ranks. Tensors given whole are sliced (ZeRO-1, or ZeRO-2 with summed
+// gradients); shards are stepped as they are (ZeRO-3).
+#pragma once
+
+#include "lib/engine/engine.h"
+#include "lib/zero/reducer.h"
+#include "lib/zero/terms.h"
+
+namespace offstep::zero {
+
+class RankEngine final : public Engine {
+ public:
+  RankEngine(Options options, device::Opener open_device, std::unique_ptr<ranks::Team> team);
+  ~RankEngine() override;
+
+  void add_tensors(std::span<const TensorSpec> given) override;
+  Followed join(bool divide_by_active_ranks) override;
+  void gradient_ready(int index, const std::byte* gradient, void* stream) override;
+  void before_gradient_write(int index) override;
+  void end_backward() override;
+  Stats stats() override;
+
+ private:
+  void prepare(Purpose purpose, StepRequest& request) override;
+  void launch_selected(bool measured) override;
+  void total_squares() override;
+
+  void require_sliceable(const TensorSpec& spec) const;
+  std::map<int, std::vector<int>> find_holders(std::span<const TensorSpec> specs);
+  Terms terms_for(ranks::Call call, StepRequest& request);
+  template <class Check>
+  void meet(ranks::Call call, StepRequest& request, Check check);
+  void merge_notes(StepRequest& request);
+  void merge_offers(int rank, std::string_view note, std::string_view leaders);
+  void begin_backward();
+  void* caller_stream() { return pipeline_.caller_stream(team_->channel().device()); }
+
+  std::unique_ptr<ranks::Team> team_;
+  Exchange exchange_;
+  Reducer reducer_;
+  std::vector<Tensor*> sliced_;  // by index
+  std::vector<int> used_groups_;
+  // For each shard: by rank, the first rank that holds the same elements.
+  std::map<int, std::vector<int>> holders_;
+
+  // Settled by the last meeting.
+  bool reduces_ = true;
+  int divisor_ = 1;
+
+  std::vector<Sum> sums_before_;  // the open backward
+  std::vector<Tensor*> selected_slices_, selected_shards_;
+  std::vector<double> squares_;
+};
+
+}  // namespace offstep::zero

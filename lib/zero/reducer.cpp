@@ -1,0 +1,224 @@
+#include "lib/zero/reducer.h"
+
+#include <algorithm>
+
+namespace offstep::zero {
+namespace {
+
+// Collectives that may be running while backward goes on. As many slots are kept for them.
+constexpr std::size_t kFlying = 2;
+
+}  // namespace
+
+using ranks::Segment;
+
+Reducer::Entry& Reducer::entry_of(int index) {
+  return *std::ranges::lower_bound(entries_, index, {},
+                                   [](const Entry& entry) { return entry.tensor->spec.index; });
+}
+
+void Reducer::open(std::span<Tensor* const> tensors) {
+  conferring_ = conferring_ || tensors.size() != entries_.size();
+  if (conferring_) {
+    entries_.clear();
+    for (Tensor* tensor : tensors) entries_.push_back({tensor});
+    order_.clear();
+    loads_.clear();
+  }
+  for (Entry& entry : entries_) {
+    entry = {.tensor = entry.tensor, .ordered = entry.ordered, .end = entry.end};
+    progress_.begin_pass(*entry.tensor);
+  }
+  for (Load& load : loads_) {
+    load.slot = -1;
+    load.packed.assign(load.packed.size(), false);
+  }
+  retired_ = landed_ = sent_ = 0;
+  taken_ = {};
+  arrivals_ = conferred_arrivals_ = 0;
+  unconferred_bytes_ = 0;
+  open_ = true;
+}
+
+void Reducer::plan(std::span<Tensor* const> order) {
+  for (const Tensor* tensor : order) entry_of(tensor->spec.index).ordered = true;
+  for (ranks::Parcel& parcel : exchange_.plan(order)) {
+    for (const Segment& segment : parcel.segments) entry_of(segment.tensor).end = loads_.size() + 1;
+    std::vector<bool> packed(parcel.segments.size());
+    loads_.push_back({.shipment = {std::move(parcel)}, .packed = std::move(packed)});
+  }
+}
+
+// Plans the tensors that every rank has, or will not get. Says whether all ranks have ended.
+bool Reducer::confer(bool has_ended) {
+  message_.clear();
+  for (const Entry& entry : entries_) message_.push_back(entry.arrival);
+  message_.push_back(has_ended ? 1 : 0);
+  const std::span<const double> all = team_.gather(message_);
+  const auto value = [&](int rank, std::size_t at) { return all[rank * message_.size() + at]; };
+  const auto ended = [&](int rank) { return value(rank, entries_.size()) != 0; };
+  bool all_ended = true;
+  for (int rank = 0; rank < team_.size(); ++rank) all_ended = all_ended && ended(rank);
+
+  std::vector<std::pair<double, Tensor*>> ready;
+  for (std::size_t at = 0; at < entries_.size(); ++at) {
+    bool settled = !entries_[at].ordered;
+    double latest = 0;
+    for (int rank = 0; rank < team_.size(); ++rank) {
+      const double arrival = value(rank, at);
+      settled = settled && (arrival > 0 || ended(rank));
+      latest = std::max(latest, arrival > 0 ? arrival : static_cast<double>(message_.size()));
+    }
+    if (settled) ready.emplace_back(latest, entries_[at].tensor);
+  }
+  std::ranges::stable_sort(ready, {}, [](const auto& pair) { return pair.first; });
+  for (const auto& [latest, tensor] : ready) order_.push_back(tensor);
+  plan(std::span(order_).last(ready.size()));
+  conferred_arrivals_ = arrivals_;
+  unconferred_bytes_ = 0;
+  send(has_ended);
+  return all_ended;
+}
+
+int Reducer::free_slot() {
+  if (std::ranges::count(taken_, false) == 0) {
+    Load& oldest = loads_[retired_];
+    land_up_to(++retired_);
+    // The workers may still be reading the slot.
+    progress_.wait_finished(oldest.shipment.batch);
+    return oldest.slot;
+  }
+  const auto slot = static_cast<int>(std::ranges::find(taken_, false) - taken_.begin());
+  taken_.at(slot) = true;
+  return slot;
+}
+
+void Reducer::pack(Load& load, std::optional<int> only_tensor) {
+  const ranks::Parcel& parcel = load.shipment.parcel;
+  if (load.slot < 0) load.slot = free_slot();
+  for (std::size_t at = 0; at < parcel.segments.size(); ++at) {
+    const Segment& segment = parcel.segments[at];
+    if (load.packed[at] || segment.tensor != only_tensor.value_or(segment.tensor)) continue;
+    Entry& entry = entry_of(segment.tensor);
+    exchange_.pack(parcel, segment, load.slot, entry.gradient);
+    load.packed[at] = entry.packed = true;
+  }
+}
+
+void Reducer::send(bool even_if_missing) {
+  const auto has_come = [&](const Segment& segment) {
+    return entry_of(segment.tensor).arrival > 0;
+  };
+  while (sent_ < loads_.size()) {
+    Load& load = loads_[sent_];
+    const ranks::Parcel& parcel = load.shipment.parcel;
+    // From the back, which is where the missing ones usually are.
+    if (!even_if_missing &&
+        !std::all_of(parcel.segments.rbegin(), parcel.segments.rend(), has_come))
+      return;
+    pack(load, std::nullopt);
+    channel_.start(ranks::Collective::reduce_scatter, load.slot, parcel);
+    if (++sent_ > kFlying) land_up_to(sent_ - kFlying);
+  }
+}
+
+void Reducer::land_up_to(std::size_t end) {
+  for (; landed_ < end; ++landed_) {
+    Load& load = loads_[landed_];
+    channel_.finish(load.slot);
+    exchange_.launch(load.shipment, channel_.own_row(load.slot), channel_.idle_stream());
+  }
+}
+
+void Reducer::take(const Tensor& tensor, const std::byte* gradient, void* stream) {
+  Entry& entry = entry_of(tensor.spec.index);
+  if (entry.arrival > 0 && (entry.packed || gradient != entry.gradient)) {
+    fail(Fault::invalid_state, tensor.spec.name,
+         " got a second gradient in one backward, after its first was sent to the other ranks. "
+         "Reentrant checkpointing of a shared weight does that: use use_reentrant=False. In C, end "
+         "each backward with offstep_end_backward");
+  }
+  or_abandon(channel_, [&] {
+    channel_.follow(stream);
+    if (entry.arrival > 0) return;
+    entry.gradient = gradient;
+    entry.arrival = ++arrivals_;
+    if (!conferring_) return send(false);
+    unconferred_bytes_ += tensor.spec.caller_bytes();
+    if (unconferred_bytes_ >= bucket_bytes_) confer(false);
+  });
+}
+
+void Reducer::release(const Tensor& tensor) {
+  const int index = tensor.spec.index;
+  const Entry& entry = entry_of(index);
+  if (entry.arrival == 0) return;
+  if (!entry.ordered && entry.arrival > conferred_arrivals_)
+    or_abandon(channel_, [&] { confer(false); });
+  if (entry.ordered && entry.end <= sent_)
+    return or_abandon(channel_, [&] { land_up_to(entry.end); });
+
+  // Its parcels are not full yet, so it waits for the rest in their slots.
+  const auto has_it = [&](const Load& load) {
+    return std::ranges::count(load.shipment.parcel.segments, index, &Segment::tensor) > 0;
+  };
+  const auto unsent = std::ranges::subrange(loads_.begin() + std::ptrdiff_t(sent_), loads_.end());
+  const std::size_t slots_needed = std::ranges::count_if(
+      unsent, [&](const Load& load) { return load.slot >= 0 || has_it(load); });
+  if (!entry.ordered || slots_needed + kFlying > taken_.size()) {
+    fail(Fault::invalid_state, "the gradient of ", tensor.spec.name,
+         " cannot be sent before others that have not come on every rank. Keep it as it is until "
+         "offstep_end_backward");
+  }
+  or_abandon(channel_, [&] {
+    for (Load& load : unsent) {
+      if (has_it(load)) pack(load, index);
+    }
+    channel_.drain();
+  });
+}
+
+void Reducer::total() {
+  message_.clear();
+  for (const Entry& entry : entries_) {
+    message_.push_back(entry.tensor->own_squares());
+    message_.push_back(entry.arrival);
+  }
+  std::span<const double> all = team_.gather(message_);
+  for (Entry& entry : entries_) entry.tensor->squares = 0;
+  while (!all.empty()) {
+    for (Entry& entry : entries_) {
+      entry.tensor->squares += all[0];
+      entry.user_count += all[1] > 0 ? 1 : 0;
+      all = all.subspan(2);
+    }
+  }
+}
+
+void Reducer::close() {
+  open_ = false;
+  or_abandon(channel_, [&] {
+    while (conferring_ && !confer(true)) {
+    }
+    send(true);
+    land_up_to(sent_);
+    progress_.wait_all();
+    total();
+
+    int most_users = 0;
+    for (const Entry& entry : entries_) most_users = std::max(most_users, entry.user_count);
+    const bool conferred = std::exchange(conferring_, false);
+    used_by_all_.resize(entries_.size());
+    for (std::size_t at = 0; at < entries_.size(); ++at) {
+      const bool used = entries_[at].user_count == most_users;
+      conferring_ = conferring_ || (!conferred && used != used_by_all_[at]);
+      used_by_all_[at] = used;
+    }
+    if (!conferred) return;
+    // Conferring left a short parcel at each turn.
+    loads_.clear();
+    plan(order_);
+  });
+}
+
+}  // namespace offstep::zero

@@ -1,0 +1,80 @@
+// ZeRO-2: reduces the gradients of one backward as they arrive, and lands them in the host's sums.
+//
+// Ranks may make their gradients in different orders, and not all the same ones, yet parcels must
+// go in one order. An order that is far from the real one would keep most gradients on the device.
+// So in the first backward the ranks confer, after each bucket's worth, on what they all have.
+// Later ones follow the order that this found, until the tensors that all ranks use change.
+#pragma once
+
+#include <deque>
+
+#include "lib/ranks/team.h"
+#include "lib/zero/exchange.h"
+
+namespace offstep::zero {
+
+class Reducer {
+ public:
+  Reducer(ranks::Team& team, Exchange& exchange, Progress& progress, std::int64_t bucket_bytes)
+      : team_(team),
+        channel_(team.channel()),
+        exchange_(exchange),
+        progress_(progress),
+        bucket_bytes_(bucket_bytes) {}
+
+  bool is_open() const { return open_; }
+  // The tensors must be at rest, in the order of their indices, and have their orders.
+  void open(std::span<Tensor* const> tensors);
+  void take(const Tensor& tensor, const std::byte* gradient, void* stream);
+  // Waits until the tensor's gradient has been read. Throws if that has to wait for later ones.
+  void release(const Tensor& tensor);
+  // Sends what is left, with zeros for what is missing, and totals each tensor's squares.
+  void close();
+  // After close(): whether any rank gave a gradient to the tensor at this position.
+  bool was_used(std::size_t position) const { return entries_[position].user_count > 0; }
+
+ private:
+  struct Entry {
+    Tensor* tensor;
+    const std::byte* gradient = nullptr;
+    int arrival = 0;       // from 1; 0 if it has not come
+    bool ordered = false;  // it is in the parcels
+    bool packed = false;   // some of it has been read
+    std::size_t end = 0;   // just past its last parcel
+    int user_count = 0;
+  };
+  struct Load {
+    Shipment shipment;
+    int slot = -1;
+    std::vector<bool> packed = {};  // by segment
+  };
+
+  Entry& entry_of(int index);
+  void plan(std::span<Tensor* const> order);
+  bool confer(bool has_ended);
+  void send(bool even_if_missing);
+  int free_slot();
+  void pack(Load& load, std::optional<int> only_tensor);
+  void land_up_to(std::size_t end);
+  void total();
+
+  ranks::Team& team_;
+  ranks::Channel& channel_;
+  Exchange& exchange_;
+  Progress& progress_;
+  std::int64_t bucket_bytes_;
+
+  bool open_ = false, conferring_ = true;
+  std::vector<Entry> entries_;
+  std::vector<Tensor*> order_;
+  std::vector<bool> used_by_all_;  // when the order was found
+  std::deque<Load> loads_;
+  // Loads before these marks have given their slot back, gone to the workers, and been sent.
+  std::size_t retired_ = 0, landed_ = 0, sent_ = 0;
+  std::array<bool, ranks::Channel::kSlots> taken_{};
+  int arrivals_ = 0, conferred_arrivals_ = 0;
+  std::int64_t unconferred_bytes_ = 0;
+  std::vector<double> message_;
+};
+
+}  // namespace offstep::zero

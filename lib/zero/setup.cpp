@@ -1,0 +1,158 @@
+// Ranks agree on their options and tensors, and divide them and the machine.
+#include <algorithm>
+
+#include "lib/engine/budget.h"
+#include "lib/engine/hyperparameters.h"
+#include "lib/engine/placement.h"
+#include "lib/zero/rank_engine.h"
+
+namespace offstep::zero {
+namespace {
+
+using ranks::Call;
+using ranks::Note;
+
+const char* flag(bool value) {
+  return value ? "True\n" : "False\n";
+}
+
+Options agreed(Options options, ranks::Team& team) {
+  team.meet(Call::create, [&](Note& note) {
+    validate(options);
+    constexpr std::array kTransfers = {"auto", "stream", "in_place"};
+    note = text("offstep " OFFSTEP_VERSION "\nmaster_weights=", flag(options.master_weights),
+                "moments=", options.moments ? name_of(*options.moments) : "None",
+                "\nstep_in_backward=", flag(options.gradients == GradientMode::step_in_backward),
+                "offload_gradients=", flag(options.gradients == GradientMode::summed),
+                "reduce_gradients=", flag(options.reduce_gradients),
+                "transfer=", kTransfers.at(static_cast<int>(options.transfer)),
+                "\nbucket_bytes=", options.bucket_bytes);
+  });
+  team.require_same_lines();
+  options.share = team.share_machine();
+  return options;
+}
+
+std::string line_for(const TensorSpec& spec) {
+  return text(spec.name, " as tensor ", spec.index, " (", spec.shape, ", ", spec.total_elements,
+              " elements of ", name_of(spec.format), spec.sliced ? "" : ", sharded",
+              spec.device == device::kHost ? ", on the CPU" : ", on a GPU", ", in group ",
+              spec.group, spec.amsgrad ? ", with amsgrad" : "", ")\n");
+}
+
+}  // namespace
+
+RankEngine::RankEngine(Options options, device::Opener open_device,
+                       std::unique_ptr<ranks::Team> team)
+    : Engine(agreed(std::move(options), *team), std::move(open_device)),
+      team_(std::move(team)),
+      exchange_(team_->channel(), pipeline_, tensors_, options_),
+      reducer_(*team_, exchange_, progress(), options_.bucket_bytes) {
+  team_->channel().on_failure = [this](const std::exception& error) { progress().latch(error); };
+}
+
+RankEngine::~RankEngine() {
+  progress().quiesce();  // buckets point into this class's batches and buffers
+}
+
+void RankEngine::require_sliceable(const TensorSpec& spec) const {
+  const int device = team_->channel().device();
+  if (spec.device != device) {
+    const auto place = [](int at) { return at == device::kHost ? "the CPU" : text("GPU ", at); };
+    fail(Fault::invalid_argument, spec.name, " is on ", place(spec.device),
+         ", but this rank's collectives run on ", place(device), ". Move it there");
+  }
+  if (options_.gradients == GradientMode::step_in_backward) {
+    fail(Fault::invalid_argument, "step_in_backward cannot step ", spec.name,
+         ", which the ranks must first reduce. Use offload_gradients, or shard the model (FSDP2)");
+  }
+  if (options_.gradients == GradientMode::summed && !options_.reduce_gradients) {
+    fail(Fault::invalid_argument, "offload_gradients takes the gradient of ", spec.name,
+         " before anything else can reduce it. Leave reduce_gradients on, and leave out DDP");
+  }
+}
+
+std::map<int, std::vector<int>> RankEngine::find_holders(std::span<const TensorSpec> specs) {
+  std::vector<double> own;
+  for (const TensorSpec& spec : specs) {
+    own.push_back(static_cast<double>(spec.first_element));
+    own.push_back(static_cast<double>(spec.element_count));
+  }
+  const std::span<const double> all = team_->gather(own);
+  std::map<int, std::vector<int>> holders;
+  for (std::size_t at = 0; at < specs.size(); ++at) {
+    const TensorSpec& spec = specs[at];
+    if (spec.sliced) continue;
+    std::vector<ranks::Range> ranges;
+    for (std::size_t pair = 2 * at; pair < all.size(); pair += own.size()) {
+      ranges.push_back(
+          {static_cast<std::int64_t>(all[pair]), static_cast<std::int64_t>(all[pair + 1])});
+    }
+    holders[spec.index] = ranks::first_holders(ranges, spec.total_elements);
+    if (holders[spec.index].empty()) {
+      fail(Fault::invalid_argument, "the ranks' shards of ", spec.name,
+           " overlap in part, or leave a gap. Check first_element and element_count");
+    }
+  }
+  return holders;
+}
+
+void RankEngine::add_tensors(std::span<const TensorSpec> given) {
+  ranks::Channel& channel = team_->channel();
+  if (reducer_.is_open()) fail(Fault::invalid_state, "tensors cannot be added during backward");
+  std::vector<TensorSpec> specs;
+  // No rank has begun to allocate until all have looked at the free memory.
+  team_->meet(Call::add_tensors, [&](Note& note) {
+    specs = placed(given, channel.place());
+    std::ranges::stable_sort(specs, {}, &TensorSpec::index);
+    admit(specs);
+    for (const TensorSpec& spec : specs) {
+      if (spec.sliced) require_sliceable(spec);
+      note += line_for(spec);
+    }
+    if (const auto free = host::free_memory()) {
+      require_room(specs, options_, *free, options_.share->rank_count);
+    }
+  });
+  team_->require_same_lines();
+  auto holders = find_holders(specs);
+
+  std::vector<int> whole;  // on every rank, where the collectives reach
+  for (const TensorSpec& spec : specs) {
+    const bool replicated = !spec.sliced && std::ranges::max(holders.at(spec.index)) == 0 &&
+                            (spec.device == device::kHost) == (channel.device() == device::kHost);
+    if (spec.sliced || replicated) whole.push_back(spec.index);
+  }
+  std::vector<std::unique_ptr<Tensor>> made;
+  try {
+    team_->meet(Call::add_tensors, [&](Note&) {
+      if (!whole.empty()) channel.reserve_slots(exchange_.row_bytes());
+      made = pipeline_.allocate(specs);
+    });
+  } catch (...) {
+    if (!made.empty()) pipeline_.undo_allocate();
+    throw;
+  }
+  tensors_.add(std::move(made));
+  holders_.merge(holders);
+
+  sliced_.clear();
+  used_groups_.clear();
+  for (Tensor* tensor : tensors_.by_index()) {
+    if (tensor->spec.sliced) sliced_.push_back(tensor);
+    const int group = tensor->spec.group;
+    if (std::ranges::count(used_groups_, group) == 0) used_groups_.push_back(group);
+  }
+  std::vector<Tensor*> shared(whole.size());
+  std::ranges::transform(whole, shared.begin(), [&](int index) { return &tensors_.at(index); });
+  exchange_.broadcast(shared, caller_stream());
+}
+
+Stats RankEngine::stats() {
+  Stats stats = Engine::stats();
+  stats.host_bytes += team_->channel().host_bytes();
+  stats.collectives = team_->channel().collective_count();
+  return stats;
+}
+
+}  // namespace offstep::zero

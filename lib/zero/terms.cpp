@@ -1,0 +1,74 @@
+#include "lib/zero/terms.h"
+
+#include <charconv>
+
+namespace offstep::zero {
+namespace {
+
+// Calls visit(value, the parts of its name...).
+template <class Visit>
+void for_each_term(const Terms& terms, Visit visit) {
+  StepRequest& request = terms.request;
+  bool skips = request.skips_nonfinite();
+  visit(request.gradient_scale, "the gradient scale");
+  visit(request.max_grad_norm, "the clipping limit");
+  visit(skips, "skip_nonfinite");
+  visit(request.measure_norm, "whether the norm is measured");
+  visit(request.keep_sums, "keep_gradients");
+  request.skip_nonfinite = skips;
+
+  for (const int index : terms.used_groups) {
+    Group& group = terms.groups.at(index);
+    visit(group.lr, "the lr of group ", index);
+    visit(group.beta1, "betas[0] of group ", index);
+    visit(group.beta2, "betas[1] of group ", index);
+    visit(group.eps, "the eps of group ", index);
+    visit(group.weight_decay, "the weight_decay of group ", index);
+    visit(group.maximize, "maximize in group ", index);
+    visit(group.seed, "the seed of group ", index);
+  }
+  for (Tensor* tensor : terms.tensors) {
+    const std::string& name = tensor->spec.name;
+    if (terms.at_rest) visit(tensor->steps, "the step count of ", name);
+    visit(tensor->sum.present, "whether there is a gradient for ", name);
+    visit(tensor->sum.micro_batches, "the number of micro-batches in the gradient of ", name);
+    visit(tensor->sum.scale, "the factor that has scaled the gradient of ", name);
+  }
+}
+
+// With as many digits as tell it from any other.
+std::string shown(double value) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
+}
+std::string shown(bool value) {
+  return value ? "yes" : "no";
+}
+std::string shown(std::integral auto value) {
+  return text(value);
+}
+
+}  // namespace
+
+void Terms::write(ranks::Note& note) const {
+  for_each_term(*this, [&](const auto& value, const auto&...) { ranks::append(note, value); });
+}
+
+void Terms::adopt(std::string_view& note) const {
+  for_each_term(
+      *this, [&]<class Value>(Value& value, const auto&...) { value = ranks::take<Value>(note); });
+}
+
+void Terms::require_same(int rank, std::string_view& note, int other_rank,
+                         std::string_view& other) const {
+  for_each_term(*this, [&]<class Value>(const Value&, const auto&... name) {
+    const auto first = ranks::take<Value>(note);
+    const auto second = ranks::take<Value>(other);
+    // A NaN norm leaves a NaN factor on every rank.
+    if (first == second || (first != first && second != second)) return;
+    fail(Fault::invalid_argument, "the ranks disagree on ", name..., ": rank ", rank, " has ",
+         shown(first), ", and rank ", other_rank, " has ", shown(second));
+  });
+}
+
+}  // namespace offstep::zero

@@ -1,0 +1,26 @@
+// What ranks must have in common when they train together: the request, the hyperparameters, and
+// each tensor's step count and sum.
+#pragma once
+
+#include <map>
+
+#include "lib/engine/tensor.h"
+#include "lib/ranks/team.h"
+
+namespace offstep::zero {
+
+struct Terms {
+  StepRequest& request;
+  std::map<int, Group>& groups;
+  std::span<Tensor* const> tensors;
+  std::span<const int> used_groups;
+  bool at_rest;  // no step is in flight, so step counts can be read
+
+  void write(ranks::Note& note) const;
+  // These consume the terms from the front of the notes.
+  void adopt(std::string_view& note) const;
+  void require_same(int rank, std::string_view& note, int other_rank,
+                    std::string_view& other) const;
+};
+
+}  // namespace offstep::zero

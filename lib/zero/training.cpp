@@ -1,0 +1,222 @@
+// Backward, the norm and the step among ranks, and taking part in them without batches.
+#include <cmath>
+
+#include "lib/base/numbers.h"
+#include "lib/zero/rank_engine.h"
+
+namespace offstep::zero {
+
+using ranks::Call;
+using ranks::Note;
+
+// In backward, the gradients of shards may come before or after the meeting, and so may a new lr.
+Terms RankEngine::terms_for(Call call, StepRequest& request) {
+  return {request, groups_, call == Call::backward ? sliced_ : tensors_.by_index(),
+          call == Call::step ? used_groups_ : std::span<const int>(),
+          options_.gradients != GradientMode::step_in_backward};
+}
+
+// A note has the terms, any known norm, and which gradients the rank offers.
+template <class Check>
+void RankEngine::meet(Call call, StepRequest& request, Check check) {
+  team_->meet(call, [&](Note& note) {
+    check();
+    terms_for(call, request).write(note);
+    ranks::append(note, request.known_norm.value_or(-1));
+    for (const Tensor* tensor : tensors_.by_index()) ranks::append(note, tensor->offer.present);
+  });
+  merge_notes(request);
+}
+
+void RankEngine::merge_offers(int rank, std::string_view note, std::string_view leaders) {
+  for (Tensor* tensor : tensors_.by_index()) {
+    const auto offers = ranks::take<bool>(note);
+    const auto leader_offers = ranks::take<bool>(leaders);
+    if (offers != leader_offers && !(tensor->spec.sliced && options_.reduce_gradients)) {
+      fail(Fault::invalid_argument, tensor->spec.name, " has a gradient on rank ",
+           offers ? rank : team_->leader(), " but none on rank ", offers ? team_->leader() : rank,
+           ", although its gradients should have been reduced already");
+    }
+    tensor->offer.present = tensor->offer.present || offers;
+  }
+}
+
+void RankEngine::merge_notes(StepRequest& request) {
+  const Terms terms = terms_for(team_->call(), request);
+  const int leader = team_->leader();
+  int joined_count = 0;
+  bool divides_by_active = false;
+  double least_norm = std::numeric_limits<double>::infinity();
+  double most_norm = -1;
+  for (int rank = 0; rank < team_->size() && !team_->is_unanimous(); ++rank) {
+    std::string_view note = team_->note_of(rank);
+    if (team_->has_joined(rank)) {
+      ++joined_count;
+      divides_by_active = ranks::take<bool>(note) || divides_by_active;
+      continue;
+    }
+    std::string_view leaders = team_->note_of(leader);
+    terms.require_same(leader, leaders, rank, note);
+    ranks::take<double>(leaders);
+    const auto norm = ranks::take<double>(note);
+    least_norm = std::min(least_norm, norm);
+    most_norm =
+        std::isnan(norm) ? std::numeric_limits<double>::infinity() : std::max(most_norm, norm);
+    merge_offers(rank, note, leaders);
+  }
+  if (!team_->is_unanimous()) {
+    // A norm is used only if every rank knows it, but one that is not finite is believed.
+    const bool known = least_norm >= 0 || std::isinf(most_norm);
+    request.known_norm = known ? std::optional(most_norm) : std::nullopt;
+  }
+  if (team_->has_joined(team_->rank())) {
+    std::string_view note = team_->note_of(leader);
+    terms.adopt(note);
+  }
+
+  // A rank that has joined lacks the gradients that the others have reduced. The leader sends them.
+  reduces_ = options_.reduce_gradients || joined_count > 0;
+  divisor_ = options_.reduce_gradients ? team_->size() - (divides_by_active ? joined_count : 0) : 1;
+  for (Tensor* tensor : sliced_) {
+    if (tensor->offer.present) tensor->offer.scale = 1.0 / divisor_;
+    if (reduces_ && !options_.reduce_gradients && team_->rank() != leader) {
+      tensor->offer.gradient = nullptr;
+    }
+  }
+  select_offered();
+}
+
+void RankEngine::prepare(Purpose purpose, StepRequest& request) {
+  end_backward();
+  meet(purpose == Purpose::step ? Call::step : Call::norm, request, [&] {
+    Engine::prepare(purpose, request);
+    if (request.overlap && !sliced_.empty()) {
+      fail(Fault::invalid_argument, "a step cannot overlap forward while the ranks gather ",
+           sliced_.front()->spec.name, ". Only tensors that are already sharded (FSDP2) can");
+    }
+    // Besides its gradients, the caller may have collectives there, on another communicator.
+    team_->channel().follow(caller_stream());
+  });
+}
+
+void RankEngine::launch_selected(bool measured) {
+  selected_shards_.clear();
+  for (Tensor* tensor : selected_) {
+    if (!tensor->spec.sliced) selected_shards_.push_back(tensor);
+  }
+  pipeline_.launch(selected_shards_);
+
+  // By index, since the step order is each rank's own business.
+  selected_slices_.clear();
+  for (Tensor* tensor : sliced_) {
+    if (tensor->sum.present || tensor->offer.present) selected_slices_.push_back(tensor);
+  }
+  if (selected_slices_.empty()) return;
+  // In place there is nowhere to keep the reduced gradients, so a second pass reduces them again.
+  const bool on_host = options_.gradients == GradientMode::summed ||
+                       (measured && selected_slices_.front()->precision.streamed);
+  exchange_.run(selected_slices_, reduces_ && !on_host, caller_stream());
+}
+
+// Every rank adds the same numbers in the same order, and so gets the same norm.
+void RankEngine::total_squares() {
+  const auto tensors = tensors_.by_index();
+  squares_.clear();
+  for (const Tensor* tensor : tensors) squares_.push_back(tensor->own_squares());
+  const std::span<const double> all = team_->gather(squares_);
+  for (std::size_t at = 0; at < tensors.size(); ++at) {
+    Tensor& tensor = *tensors[at];
+    const auto part = [&](int rank) { return all[rank * tensors.size() + at]; };
+    tensor.squares = 0;
+    for (int rank = 0; rank < team_->size(); ++rank) {
+      const int holder = tensor.spec.sliced ? rank : holders_.at(tensor.spec.index)[rank];
+      if (holder == rank || !std::isfinite(part(rank))) {
+        tensor.squares += part(rank);
+      } else if (std::abs(part(rank) - part(holder)) > 1e-3 * part(holder)) {
+        fail(Fault::invalid_argument, "ranks ", holder, " and ", rank,
+             " hold the same elements of ", tensor.spec.name,
+             ", but different gradients for them, so their weights would drift "
+             "apart. Reduce its gradient before the step");
+      }
+    }
+  }
+}
+
+void RankEngine::begin_backward() {
+  sums_before_.clear();
+  for (Tensor* tensor : sliced_) {
+    sums_before_.push_back(tensor->sum);
+    order_sum(*tensor, nullptr, divisor_);
+    tensor->sum.arriving = true;
+  }
+  reducer_.open(sliced_);
+}
+
+void RankEngine::gradient_ready(int index, const std::byte* gradient, void* stream) {
+  const Tensor& tensor = summed(index);
+  if (!tensor.spec.sliced) return Engine::gradient_ready(index, gradient, stream);
+  require_handed_over(tensor, gradient, stream);
+  if (!reducer_.is_open()) {
+    StepRequest none;
+    meet(Call::backward, none, [&] { progress().wait_all(); });
+    begin_backward();
+  }
+  reducer_.take(tensor, gradient, stream);
+}
+
+void RankEngine::before_gradient_write(int index) {
+  const Tensor& tensor = tensors_.at(index);
+  if (!tensor.spec.sliced || !reducer_.is_open()) return Engine::before_gradient_write(index);
+  progress().check();
+  reducer_.release(tensor);
+}
+
+void RankEngine::end_backward() {
+  if (!reducer_.is_open()) return;
+  reducer_.close();
+  for (std::size_t at = 0; at < sliced_.size(); ++at) {
+    Sum& sum = sliced_[at]->sum;
+    sum.arriving = false;
+    if (!reducer_.was_used(at) && !sums_before_[at].present) sum = {};
+  }
+}
+
+Followed RankEngine::join(bool divide_by_active_ranks) {
+  const double start_seconds = now_seconds();
+  end_backward();
+  StepRequest request;
+  team_->meet(Call::join, [&](Note& note) {
+    Engine::prepare(Purpose::step, request);
+    if (!holders_.empty()) {
+      fail(Fault::invalid_state,
+           "a rank cannot join, because only it can make the gradients of its "
+           "shard of ",
+           tensors_.at(holders_.begin()->first).spec.name);
+    }
+    team_->channel().follow(caller_stream());
+    ranks::append(note, divide_by_active_ranks);
+  });
+  const Call call = team_->call();
+  if (call == Call::join) return Followed::nothing;
+
+  // The others' hyperparameters hold for this call only.
+  struct Restore {
+    std::map<int, Group>& groups;
+    std::map<int, Group> own = groups;
+    ~Restore() { groups.swap(own); }
+  } restore{groups_};
+  merge_notes(request);
+  if (call == Call::step) {
+    carry_out(request, start_seconds);
+    return Followed::step;
+  }
+  if (call == Call::norm) {
+    measure();
+  } else {
+    begin_backward();
+    end_backward();
+  }
+  return Followed::gradients;
+}
+
+}  // namespace offstep::zero

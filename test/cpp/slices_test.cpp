@@ -1,0 +1,125 @@
+// The pure planning among ranks: slices, parcels, cores and memory.
+#include "lib/ranks/slices.h"
+
+#include <doctest/doctest.h>
+
+#include <map>
+#include <random>
+#include <set>
+
+#include "lib/engine/budget.h"
+#include "lib/host/pool.h"
+#include "test/cpp/environment.h"
+
+using namespace offstep;
+using host::Claim;
+using ranks::Range;
+
+TEST_CASE("slices tile a tensor, and none is much above its share") {
+  std::mt19937_64 random(1);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const auto count = static_cast<std::int64_t>(random() >> (22 + trial % 42));
+    const int size = 1 + static_cast<int>(random() % (trial % 8 == 0 ? 512 : 8));
+    std::int64_t next = 0;
+    std::int64_t longest = 0;
+    for (int rank = 0; rank < size; ++rank) {
+      const Range slice = ranks::slice_of(count, {rank, size});
+      next = slice.first == next && slice.count >= 0 ? slice.end() : -1;
+      longest = std::max(longest, slice.count);
+    }
+    REQUIRE(next == count);
+    REQUIRE(static_cast<double>(longest) <= 1.016 * static_cast<double>(count) / size + 1);
+  }
+}
+
+TEST_CASE("parcels hold every element once, start on cuts, and are more than half full") {
+  std::mt19937_64 random(2);
+  for (int trial = 0; trial < 300; ++trial) {
+    const int size = 1 + static_cast<int>(random() % 5);
+    const std::int64_t row_bytes = std::int64_t{65536} << (random() % 3);
+    std::vector<ranks::Cargo> cargo;
+    for (int tensor = 0; tensor < 40; ++tensor) {
+      cargo.push_back({tensor, static_cast<Format>(random() % 3),
+                       static_cast<std::int64_t>(random() >> (45 + random() % 19)), 8192});
+    }
+    std::map<int, std::int64_t> covered;
+    int short_ones = 0;
+    for (const ranks::Parcel& parcel : ranks::plan_parcels(cargo, size, row_bytes)) {
+      std::int64_t used = 0;
+      for (const auto& [tensor, in_slice, in_row] : parcel.segments) {
+        REQUIRE(
+            (in_row == used && in_slice.first == covered[tensor] && in_slice.first % 8192 == 0));
+        REQUIRE(cargo[tensor].format == parcel.format);
+        used += in_slice.count;
+        covered[tensor] += in_slice.count;
+      }
+      REQUIRE((used <= parcel.row_elements && parcel.row_bytes() <= row_bytes));
+      short_ones += 2 * parcel.row_bytes() < row_bytes ? 1 : 0;
+    }
+    CHECK(short_ones <= 3);  // the last of each type
+    for (const ranks::Cargo& tensor : cargo) {
+      REQUIRE(covered[tensor.tensor] == ranks::slice_of(tensor.element_count, {0, size}).count);
+    }
+  }
+}
+
+TEST_CASE("shards may repeat or be empty, but not overlap in part or leave a gap") {
+  const auto holders = [](const std::vector<Range>& ranges) {
+    return ranks::first_holders(ranges, 9);
+  };
+  CHECK(holders({{5, 4}, {0, 5}, {5, 4}, {9, 0}, {0, 5}}) == std::vector{0, 1, 0, 3, 1});
+  CHECK(holders({{0, 5}, {4, 4}}).empty());
+  CHECK(holders({{0, 4}, {5, 4}}).empty());
+  CHECK(holders({{0, 4}, {4, 4}}).empty());
+}
+
+TEST_CASE("ranks get runs of the cores on their GPU's socket") {
+  const std::vector all = {0, 1, 2, 3, 4, 5, 6, 7};
+  const std::vector<Claim> claims = {{all, {4, 5, 6, 7}}, {all, {0, 1, 2, 3}}, {all, {4, 5, 6, 7}}};
+  CHECK(host::deal_cores(claims, 0).cores == std::vector{4, 5});
+  CHECK(host::deal_cores(claims, 1).cores == std::vector{0, 1, 2, 3});
+  CHECK(host::deal_cores(claims, 2).cores == std::vector{6, 7});
+  const std::vector<Claim> confined = {{{0, 1}, {}}, {{1}, {}}};
+  CHECK(host::deal_cores(confined, 0).cores == std::vector{0});
+  CHECK(host::deal_cores(confined, 1).cores == std::vector{1});
+}
+
+TEST_CASE("equal ranks get equal and disjoint shares, and at least one core") {
+  for (std::size_t count = 1; count <= 12; ++count) {
+    const std::vector<Claim> claims(count, {{0, 1, 2, 3, 4, 5, 6, 7, 8}, {}});
+    std::multiset<int> dealt;
+    for (std::size_t rank = 0; rank < count; ++rank) {
+      const host::Share share = host::deal_cores(claims, rank);
+      CHECK(share.cores.size() >= std::max<std::size_t>(1, 9 / count));
+      dealt.insert(share.cores.begin(), share.cores.end());
+    }
+    CHECK(dealt.size() == std::max<std::size_t>(9, count));
+    CHECK(std::set(dealt.begin(), dealt.end()).size() == 9);
+  }
+}
+
+TEST_CASE("ranks that never meet divide the machine as their launcher numbers them") {
+  const Variable machine("HWLOC_SYNTHETIC", "pack:2 numa:1 core:4 pu:2");
+  const Variable count("LOCAL_WORLD_SIZE", "4");
+  const Variable rank("LOCAL_RANK", "2");
+  host::Topology topology;
+  const auto share = host::share_from_launcher(topology);
+  REQUIRE(share);
+  CHECK(share->cores == std::vector{8, 10});
+  topology.keep_only(*share);
+  REQUIRE(topology.nodes().size() == 1);
+  CHECK(topology.nodes()[0].socket == 1);
+  CHECK(topology.nodes()[0].core_count == 2);
+  const Variable nonsense("LOCAL_RANK", "4");
+  CHECK(!host::share_from_launcher(topology));
+}
+
+TEST_CASE("ranks on one machine count together against its memory") {
+  const std::vector<TensorSpec> slice = {
+      {.name = "w", .element_count = 1'000'000'000, .device = 0}};
+  const host::FreeMemory free{20'000'000'000, "this machine"};
+  CHECK_NOTHROW(require_room(slice, {}, free, 2));
+  CHECK_THROWS_WITH(
+      require_room(slice, {}, free, 3),
+      doctest::Contains("8 GB of host memory on each of 3 ranks, but this machine has 20 GB"));
+}

@@ -1,0 +1,51 @@
+// What a collective does, once every rank has come to it.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "offstep/offstep.h"
+#include "test/cpp/reference.h"
+
+namespace cuda_double {
+
+struct Part {
+  int kind;  // OFFSTEP_REDUCE_SCATTER and so on
+  const std::byte* input;
+  std::byte* output;
+  std::int64_t count;
+  reference::Format format;  // when reducing
+
+  bool matches(const Part& other) const {
+    return kind == other.kind && count == other.count &&
+           (kind != OFFSTEP_REDUCE_SCATTER || format == other.format);
+  }
+};
+
+inline void reduce_for(std::size_t rank, const std::vector<Part>& parts) {
+  const auto [kind, input, output, count, format] = parts[rank];
+  const std::int64_t bytes = count * size_of(format);
+  std::vector<double> sums(count);
+  for (const Part& part : parts) {
+    const std::byte* row = part.input + rank * bytes;
+    const std::vector<double> values = reference::decode({row, row + bytes}, format);
+    for (std::int64_t i = 0; i < count; ++i) sums[i] += values[i];
+  }
+  std::ranges::copy(reference::encode(sums, format), output);
+}
+
+inline void carry_out(const std::vector<Part>& parts) {
+  for (std::size_t rank = 0; rank < parts.size(); ++rank) {
+    const Part& own = parts[rank];
+    if (own.kind == OFFSTEP_REDUCE_SCATTER) {
+      reduce_for(rank, parts);
+    } else if (own.kind == OFFSTEP_ALL_GATHER) {
+      std::byte* to = own.output;
+      for (const Part& part : parts) to = std::copy_n(part.input, own.count, to);
+    } else if (rank > 0) {
+      std::copy_n(parts[0].input, own.count, own.output);
+    }
+  }
+}
+
+}  // namespace cuda_double
