@@ -25,7 +25,8 @@ libraries = [
   dependency('threads'),
   cpp.find_library('dl', required: false),
 ]
-foreach header, package : {'boost/lockfree/queue.hpp': 'Boost', 'CLI/CLI.hpp': 'CLI11'}
+foreach header, package : {'boost/lockfree/queue.hpp': 'Boost', 'CLI/CLI.hpp': 'CLI11',
+                           'nlohmann/json.hpp': 'nlohmann-json', 'xxhash.h': 'xxHash'}
   assert(cpp.has_header(header), package + ' is missing; README.md lists the packages to install')
 endforeach
 

@@ -4,9 +4,15 @@ quiet = {'build_by_default': false, 'override_options': ['optimization=1'],
          'include_directories': includes}
 doctest_main = static_library('doctest_main', 'cpp/main.cpp', kwargs: quiet)
 
+source_root = '-DOFFSTEP_SOURCE_ROOT="@0@"'.format(meson.project_source_root())
+# tools/dev fuzz links this with libFuzzer. Here it is only compiled, so that it cannot rot.
+fuzzer = static_library('fuzzer', 'fuzz/load_fuzzer.cpp', cpp_args: source_root, kwargs: quiet)
+
 programs = [
+  fuzzer,
   executable('unit_tests', 'cpp/kernels_test.cpp', 'cpp/rounding_test.cpp',
              'cpp/planning_test.cpp', 'cpp/host_test.cpp', 'cpp/slices_test.cpp',
+             'cpp/manifest_test.cpp', cpp_args: source_root,
              dependencies: engine, link_whole: doctest_main, kwargs: quiet),
   executable('language_model', '../docs/examples/language_model.c',
              dependencies: [offstep, cpp.find_library('m')], c_args: '-pedantic-errors',
@@ -32,7 +38,7 @@ if get_option('cuda')
   trainer = static_library('trainer', 'cpp/trainer.cpp', 'cpp/world.cpp', dependencies: on_cuda, kwargs: quiet)
   api_cases = static_library('api_cases',
     'cpp/step_test.cpp', 'cpp/sums_test.cpp', 'cpp/races_test.cpp', 'cpp/bad_input_test.cpp',
-    'cpp/ranks_test.cpp',
+    'cpp/ranks_test.cpp', 'cpp/checkpoint_test.cpp',
     dependencies: on_cuda, kwargs: quiet)
   with_trainer = quiet + {'dependencies': on_cuda, 'link_with': [trainer, caller]}
 
@@ -43,6 +49,8 @@ if get_option('cuda')
     programs += [
       # Uses only what a real driver has.
       executable('driver_tests', 'cpp/driver_main.cpp', link_whole: api_cases, kwargs: with_trainer),
+      executable('disk_tests', 'cpp/disk_faults_test.cpp', link_whole: doctest_main,
+                 export_dynamic: true, kwargs: with_trainer),
       executable('allocation_tests', 'cpp/allocation_test.cpp', link_whole: doctest_main,
                  kwargs: with_trainer),
     ]

@@ -86,7 +86,7 @@ def build(name: str, targets: list[str], *options: str) -> Path:
 
 def cpp() -> Tally:
     folder = build("release", ["tests"])
-    programs = ("unit_tests", "pipeline_tests", "allocation_tests")
+    programs = ("unit_tests", "pipeline_tests", "allocation_tests", "disk_tests")
     cases = [case for program in programs for case in doctest_cases(folder / program)]
     return run_cases([*cases, example_case(folder / "language_model")])
 

@@ -37,10 +37,13 @@ is_present() {
     libhwloc-dev) has_header hwloc.h ;;
     libboost-dev) has_header boost/lockfree/queue.hpp ;;
     libcli11-dev) has_header CLI/CLI.hpp ;;
+    nlohmann-json3-dev) has_header nlohmann/json.hpp ;;
+    libxxhash-dev) has_header xxhash.h ;;
     doctest-dev) has_header doctest/doctest.h ;;
     python3-venv) [[ -x $python ]] || python3 -c 'import ensurepip' ;;
     libopenmpi-dev) pkg-config --exists ompi ;;
     openmpi-bin) command -v mpirun ;;
+    libclang-rt-dev) compgen -G "$(clang++ --print-resource-dir)/lib/*/libclang_rt.fuzzer*" ;;
     qemu-user) command -v qemu-aarch64 ;;
     g++-aarch64-linux-gnu) command -v aarch64-linux-gnu-g++ ;;
     *) command -v "$1" ;;
@@ -50,7 +53,7 @@ is_present() {
 need_system() {
   local package missing=() as_root=()
   for package in g++ pkg-config python3-venv libhwy-dev libtbb-dev libhwloc-dev libboost-dev \
-    libcli11-dev doctest-dev "$@"; do
+    libcli11-dev nlohmann-json3-dev libxxhash-dev doctest-dev "$@"; do
     is_present "$package" || missing+=("$package")
   done
   ((${#missing[@]})) || return 0

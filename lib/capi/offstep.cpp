@@ -9,10 +9,12 @@
 
 #include "gpu/nccl_transport.h"
 #include "lib/capi/open.h"
+#include "lib/checkpoint/checkpoint.h"
 
 using offstep::Engine;
 using offstep::Fault;
 using offstep::capi::from_c;
+using offstep::capi::or_empty;
 using offstep::capi::required;
 using offstep::capi::sized;
 using offstep::capi::to_c;
@@ -102,6 +104,12 @@ offstep_status offstep_set_group(offstep_optimizer* optimizer, int32_t index,
                                  const offstep_group* group) {
   return with_engine(
       optimizer, [&](Engine& engine) { engine.set_group(index, from_c(sized(group, "group"))); });
+}
+
+offstep_status offstep_get_group(offstep_optimizer* optimizer, int32_t index,
+                                 offstep_group* group) {
+  return with_engine(optimizer,
+                     [&](Engine& engine) { sized(group, "group") = to_c(engine.group(index)); });
 }
 
 offstep_status offstep_add_tensors(offstep_optimizer* optimizer, const offstep_tensor* tensors,
@@ -215,6 +223,26 @@ offstep_status offstep_lease_state(offstep_optimizer* optimizer, offstep_lease**
 
 void offstep_release_state(offstep_lease* lease) {
   delete lease;
+}
+
+offstep_status offstep_save(offstep_optimizer* optimizer, const char* folder, const char* notes) {
+  return with_engine(optimizer,
+                     [&](Engine& engine) { engine.save(or_empty(folder), or_empty(notes)); });
+}
+
+offstep_status offstep_load(offstep_optimizer* optimizer, const char* folder,
+                            int32_t allow_new_tensors) {
+  return with_engine(
+      optimizer, [&](Engine& engine) { engine.load(or_empty(folder), allow_new_tensors != 0); });
+}
+
+offstep_status offstep_read_notes(const char* folder, const char** notes) {
+  return guarded([&] {
+    thread_local std::string last;
+    required(notes, "notes") = nullptr;
+    last = offstep::checkpoint::read_manifest(&required(folder, "folder")).notes;
+    *notes = last.c_str();
+  });
 }
 
 offstep_status offstep_get_stats(offstep_optimizer* optimizer, offstep_stats* stats) {

@@ -66,7 +66,7 @@ TensorSpec from_c(const offstep_tensor& tensor) {
           .device = tensor.device,
           .group = tensor.group,
           .amsgrad = tensor.amsgrad != 0,
-          .shape = tensor.shape != nullptr ? tensor.shape : "",
+          .shape = or_empty(tensor.shape),
           .first_element = tensor.first_element,
           .total_elements = tensor.total_elements};
 }
@@ -88,6 +88,11 @@ StepRequest from_c(const offstep_step_options& options) {
 std::int32_t to_c(Format format) {
   if (format == Format::fp32) return OFFSTEP_FP32;
   return format == Format::bf16 ? OFFSTEP_BF16 : OFFSTEP_FP16;
+}
+
+offstep_group to_c(const Group& group) {
+  return {sizeof(offstep_group), group.lr,   group.beta1,           group.beta2, group.eps,
+          group.weight_decay,    group.seed, group.maximize ? 1 : 0};
 }
 
 offstep_state to_c(const Tensor& tensor) {
@@ -144,9 +149,7 @@ void offstep_ranks_init(offstep_ranks* ranks, size_t size) {
 }
 
 void offstep_group_init(offstep_group* group, size_t size) {
-  const offstep::Group usual;
-  initialise(group, size,
-             {0, usual.lr, usual.beta1, usual.beta2, usual.eps, usual.weight_decay, usual.seed, 0});
+  initialise(group, size, offstep::capi::to_c(offstep::Group()));
 }
 
 void offstep_tensor_init(offstep_tensor* tensor, size_t size) {

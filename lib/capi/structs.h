@@ -22,6 +22,10 @@ std::span<T> required(T* pointer, std::size_t count, const char* name) {
   return {pointer, count};
 }
 
+inline const char* or_empty(const char* text) {
+  return text != nullptr ? text : "";
+}
+
 // Every struct has had one size so far. When one grows, its older sizes must be taken here too,
 // with defaults for the fields that they lack.
 template <class Struct>
@@ -48,6 +52,7 @@ Group from_c(const offstep_group& group);
 TensorSpec from_c(const offstep_tensor& tensor);
 StepRequest from_c(const offstep_step_options& options);
 std::int32_t to_c(Format format);
+offstep_group to_c(const Group& group);
 offstep_state to_c(const Tensor& tensor);
 offstep_stats to_c(const Stats& stats);
 

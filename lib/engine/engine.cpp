@@ -26,6 +26,11 @@ void Engine::set_group(int index, const Group& group) {
   groups_[index] = group;
 }
 
+const Group& Engine::group(int index) const {
+  if (!groups_.contains(index)) fail(Fault::invalid_argument, "group ", index, " has not been set");
+  return groups_.at(index);
+}
+
 void Engine::admit(std::span<const TensorSpec> specs) {
   progress().wait_all();
   for (const TensorSpec& spec : specs) {

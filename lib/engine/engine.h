@@ -7,6 +7,10 @@
 
 namespace offstep {
 
+namespace ranks {
+class Team;
+}
+
 // What a rank that has run out of batches took part in.
 enum class Followed { nothing, gradients, step };
 
@@ -18,6 +22,7 @@ class Engine {
   virtual ~Engine() = default;
 
   void set_group(int index, const Group& group);
+  const Group& group(int index) const;
   virtual void add_tensors(std::span<const TensorSpec> specs);
   void set_weights(int index, std::byte* weights);
   void set_stream(int device, void* stream);
@@ -44,6 +49,9 @@ class Engine {
   void set_step_count(int index, std::int64_t steps);
   StateLease lease_state() const { return pipeline_.lease_state(); }
 
+  void save(const std::string& folder, const std::string& notes);
+  void load(const std::string& folder, bool allows_new_tensors);
+
   virtual Stats stats();
 
   // For measuring the memory roof with the step's own threads.
@@ -53,6 +61,7 @@ class Engine {
  protected:
   enum class Purpose { norm, step };
 
+  virtual ranks::Team* team() { return nullptr; }
   // Checks the request, and selects the tensors that have a gradient.
   virtual void prepare(Purpose purpose, StepRequest& request);
   // Starts their orders. `measured` says that a norm pass came first.

@@ -94,6 +94,12 @@ Traffic Progress::traffic() {
 
 void Progress::require_whole_state(bool step_is_open) {
   const std::lock_guard lock(mutex_);
+  if (state_lost_) {
+    fail(fault_,
+         "the state is partly overwritten, because a checkpoint failed after it had been "
+         "verified: ",
+         error_.data(), ". Load into a new optimizer");
+  }
   if (update_applied_ && (update_dropped_ || (failed_ && step_is_open))) {
     fail(fault_, "the state cannot be saved: only part of it took the last step, because ",
          error_.data(), ". Resume from an earlier checkpoint");
@@ -157,12 +163,18 @@ void Progress::count(const Traffic& traffic) {
   traffic_.copies += traffic.copies;
 }
 
+void Progress::lose_state(const std::exception& error) {
+  latch(error);
+  const std::lock_guard lock(mutex_);
+  state_lost_ = true;
+}
+
 void Progress::latch(const std::exception& error) noexcept {
   const std::lock_guard lock(mutex_);
   if (failed_) return;
   std::snprintf(error_.data(), error_.size(), "%s", error.what());
   const auto* known = dynamic_cast<const Error*>(&error);
-  if (known != nullptr && known->fault() == Fault::ranks) fault_ = Fault::ranks;
+  if (known != nullptr) fault_ = known->fault();
   failed_ = true;
 }
 

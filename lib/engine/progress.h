@@ -43,6 +43,7 @@ class Progress {
   void dropped(Bucket& bucket);
   void count(const Traffic& traffic);
   void latch(const std::exception& error) noexcept;
+  void lose_state(const std::exception& error);  // latches it, and the state cannot be read
   bool failed() const { return failed_.load(); }
 
  private:
@@ -58,6 +59,7 @@ class Progress {
   std::array<char, 512> error_{};
   Fault fault_ = Fault::device;
   bool update_applied_ = false, update_dropped_ = false;  // in the current step
+  bool state_lost_ = false;
   double step_start_ = 0;
   bool measuring_ = false;
   StepTimes times_;

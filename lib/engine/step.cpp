@@ -96,8 +96,9 @@ void Engine::carry_out(const StepRequest& request, double start_seconds) {
   } else {
     progress().begin_step();
     step_selected(request);
-    if (!request.keep_sums) {
-      for (Tensor* tensor : selected_) tensor->sum = {};
+    for (Tensor* tensor : selected_) {
+      if (!request.keep_sums) tensor->sum = {};
+      tensor->sum.stepped = true;
     }
   }
 

@@ -52,6 +52,7 @@ struct Sum {
   bool present = false;
   std::int64_t micro_batches = 0;  // none: the sum is zero, whatever is stored
   double scale = 1;
+  bool stepped = false;   // and nothing has been added since
   bool arriving = false;  // a backward is reducing it, and has not ended
 };
 

@@ -21,6 +21,7 @@ class RankEngine final : public Engine {
   Stats stats() override;
 
  private:
+  ranks::Team* team() override { return team_.get(); }
   void prepare(Purpose purpose, StepRequest& request) override;
   void launch_selected(bool measured) override;
   void total_squares() override;

@@ -177,7 +177,9 @@ void RankEngine::end_backward() {
   for (std::size_t at = 0; at < sliced_.size(); ++at) {
     Sum& sum = sliced_[at]->sum;
     sum.arriving = false;
-    if (!reducer_.was_used(at) && !sums_before_[at].present) sum = {};
+    if (reducer_.was_used(at)) continue;
+    sum.stepped = sums_before_[at].stepped;
+    if (!sums_before_[at].present) sum = {};
   }
 }
 

@@ -21,7 +21,7 @@ from support import Route, assert_same_bits, noise
 # Importing PyTorch takes seconds, so ranks are forked from a process that has done only that.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["pytest", "offstep", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
+    ["pytest", "offstep", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
 )
 
 
@@ -62,6 +62,7 @@ def _rank_main(module, name, arguments, rank, folder):
     world = arguments["world"]
     try:
         gc.freeze()  # or a collection would copy every page of the parent
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
         torch.manual_seed(0)
         if world.device == "cuda":

@@ -361,6 +361,6 @@ def test_ddp_trains_with_the_plain_step_and_is_refused_with_offloading():
                 print(error)
             print(len(optimizer.state))
     """, GLOO_SOCKET_IFNAME="lo").splitlines()  # fmt: skip
-    assert "Under DDP, use offload_gradients=False" in printed[0]
-    assert "Under DDP, use step_in_backward=False" in printed[2]
+    assert "Use offload_gradients=False" in printed[0]
+    assert "Use step_in_backward=False" in printed[2]
     assert (printed[1], printed[3], printed[4]) == ("0", "0", "2")

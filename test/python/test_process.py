@@ -1,6 +1,7 @@
 """What offstep does to the process that hosts it. Each of these gets a process of its own."""
 
 import os
+import shutil
 
 import pytest
 
@@ -69,6 +70,23 @@ def test_thirty_optimizers_leave_memory_threads_and_hooks_flat(ending):
         assert seen[-1][0] < seen[3][0] + 15e6, seen  # one optimizer takes 36 MB
         assert seen[-1][1] <= seen[3][1] + os.cpu_count(), seen
     """)
+
+
+@pytest.mark.parametrize("count", [10_000_000, 100_000_000])
+def test_saving_and_loading_take_a_few_megabytes_whatever_the_size(count, tmp_path):
+    check(f"""
+        optimizer = offstep.AdamW(make({count}), threads=64)
+        optimizer.step()
+        wider = offstep.AdamW(make({count}), moments="fp32")
+        wider.step()
+        before = bytes_of("VmRSS")
+        optimizer.save("{tmp_path}")
+        optimizer.load("{tmp_path}")
+        wider.load("{tmp_path}")
+        optimizer.state_dict(), wider.state_dict()
+        assert bytes_of("VmHWM") - before < 24e6, bytes_of("VmHWM") - before
+    """)
+    shutil.rmtree(tmp_path)
 
 
 def test_removing_parameters_does_not_keep_the_old_state():

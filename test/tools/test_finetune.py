@@ -2,8 +2,12 @@ import gzip
 import re
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
 
 from commands import ROOT, attempt, output_of
+from finetune.__main__ import train
 from finetune.text import InputError, read_text
 
 TEXT = "Naïve café, 日本語.\n\n\tA second paragraph, in plain letters.\n"
@@ -52,11 +56,36 @@ def test_a_real_model_learns_through_the_pipeline(tmp_path):
     assert "0.82 GB down, 0.66 GB up" in printed
 
 
+def test_a_run_that_is_saved_and_resumed_ends_with_the_bits_of_an_unbroken_one(tmp_path, capsys):
+    transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(
+        tmp_path / "m"
+    )
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "m")
+
+    def run(steps, resume, save):
+        train(str(tmp_path / "m"), (ROOT / "LICENSE").read_text(), steps, resume, save)
+        return [load_file(path) for path in sorted(save.glob("*.safetensors"))]
+
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    unbroken.mkdir()
+    broken.mkdir()
+    expected = run(3, None, unbroken)
+    run(2, None, broken)
+    assert len(expected) == 2
+    torch.testing.assert_close(run(1, broken, broken), expected, rtol=0, atol=0)
+    assert capsys.readouterr().out.count("step    3/3") == 2
+    with pytest.raises(InputError, match=r"cannot resume: .*manifest\.json"):
+        run(1, tmp_path, broken)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--text", "missing"], "cannot read missing"),
         (["--text", "short"], "at least 384"),
+        (["--resume", "missing"], "no folder missing"),
+        (["--save", "short"], "cannot write in short"),
         (["--steps", "0"], "--steps"),
     ],
 )

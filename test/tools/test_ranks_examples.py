@@ -28,16 +28,20 @@ def test_the_mpi_example_trains_to_the_same_weights_on_every_rank(ranks):
 def test_the_real_model_is_fine_tuned_under_torchrun(stage):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     script = [ROOT / "docs/examples/finetune_ranks.py", "--steps=2", "--tokens=8"]
-    before, after = losses_in(output_of(*launcher, *script, f"--stage={stage}"), 2)
+    before, after = losses_in(
+        output_of(*launcher, *script, f"--stage={stage}", GLOO_SOCKET_IFNAME="lo"), 2
+    )
     assert after < before
 
 
 def test_offsteps_declarations_are_nccls_own(tmp_path):
     headers = [h for entry in sys.path for h in Path(entry).glob("nvidia/*/include/nccl.h")]
     header = [*headers, Path("/usr/local/cuda/include/nccl.h")][0]
-    # nccl.h needs only the stream's type from CUDA's headers.
+    # nccl.h needs only two types from CUDA's headers.
     for name in re.findall(r"#include <(cuda\w*\.h)>", header.read_text()):
-        (tmp_path / name).write_text("#include <stddef.h>\ntypedef struct Stream* cudaStream_t;\n")
+        (tmp_path / name).write_text(
+            "#include <stddef.h>\ntypedef void *cudaStream_t, *cudaEvent_t;\n"
+        )
     source = (ROOT / "gpu/nccl_transport.cpp").read_text()
     calls = re.findall(r'bind\("(nccl\w+)", calls\.(\w+)\)', source)
     assert len(calls) == 11

@@ -3,6 +3,7 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -21,17 +22,28 @@ def parse_arguments() -> argparse.Namespace:
         help="a causal language model on the Hugging Face Hub, or a folder (default: %(default)s)",
     )
     parser.add_argument("--steps", type=int, default=40, metavar="N", help="default: %(default)s")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="save the run here at the end")
+    parser.add_argument("--resume", type=Path, metavar="FOLDER", help="go on from a saved run")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, not {arguments.steps}")
+    if arguments.resume and not arguments.resume.is_dir():
+        parser.error(f"--resume: there is no folder {arguments.resume}")
+    if arguments.save:  # found out now, and not after training
+        try:
+            arguments.save.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=arguments.save).close()
+        except OSError as error:
+            parser.error(f"--save: cannot write in {arguments.save}: {error.strerror}")
     return arguments
 
 
-def train(model_name: str, text: str, steps: int) -> None:
+def train(model_name: str, text: str, steps: int, resume: Path | None, save: Path | None) -> None:
     # These take seconds to import, and a mistake in the arguments should not wait for them.
     import torch
 
     import offstep
+    from finetune.resume import resume_run, save_run
     from finetune.task import Task
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -45,10 +57,11 @@ def train(model_name: str, text: str, steps: int) -> None:
         f"{task.training_windows.numel():,} training tokens",
         flush=True,
     )
+    done = resume_run(resume, model, optimizer) if resume else 0
     loss_before = task.held_out_loss(model)
 
     tokens, step_seconds, start = 0, 0.0, time.perf_counter()
-    for step, batch in enumerate(task.batches(steps), 1):
+    for step, batch in enumerate(task.batches(steps, done), 1):
         loss = task.backward(model, batch)
         optimizer.step()
         optimizer.zero_grad()
@@ -56,8 +69,14 @@ def train(model_name: str, text: str, steps: int) -> None:
         step_seconds += optimizer.stats()["step_seconds"]
         if step in (1, steps) or step % min(10, math.ceil(steps / 20)) == 0:
             elapsed = time.perf_counter() - start
-            print(f"step {step:>4}/{steps}   loss {loss:.3f}   {elapsed:5.0f} s", flush=True)
+            print(
+                f"step {done + step:>4}/{done + steps}   loss {loss:.3f}   {elapsed:5.0f} s",
+                flush=True,
+            )
     seconds = time.perf_counter() - start
+    if save:
+        save_run(save, model, optimizer, done + steps)
+        print(f"Saved to {save}")
 
     stats = optimizer.stats()
     report = {
@@ -80,7 +99,7 @@ def main() -> None:
     arguments = parse_arguments()
     try:
         text = read_text(arguments.text) if arguments.text else default_text()
-        train(arguments.model, text, arguments.steps)
+        train(arguments.model, text, arguments.steps, arguments.resume, arguments.save)
     except (InputError, MemoryError) as error:
         sys.exit(f"tools/dev run: {error}")
     except KeyboardInterrupt:

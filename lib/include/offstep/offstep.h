@@ -150,6 +150,9 @@ OFFSTEP_API void offstep_group_init(offstep_group* group, size_t size);
 /* Makes or changes a group. A step that has started keeps the values that it started with. */
 OFFSTEP_API offstep_status offstep_set_group(offstep_optimizer* optimizer, int32_t index,
                                              const offstep_group* group);
+/* Set group->size first. */
+OFFSTEP_API offstep_status offstep_get_group(offstep_optimizer* optimizer, int32_t index,
+                                             offstep_group* group);
 
 typedef struct offstep_tensor {
   size_t size;
@@ -303,6 +306,22 @@ OFFSTEP_API offstep_status offstep_set_step_count(offstep_optimizer* optimizer, 
 /* Keeps the state of the tensors added so far in memory until released, even past destroy. */
 OFFSTEP_API offstep_status offstep_lease_state(offstep_optimizer* optimizer, offstep_lease** lease);
 OFFSTEP_API void offstep_release_state(offstep_lease* lease);
+
+/* ---- Checkpoints: a folder, which all ranks must see. Weights are yours to save and load, before
+ * or after; announce loaded ones with offstep_set_weights. ---- */
+
+/* Saves the state, step counts and groups. Makes the folder, or replaces the checkpoint in it at
+ * one stroke, and leaves its other files alone. `notes` is any UTF-8 text of yours, or null; rank
+ * 0's is kept. Fails if the host holds gradients that have not been stepped. Collective. */
+OFFSTEP_API offstep_status offstep_save(offstep_optimizer* optimizer, const char* folder,
+                                        const char* notes);
+/* First add the saved tensors, with the same indices, shapes, groups and amsgrad. The ranks, the
+ * types and the config may differ. Any other tensor is an error, or with `allow_new_tensors` starts
+ * afresh. A checkpoint that is damaged or does not fit is OFFSTEP_INVALID_ARGUMENT. Collective. */
+OFFSTEP_API offstep_status offstep_load(offstep_optimizer* optimizer, const char* folder,
+                                        int32_t allow_new_tensors);
+/* Points at a checkpoint's notes, until this thread next calls this. */
+OFFSTEP_API offstep_status offstep_read_notes(const char* folder, const char** notes);
 
 /* ---- Statistics ---- */
 

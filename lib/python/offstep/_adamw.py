@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import os
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,6 +15,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
+from offstep import _checkpoint
 from offstep._binder import Binder, outside_autograd
 from offstep._engine import Engine
 from offstep._gather import gather_state
@@ -153,6 +157,8 @@ class AdamW(torch.optim.Optimizer, Joinable):
     @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps every parameter that has a gradient, and returns what the closure returned."""
+        if not self.state and _called_to_fill_the_state():
+            return self._runtime.make_entries()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -245,6 +251,15 @@ class AdamW(torch.optim.Optimizer, Joinable):
             with outside_autograd():
                 self._runtime.gathered = gather_state(binding, self.state, to)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """On every rank: writes the state and hyperparameters to a folder, all or nothing."""
+        _checkpoint.save(self._binder, path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """On every rank: reads what save() wrote, on any number of ranks, or changes nothing."""
+        self._runtime.before_load()
+        _checkpoint.load(self._binder, path)
+
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """For torch.distributed.algorithms.Join. Takes DDP's `divide_by_initial_world_size`."""
         return Follower(self, self._runtime, not kwargs.get("divide_by_initial_world_size", True))
@@ -330,6 +345,15 @@ class AdamW(torch.optim.Optimizer, Joinable):
         super().__setstate__(state)
         if not hasattr(self, "_runtime"):
             self._start(None)
+
+
+def _called_to_fill_the_state() -> bool:
+    """torch.distributed.checkpoint steps on zeros to see the layout. That step must not count."""
+    return any(
+        frame.f_code.co_name == "_init_optim_state"
+        and frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def _refuse_coupled_decay(group: Mapping[str, Any], index: int) -> None:

@@ -165,6 +165,19 @@ class Binder:
             self.look_at_parameters()
         return self.bind(self.optimizer.param_groups, self.optimizer.state, self._trains)
 
+    def bind_shared(self) -> Binding:
+        """Binds what the ranks share, so that the engine has them, and what has state."""
+        groups, entries = self.optimizer.param_groups, self.optimizer.state
+        return self.bind(groups, entries, lambda p: p.param.requires_grad and self._is_shared(p))
+
+    def bind_for_saving(self) -> Binding:
+        """After a device error the engine takes no changes, but its state may still be whole."""
+        try:
+            self.wait()
+        except RuntimeError:
+            return self.open()
+        return self.bind_shared()
+
     def bind(
         self, groups: list[dict[str, Any]], entries: Entries, trains: Callable[[Place], bool]
     ) -> Binding:

@@ -96,6 +96,15 @@ class Engine:
                 raise ValueError(f"{error} (in parameter group {index})") from None
             self._groups[index] = bytes(values)
 
+    def read_group(self, index: int) -> _native.Group:
+        group = _native.Group()
+        self.call("get_group", index, group)
+        return group
+
+    def load(self, folder: bytes) -> None:
+        self._groups.clear()
+        self.call("load", folder, True)
+
     def stats(self) -> _native.Stats:
         stats = _native.Stats()
         self.call("get_stats", stats)

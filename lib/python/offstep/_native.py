@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import errno
+import os
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -121,6 +123,7 @@ class Stats(Struct):
 _METHODS: dict[str, list[Any]] = {
     "destroy": [],
     "set_group": [c_int32, POINTER(Group)],
+    "get_group": [c_int32, POINTER(Group)],
     "add_tensors": [POINTER(Tensor), c_size_t],
     "set_weights": [c_int32, c_void_p],
     "set_stream": [c_int32, c_void_p],
@@ -141,6 +144,8 @@ _METHODS: dict[str, list[Any]] = {
     "get_step_counts": [c_void_p, c_size_t],
     "set_step_count": [c_int32, c_int64],
     "lease_state": [POINTER(c_void_p)],
+    "save": [c_char_p, c_char_p],
+    "load": [c_char_p, c_int32],
     "get_stats": [POINTER(Stats)],
 }
 
@@ -157,6 +162,7 @@ def _load() -> ctypes.CDLL:
     for name, arguments in _METHODS.items():
         getattr(loaded, f"offstep_{name}").argtypes = [c_void_p, *arguments]
     loaded.offstep_create.argtypes = [POINTER(Config), POINTER(c_void_p)]
+    loaded.offstep_read_notes.argtypes = [c_char_p, POINTER(c_char_p)]
     loaded.offstep_release_state.argtypes = [c_void_p]
     loaded.offstep_last_error.restype = loaded.offstep_version.restype = c_char_p
     return loaded
@@ -171,5 +177,8 @@ def version() -> str:
 
 def check(status: int) -> None:
     if status != 0:
-        kind = {1: ValueError, 2: MemoryError}.get(status, RuntimeError)
-        raise kind(library.offstep_last_error().decode(errors="replace"))
+        message = library.offstep_last_error().decode(errors="replace")
+        kind = {1: ValueError, 2: MemoryError, 6: OSError}.get(status, RuntimeError)
+        if kind is OSError and message.endswith(os.strerror(errno.ENOENT)):
+            kind = FileNotFoundError
+        raise kind(message)

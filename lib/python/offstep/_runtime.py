@@ -88,6 +88,13 @@ class Runtime:
         self._step_seconds = time.perf_counter() - start
         self.binder.open().engine.pass_on_warnings()
 
+    def make_entries(self) -> None:
+        """Fills optimizer.state, and leaves the run as it is."""
+        binding = self.binder.bind_for_training()
+        slots = [slot for slot in binding.slots.values() if slot.param.requires_grad]
+        with outside_autograd():
+            binding.state.show_fresh(slots, self.binder.optimizer.state)
+
     def _take_step(self, request: _native.StepOptions) -> None:
         binding = self.binder.bind_for_training()
         slots, table = self._gradients(binding)

@@ -146,6 +146,17 @@ class StateViews:
             steps = self._exact_steps.tolist()
             self._show([s for s in self.views if s not in self._shown and steps[s.index]], entries)
 
+    def show_loaded(self, entries: Entries) -> None:
+        """After the engine has replaced all its state."""
+        for slot in self.views:
+            entries.pop(slot.param, None)
+        self._shown.clear()
+        self.show_stepped(entries)
+
+    def show_fresh(self, slots: list[Slot], entries: Entries) -> None:
+        """Gives these an entry, though they have taken no step."""
+        self._show([slot for slot in slots if slot not in self._shown], entries)
+
     def _is_own(self, slot: Slot, entry: Any) -> bool:
         shown = self._shown.get(slot)
         if shown is None:

@@ -1,0 +1,218 @@
+// Each rank reads the chunks that hold its own elements, and checks each before it uses it.
+#include "lib/base/numbers.h"
+#include "lib/checkpoint/checkpoint.h"
+
+namespace offstep::checkpoint {
+namespace {
+
+using ranks::Note;
+using ranks::Range;
+
+template <class... Parts>
+[[noreturn]] void refuse(const Path& path, const Parts&... cause) {
+  fail(Fault::invalid_argument, "cannot load ", path.string(), ": ", cause...);
+}
+
+// For each tensor of the manifest, the one that takes its state.
+std::vector<HeldTensor*> match(const Path& path, const Manifest& manifest, State& state,
+                               bool allows_new_tensors) {
+  const auto index_of = [](const HeldTensor& held) { return held.record.index; };
+  std::vector<HeldTensor*> takers;
+  for (const TensorRecord& saved : manifest.tensors) {
+    const auto found = std::ranges::lower_bound(state.tensors, saved.index, {}, index_of);
+    if (found == state.tensors.end() || found->record.index != saved.index) {
+      refuse(path, "it has state for ", saved.name, ", which this optimizer does not have");
+    }
+    const TensorRecord& live = found->record;
+    if (live.shape != saved.shape || live.element_count != saved.element_count) {
+      refuse(path, "it is another model's. It has ", saved.name, " as ", saved.shape, ", where ",
+             live.name, " is ", live.shape);
+    }
+    if (live.group != saved.group || live.amsgrad != saved.amsgrad) {
+      const auto setting = [](const TensorRecord& tensor) {
+        return text("in group ", tensor.group, tensor.amsgrad ? " with" : " without", " amsgrad");
+      };
+      refuse(path, "it has ", live.name, " ", setting(saved), ", and this optimizer ",
+             setting(live));
+    }
+    takers.push_back(&*found);
+  }
+  for (std::size_t at = 0; at < state.tensors.size() && !allows_new_tensors; ++at) {
+    if (at < takers.size() && takers[at] == &state.tensors[at]) continue;
+    refuse(path, "it has no state for ", state.tensors[at].record.name);
+  }
+  return takers;
+}
+
+// A run of a shard that goes to one array.
+struct Transfer {
+  Range in_file;
+  std::byte* to;
+  std::int64_t from_bytes, to_bytes;  // of an element
+
+  std::int64_t end() const { return in_file.end(); }
+};
+
+// A remainder is in units of its weight's last place, and so means nothing to another type.
+bool carries_over(const TensorRecord& saved, const TensorRecord& live, StateArray array) {
+  return element_bytes(saved, array) > 0 && element_bytes(live, array) > 0 &&
+         (array != kMasterRemainder || saved.format == live.format);
+}
+
+std::vector<Transfer> plan(const Manifest& manifest, std::size_t shard,
+                           std::span<HeldTensor* const> takers) {
+  std::vector<Transfer> transfers;
+  for (const Entry& entry : entries_of(manifest.tensors, shard)) {
+    const TensorRecord& saved = manifest.tensors[entry.tensor];
+    const HeldTensor& held = *takers[entry.tensor];
+    const Range common = overlap(saved.parts[shard], held.part);
+    if (common.count == 0 || !carries_over(saved, held.record, entry.array)) continue;
+    const std::int64_t from_bytes = element_bytes(saved, entry.array);
+    const std::int64_t to_bytes = element_bytes(held.record, entry.array);
+    const std::int64_t offset = manifest.shards[shard].header_bytes + entry.offset +
+                                (common.first - saved.parts[shard].first) * from_bytes;
+    transfers.push_back({{offset, common.count * from_bytes},
+                         held.arrays.at(entry.array) + (common.first - held.part.first) * to_bytes,
+                         from_bytes,
+                         to_bytes});
+  }
+  return transfers;
+}
+
+// Between fp32 and bf16, to the nearest.
+void convert(const Transfer& transfer, std::byte* to, const std::byte* from, std::int64_t count) {
+  if (transfer.from_bytes == transfer.to_bytes) {
+    std::memcpy(to, from, count * transfer.to_bytes);
+  } else if (transfer.to_bytes == 4) {
+    for (std::int64_t i = 0; i < count; ++i) {
+      std::uint16_t half = 0;
+      std::memcpy(&half, from + 2 * i, 2);
+      const std::uint32_t bits = std::uint32_t{half} << 16;
+      std::memcpy(to + 4 * i, &bits, 4);
+    }
+  } else {
+    for (std::int64_t i = 0; i < count; ++i) {
+      std::uint32_t bits = 0;
+      std::memcpy(&bits, from + 4 * i, 4);
+      const bool is_nan = (bits & 0x7FFFFFFF) > 0x7F800000;
+      const auto half =
+          static_cast<std::uint16_t>(is_nan ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+      std::memcpy(to + 2 * i, &half, 2);
+    }
+  }
+}
+
+enum class Pass { verify, apply };
+
+void read_shard(const Path& path, const ShardRecord& shard, std::int64_t chunk_bytes,
+                std::span<const Transfer> transfers, Pass pass, int threads) {
+  std::error_code unused;
+  if (!exists(path, unused)) refuse(path, "this shard is missing");
+  const File file(path, File::read);
+  if (file.size() != shard.bytes) {
+    refuse(path, "it has ", file.size(), " bytes, where the manifest says ", shard.bytes);
+  }
+  std::vector<std::int64_t> chunks;
+  const auto need = [&](Range range) {
+    std::int64_t number =
+        std::max(range.first / chunk_bytes, chunks.empty() ? 0 : chunks.back() + 1);
+    for (; number * chunk_bytes < range.end(); ++number) chunks.push_back(number);
+  };
+  need({0, shard.header_bytes});
+  for (const Transfer& transfer : transfers) need(transfer.in_file);
+
+  in_parallel(threads, std::ssize(chunks), [&](std::int64_t task, std::vector<std::byte>& scratch) {
+    const Range chunk = overlap(Range{chunks[task] * chunk_bytes, chunk_bytes}, {0, shard.bytes});
+    scratch.resize(chunk.count);
+    file.read_at(chunk.first, scratch);
+    if (checksum_of(scratch) != shard.checksums[chunks[task]]) {
+      refuse(path, "its bytes from ", chunk.first, " to ", chunk.end(),
+             " do not match their checksum. It is damaged, or of another checkpoint");
+    }
+    if (pass == Pass::verify) return;
+    auto transfer = std::ranges::upper_bound(transfers, chunk.first, {}, &Transfer::end);
+    for (; transfer != transfers.end() && transfer->in_file.first < chunk.end(); ++transfer) {
+      const Range part = overlap(chunk, transfer->in_file);
+      const std::int64_t before = (part.first - transfer->in_file.first) / transfer->from_bytes;
+      convert(*transfer, transfer->to + before * transfer->to_bytes,
+              scratch.data() + (part.first - chunk.first), part.count / transfer->from_bytes);
+    }
+  });
+}
+
+void read_shards(const Path& folder, const Manifest& manifest, std::span<HeldTensor* const> takers,
+                 Pass pass, int threads) {
+  for (std::size_t shard = 0; shard < manifest.shards.size(); ++shard) {
+    const std::vector<Transfer> transfers = plan(manifest, shard, takers);
+    if (transfers.empty()) continue;
+    read_shard(folder / shard_name(manifest.generation, shard), manifest.shards[shard],
+               manifest.chunk_bytes, transfers, pass, threads);
+  }
+}
+
+// Clears the arrays that `saved` does not fill; null fills none.
+void clear_beside(const TensorRecord* saved, const HeldTensor& held) {
+  for (const StateArray array : {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMasterRemainder}) {
+    if (saved != nullptr && carries_over(*saved, held.record, array)) continue;
+    std::fill_n(held.arrays.at(array), held.part.count * element_bytes(held.record, array),
+                std::byte{0});
+  }
+}
+
+void adopt(const Manifest& manifest, std::span<HeldTensor* const> takers, State& state) {
+  std::size_t next = 0;
+  for (HeldTensor& held : state.tensors) {
+    const bool is_saved = next < takers.size() && takers[next] == &held;
+    const TensorRecord* saved = is_saved ? &manifest.tensors[next++] : nullptr;
+    clear_beside(saved, held);
+    held.record.steps = is_saved ? saved->steps : 0;
+  }
+  for (const auto& [index, group] : manifest.groups) state.groups[index] = group;
+}
+
+}  // namespace
+
+Manifest read_manifest(const Path& folder) {
+  const Path path = folder / kManifestName;
+  const File file(path, File::read);
+  if (file.size() > kMostManifestBytes) {
+    refuse(path, "it has ", bytes_text(file.size()), ", over the limit of ",
+           bytes_text(kMostManifestBytes));
+  }
+  const std::string json = file.read_start(kMostManifestBytes);
+  try {
+    return parse_manifest(json);
+  } catch (const Error& error) {
+    refuse(path, error.what());
+  }
+}
+
+void load(const Path& folder, State& state, bool allows_new_tensors, Party& party) {
+  std::optional<File> lock;
+  Manifest manifest;
+  std::vector<HeldTensor*> takers;
+  const bool is_fresh = std::ranges::all_of(
+      state.tensors, [](const HeldTensor& held) { return held.record.steps == 0; });
+  party.together([&](Note& note) {
+    lock.emplace(folder, File::folder).lock(false);
+    manifest = read_manifest(folder);
+    takers = match(folder / kManifestName, manifest, state, allows_new_tensors);
+    note = text("the checkpoint of generation ", manifest.generation);
+  });
+  party.require_same_lines();
+
+  party.together([&](Note&) {
+    if (!is_fresh) read_shards(folder, manifest, takers, Pass::verify, party.threads());
+  });
+  try {
+    party.together(
+        [&](Note&) { read_shards(folder, manifest, takers, Pass::apply, party.threads()); });
+  } catch (const std::exception& error) {
+    if (!is_fresh) throw StateLost(Fault::system, error.what());
+    for (const HeldTensor& held : state.tensors) clear_beside(nullptr, held);
+    throw;
+  }
+  adopt(manifest, takers, state);
+}
+
+}  // namespace offstep::checkpoint

@@ -1,0 +1,56 @@
+// What a checkpoint holds, and its JSON form. docs/checkpoints.md is the format's reference. Pure.
+#pragma once
+
+#include <map>
+#include <string_view>
+
+#include "lib/engine/types.h"
+#include "lib/ranks/slices.h"
+
+namespace offstep::checkpoint {
+
+inline constexpr int kFormatVersion = 1;
+inline constexpr std::int64_t kMostManifestBytes = std::int64_t{64} << 20;
+inline constexpr int kMostManifestDepth = 8;
+inline constexpr std::int64_t kChunkBytes = std::int64_t{1} << 20;
+inline constexpr const char* kManifestName = "manifest.json";
+
+struct TensorRecord {
+  int index = 0;
+  std::string name, shape;
+  Format format = Format::bf16, moments = Format::bf16;
+  int group = 0;
+  bool amsgrad = false, has_master = false;
+  std::int64_t element_count = 0, steps = 0;
+  std::vector<ranks::Range> parts = {};  // by shard
+};
+
+struct ShardRecord {
+  std::int64_t header_bytes = 0, bytes = 0;  // both 0 for a shard with no data, which has no file
+  std::vector<std::uint64_t> checksums = {};
+};
+
+struct Manifest {
+  std::string generation;
+  std::int64_t chunk_bytes = kChunkBytes;
+  std::map<int, Group> groups = {};
+  std::vector<TensorRecord> tensors = {};  // by index
+  std::vector<ShardRecord> shards = {};
+  std::string notes = {};
+};
+
+std::string to_json(const Manifest& manifest);
+
+// Throws Fault::invalid_argument with the cause. What it returns is consistent in itself.
+Manifest parse_manifest(std::string_view json);
+
+// By its first bytes, whatever its version, and even if it is damaged further on.
+bool starts_like_manifest(std::string_view json);
+
+// Sets the checksum of a manifest's text to match the rest of it.
+void seal(std::string& json);
+
+void require_utf8(const std::string& notes);
+std::string hex(std::uint64_t value);
+
+}  // namespace offstep::checkpoint

@@ -1,0 +1,216 @@
+// Every rank writes its shard under a new name. Renaming the manifest then commits them all, so
+// whatever happens, the folder holds either the last checkpoint or this one.
+#include <random>
+
+#include "lib/base/numbers.h"
+#include "lib/checkpoint/checkpoint.h"
+
+namespace offstep::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+using ranks::Note;
+
+constexpr std::int64_t kEnoughToRecognise = 64;
+
+// Of the ranks that hold the same elements, the first writes them.
+std::vector<TensorRecord> divide(const State& state, Party& party) {
+  party.together([&](Note& note) {
+    for (const HeldTensor& held : state.tensors) ranks::append(note, held.part);
+  });
+  std::vector<TensorRecord> records;
+  for (const HeldTensor& held : state.tensors) records.push_back(held.record);
+  for (int rank = 0; rank < party.size(); ++rank) {
+    std::string_view note = party.note_of(rank);
+    for (TensorRecord& record : records) record.parts.push_back(ranks::take<ranks::Range>(note));
+  }
+  for (TensorRecord& record : records) {
+    const std::vector<int> holders = ranks::first_holders(record.parts, record.element_count);
+    for (int rank = 0; rank < party.size(); ++rank) {
+      if (holders.at(rank) != rank) record.parts[rank] = {};
+    }
+  }
+  return records;
+}
+
+struct Extent {
+  std::int64_t offset;
+  Bytes bytes;
+  std::int64_t end() const { return offset + std::ssize(bytes); }
+};
+
+ShardRecord write_shard(const Path& folder, const Manifest& manifest, const State& state,
+                        const Party& party) {
+  const std::vector<Entry> entries = entries_of(manifest.tensors, party.rank());
+  if (entries.empty()) return {};
+  const std::string header = header_of(manifest, party.rank(), entries);
+  ShardRecord shard{std::ssize(header), std::ssize(header) + data_bytes(entries)};
+  shard.checksums.resize(divide_up(shard.bytes, manifest.chunk_bytes));
+  std::vector<Extent> extents = {{0, std::as_bytes(std::span(header))}};
+  for (const Entry& entry : entries) {
+    extents.push_back({shard.header_bytes + entry.offset,
+                       Bytes(state.tensors[entry.tensor].arrays.at(entry.array), entry.bytes)});
+  }
+
+  const File file(folder / shard_name(manifest.generation, party.rank()), File::create);
+  file.write_at(0, extents[0].bytes.first(kEnoughToRecognise));  // so that a leftover is known
+  in_parallel(party.threads(), std::ssize(shard.checksums), [&](std::int64_t number, auto&) {
+    const ranks::Range chunk{number * manifest.chunk_bytes, manifest.chunk_bytes};
+    std::vector<Bytes> parts;
+    auto extent = std::ranges::upper_bound(extents, chunk.first, {}, &Extent::end);
+    for (; extent != extents.end() && extent->offset < chunk.end(); ++extent) {
+      const ranks::Range part = overlap(chunk, {extent->offset, std::ssize(extent->bytes)});
+      parts.push_back(extent->bytes.subspan(part.first - extent->offset, part.count));
+      file.write_at(part.first, parts.back());
+    }
+    file.start_flushing(chunk.first, chunk.count);
+    shard.checksums[number] = checksum_of_joined(parts);
+  });
+  file.sync();
+  return shard;
+}
+
+// Rank 0's hold on the folder. Only it knows whether the save was committed, so only it deletes.
+class Draft {
+ public:
+  explicit Draft(const Path& folder) : path_(folder), folder_(made(folder), File::folder) {
+    folder_.lock(true);
+    const Path manifest = folder / kManifestName;
+    std::error_code unused;
+    if (exists(manifest, unused)) {
+      const std::string start = File(manifest, File::read).read_start(kEnoughToRecognise);
+      if (!starts_like_manifest(start)) {
+        fail(Fault::invalid_argument, "cannot save to ", folder.string(), ": its ", kManifestName,
+             " is not an offstep checkpoint's, and would be overwritten. Choose another folder");
+      }
+    }
+    drop_leftovers();
+    std::random_device entropy;
+    generation_ = hex(std::uint64_t{entropy()} << 32 | entropy());
+    const File created(folder / draft_name(generation_), File::create);
+  }
+
+  ~Draft() {
+    remove_if([&](const std::string& found) {
+      return committed_ ? durable_ && found != generation_ : found == generation_;
+    });
+  }
+
+  const std::string& generation() const { return generation_; }
+
+  void commit(const Manifest& manifest) {
+    for (std::size_t shard = 0; shard < manifest.shards.size(); ++shard) {
+      const std::int64_t bytes = manifest.shards[shard].bytes;
+      const Path path = path_ / shard_name(generation_, shard);
+      if (bytes > 0 && File(path, File::read).size() != bytes) {
+        fail(Fault::system, "rank 0 does not see ", path.string(), " as rank ", shard, " wrote it");
+      }
+    }
+    const std::string json = to_json(manifest);
+    if (std::ssize(json) > kMostManifestBytes) {
+      fail(Fault::invalid_argument, "the manifest would take ", bytes_text(std::ssize(json)),
+           ", over the limit of ", bytes_text(kMostManifestBytes));
+    }
+    const Path draft = path_ / draft_name(generation_);
+    {
+      const File file(draft, File::rewrite);
+      // Not on the caller's thread, whose process a limit on file sizes would end by a signal.
+      in_parallel(1, 1, [&](auto, auto&) { file.write_at(0, std::as_bytes(std::span(json))); });
+      file.sync();
+    }
+    folder_.sync();
+    std::error_code error;
+    fs::rename(draft, path_ / kManifestName, error);
+    if (error) fail(Fault::system, "cannot rename ", draft.string(), ": ", error.message());
+    committed_ = true;
+    folder_.sync();
+    durable_ = true;
+  }
+
+ private:
+  static const Path& made(const Path& folder) {
+    make_folders(folder);
+    return folder;
+  }
+
+  // Saves that were killed may have filled the disk.
+  void drop_leftovers() const {
+    std::error_code unused;
+    std::string live;
+    try {
+      if (exists(path_ / kManifestName, unused)) live = read_manifest(path_).generation;
+    } catch (const Error&) {
+      return;  // its shards cannot be told from leftovers, so all stay until the commit
+    }
+    remove_if([&](const std::string& found) { return found != live; });
+  }
+
+  // What cannot be removed costs only space, and the next save tries again.
+  template <class Unwanted>
+  void remove_if(Unwanted unwanted) const noexcept {
+    std::error_code error;
+    for (fs::directory_iterator it(path_, error), end; !error && it != end; it.increment(error)) {
+      try {
+        const std::string name = it->path().filename().string();
+        if (!generation_of(name, "") || it->is_symlink()) continue;
+        const auto found =
+            generation_of(name, File(*it, File::read).read_start(kEnoughToRecognise));
+        if (found && unwanted(*found)) fs::remove(*it);
+      } catch (const std::exception&) {
+        continue;
+      }
+    }
+  }
+
+  Path path_;
+  File folder_;
+  std::string generation_;
+  bool committed_ = false, durable_ = false;
+};
+
+}  // namespace
+
+void save(const Path& folder, const State& state, const std::string& notes, Party& party) {
+  party.together([&](Note& note) {
+    require_utf8(notes);
+    for (const HeldTensor& held : state.tensors) {
+      require_utf8(held.record.shape);
+      note += text(held.record.steps, " steps for ", held.record.name, '\n');
+    }
+  });
+  party.require_same_lines();
+  Manifest manifest{
+      .generation = {}, .groups = state.groups, .tensors = divide(state, party), .notes = notes};
+
+  std::optional<Draft> draft;
+  party.together([&](Note& note) {
+    if (party.rank() == 0) note = draft.emplace(folder).generation();
+  });
+  manifest.generation = party.note_of(0);
+  party.together([&](Note&) {
+    std::error_code unused;
+    if (exists(folder / draft_name(manifest.generation), unused)) return;
+    fail(Fault::invalid_argument, "rank ", party.rank(), " does not see in ", folder.string(),
+         " what rank 0 has put there. All ranks must save to one folder, on a shared filesystem");
+  });
+
+  party.together([&](Note& note) {
+    const ShardRecord shard = write_shard(folder, manifest, state, party);
+    ranks::append(note, shard.header_bytes);
+    ranks::append(note, shard.bytes);
+    for (const std::uint64_t checksum : shard.checksums) ranks::append(note, checksum);
+  });
+  for (int rank = 0; rank < party.size() && draft; ++rank) {
+    std::string_view note = party.note_of(rank);
+    ShardRecord& shard = manifest.shards.emplace_back();
+    shard.header_bytes = ranks::take<std::int64_t>(note);
+    shard.bytes = ranks::take<std::int64_t>(note);
+    while (!note.empty()) shard.checksums.push_back(ranks::take<std::uint64_t>(note));
+  }
+  party.together([&](Note&) {
+    if (draft) draft->commit(manifest);
+    draft.reset();
+  });
+}
+
+}  // namespace offstep::checkpoint

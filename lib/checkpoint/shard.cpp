@@ -1,0 +1,95 @@
+#include "lib/checkpoint/shard.h"
+
+#include <bit>
+#include <charconv>
+#include <cstring>
+
+#include "lib/base/error.h"
+#include "lib/base/numbers.h"
+
+namespace offstep::checkpoint {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "as safetensors files are");
+
+constexpr std::array kArrayNames = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master_remainder"};
+constexpr std::string_view kPrefix = "offstep-";
+constexpr std::string_view kHeaderOpening = R"({"__metadata__":{"format":"offstep")";
+constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
+
+const char* type_name(const TensorRecord& tensor, StateArray array) {
+  if (array == kMasterRemainder) return "I16";
+  return tensor.moments == Format::fp32 ? "F32" : "BF16";
+}
+
+}  // namespace
+
+std::int64_t element_bytes(const TensorRecord& tensor, StateArray array) {
+  if (array == kMasterRemainder) return tensor.has_master ? 2 : 0;
+  return array != kMaxExpAvgSq || tensor.amsgrad ? size_of(tensor.moments) : 0;
+}
+
+std::vector<Entry> entries_of(std::span<const TensorRecord> tensors, std::size_t shard) {
+  std::vector<Entry> entries;
+  for (const std::int64_t width : {4, 2}) {
+    for (std::size_t at = 0; at < tensors.size(); ++at) {
+      const std::int64_t count = tensors[at].parts[shard].count;
+      for (const StateArray array : {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMasterRemainder}) {
+        if (count == 0 || element_bytes(tensors[at], array) != width) continue;
+        entries.push_back({at, array, data_bytes(entries), count * width});
+      }
+    }
+  }
+  return entries;
+}
+
+std::int64_t data_bytes(std::span<const Entry> entries) {
+  return entries.empty() ? 0 : entries.back().offset + entries.back().bytes;
+}
+
+std::string header_of(const Manifest& manifest, std::size_t shard, std::span<const Entry> entries) {
+  std::string metadata = text(kHeaderOpening, R"(,"generation":")", manifest.generation, '"');
+  std::string members;
+  for (const Entry& entry : entries) {
+    const TensorRecord& tensor = manifest.tensors[entry.tensor];
+    const ranks::Range part = tensor.parts[shard];
+    if (entry.array == kExpAvg)
+      metadata += text(",\"", tensor.index, R"(.first":")", part.first, '"');
+    members += text(",\"", tensor.index, '.', kArrayNames.at(entry.array), R"(":{"dtype":")",
+                    type_name(tensor, entry.array), R"(","shape":[)", part.count,
+                    R"(],"data_offsets":[)", entry.offset, ',', entry.offset + entry.bytes, "]}");
+  }
+  std::string header = std::string(kLengthBytes, '\0') + metadata + '}' + members + '}';
+  header.resize(round_up(std::ssize(header), 8), ' ');
+  const std::uint64_t length = header.size() - kLengthBytes;
+  std::memcpy(header.data(), &length, sizeof length);
+  return header;
+}
+
+std::string shard_name(std::string_view generation, std::size_t shard) {
+  return text(kPrefix, generation, '-', shard, ".safetensors");
+}
+
+std::string draft_name(std::string_view generation) {
+  return text(kPrefix, generation, ".draft");
+}
+
+std::optional<std::string> generation_of(const std::string& name, std::string_view start) {
+  const std::size_t dash = kPrefix.size() + hex(0).size();
+  if (name.size() <= dash) return std::nullopt;
+  std::uint64_t number = 0;
+  std::size_t shard = 0;
+  std::from_chars(&name[kPrefix.size()], &name[dash], number, 16);
+  std::from_chars(&name[dash + 1], name.data() + name.size(), shard);
+  const std::string generation = hex(number);
+  // A kill can leave either empty.
+  const bool is_draft =
+      name == draft_name(generation) && (start.empty() || starts_like_manifest(start));
+  const bool is_shard =
+      name == shard_name(generation, shard) &&
+      (start.empty() ||
+       start.substr(std::min(kLengthBytes, start.size())).starts_with(kHeaderOpening));
+  return is_draft || is_shard ? std::optional(generation) : std::nullopt;
+}
+
+}  // namespace offstep::checkpoint

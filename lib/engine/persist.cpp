@@ -1,0 +1,76 @@
+// Hands the engine's state to checkpoints.
+#include "lib/checkpoint/checkpoint.h"
+#include "lib/engine/engine.h"
+
+namespace offstep {
+namespace {
+
+checkpoint::HeldTensor held_from(const Tensor& tensor) {
+  const TensorSpec& spec = tensor.spec;
+  const PerArray<std::byte*>& arrays = tensor.arrays;
+  return {.record = {.index = spec.index,
+                     .name = spec.name,
+                     .shape = spec.shape,
+                     .format = spec.format,
+                     .moments = tensor.precision.moments,
+                     .group = spec.group,
+                     .amsgrad = spec.amsgrad,
+                     .has_master = tensor.precision.element_bytes[kMaster] > 0,
+                     .element_count = spec.total_elements,
+                     .steps = tensor.steps},
+          .part = {spec.first_element, spec.element_count},
+          .arrays = {arrays[kExpAvg], arrays[kExpAvgSq], arrays[kMaxExpAvgSq], arrays[kMaster]}};
+}
+
+void require_path(const std::string& folder) {
+  if (folder.empty()) fail(Fault::invalid_argument, "the checkpoint's path is empty");
+}
+
+}  // namespace
+
+void Engine::save(const std::string& folder, const std::string& notes) {
+  end_backward();
+  checkpoint::Party party(team(), ranks::Call::save, pool().thread_count());
+  checkpoint::State state{.tensors = {}, .groups = groups_};
+  party.together([&](ranks::Note&) {
+    require_path(folder);
+    settle_state();
+    for (const Tensor* tensor : tensors_.by_index()) {
+      // After a device error no step can follow, so they are lost either way.
+      if (tensor->sum.micro_batches > 0 && !tensor->sum.stepped && !progress().failed()) {
+        fail(Fault::invalid_state, "cannot save while the host holds a gradient of ",
+             tensor->spec.name,
+             " that has not been stepped, because a checkpoint has no "
+             "gradients. Save after the step, or drop them first");
+      }
+      state.tensors.push_back(held_from(*tensor));
+    }
+  });
+  checkpoint::save(folder, state, notes, party);
+}
+
+void Engine::load(const std::string& folder, bool allows_new_tensors) {
+  end_backward();
+  checkpoint::Party party(team(), ranks::Call::load, pool().thread_count());
+  checkpoint::State state{.tensors = {}, .groups = groups_};
+  party.together([&](ranks::Note&) {
+    require_path(folder);
+    progress().wait_all();
+    if (stepping_in_backward_) {
+      fail(Fault::invalid_state, "cannot load between a backward that steps and its offstep_step");
+    }
+    for (const Tensor* tensor : tensors_.by_index()) state.tensors.push_back(held_from(*tensor));
+  });
+  try {
+    checkpoint::load(folder, state, allows_new_tensors, party);
+  } catch (const checkpoint::StateLost& error) {
+    progress().lose_state(error);
+    progress().check();
+  }
+  for (const checkpoint::HeldTensor& held : state.tensors) {
+    tensors_.at(held.record.index).steps = held.record.steps;
+  }
+  groups_ = std::move(state.groups);
+}
+
+}  // namespace offstep

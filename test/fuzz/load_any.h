@@ -1,0 +1,40 @@
+// Loads the fixture's shards under any manifest. Shared by the fuzzer and the tests of its finds.
+#pragma once
+
+#include <deque>
+
+#include "lib/checkpoint/checkpoint.h"
+#include "test/cpp/folder.h"
+
+inline const std::filesystem::path kFixture = OFFSTEP_SOURCE_ROOT "/test/python/checkpoint-v1";
+
+// Returns the refusal, or nothing if it loaded. Any other exception is a fault, and escapes.
+inline std::string load_any(std::string json, const Folder& folder) {
+  using namespace offstep::checkpoint;
+  if (folder.names().empty()) std::filesystem::copy(kFixture, folder.path());
+  seal(json);  // or no input would get past the checksum
+  folder.write(kManifestName, json);
+
+  // The second half of each tensor, in another precision, in arrays that the sanitizer guards.
+  static const Manifest original = read_manifest(kFixture);
+  std::deque<std::vector<std::byte>> arrays;
+  State state;
+  for (const TensorRecord& record : original.tensors) {
+    const std::int64_t half = record.element_count / 2;
+    HeldTensor& held =
+        state.tensors.emplace_back(HeldTensor{record, {half, record.element_count - half}, {}});
+    held.record.moments = record.index % 2 == 0 ? offstep::Format::fp32 : offstep::Format::bf16;
+    held.record.steps = 0;
+    for (const StateArray array : {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMasterRemainder}) {
+      held.arrays.at(array) =
+          arrays.emplace_back(held.part.count * element_bytes(held.record, array)).data();
+    }
+  }
+  try {
+    Party alone(nullptr, offstep::ranks::Call::load, 1);
+    load(folder.path(), state, true, alone);
+    return "";
+  } catch (const offstep::Error& error) {
+    return error.what();
+  }
+}
