@@ -96,7 +96,7 @@ class Nccl final : public ranks::Transport {
           return calls_.all_gather(c.input, c.output, count, nccl::kUint8, comm_, c.stream);
         case Collective::broadcast: break;
       }
-      return calls_.broadcast(c.input, c.output, count, nccl::kUint8, 0, comm_, c.stream);
+      return calls_.broadcast(c.input, c.output, count, nccl::kUint8, c.root, comm_, c.stream);
     });
   }
 

@@ -31,7 +31,7 @@ static int start_collective(offstep_collective* c) {
       return MPI_Iallgather(c->input, count, MPI_BYTE, c->output, count, MPI_BYTE, MPI_COMM_WORLD,
                             request);
     case OFFSTEP_BROADCAST:
-      return MPI_Ibcast(c->output, count, MPI_BYTE, 0, MPI_COMM_WORLD, request);
+      return MPI_Ibcast(c->output, count, MPI_BYTE, c->root, MPI_COMM_WORLD, request);
     default: return MPI_ERR_OP;
   }
 }

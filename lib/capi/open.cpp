@@ -11,7 +11,7 @@ namespace {
 
 using ranks::Collective;
 
-static_assert(ranks::Channel::kSlots < OFFSTEP_COLLECTIVE_SLOTS);
+static_assert(ranks::Channel::kFlights <= OFFSTEP_COLLECTIVE_SLOTS);
 static_assert(int{Collective::reduce_scatter} == OFFSTEP_REDUCE_SCATTER &&
               int{Collective::broadcast} == OFFSTEP_BROADCAST);
 
@@ -36,9 +36,9 @@ class CallersTransport final : public ranks::Transport {
 
  private:
   bool call(int (*function)(offstep_collective*), const Collective& c) const {
-    offstep_collective described{
-        sizeof described, given_.context, c.kind,   c.slot,         c.input,
-        c.output,         c.count,        c.stream, to_c(c.format), 0};
+    offstep_collective described{sizeof described, given_.context, c.kind,  c.slot,
+                                 c.input,          c.output,       c.count, c.stream,
+                                 to_c(c.format),   c.root,         0};
     if (const int code = function(&described); code != 0) {
       fail(Fault::ranks, "a collective failed on rank ", given_.rank, " (code ", code,
            "). Another rank may be dead or late");

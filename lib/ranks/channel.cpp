@@ -118,6 +118,13 @@ void Channel::start(Collective::Kind kind, int slot, const Parcel& parcel) {
   launch(collective);
 }
 
+void Channel::start_broadcast(std::byte* memory, std::int64_t bytes, int root) {
+  next_flight_ = (next_flight_ + 1) % (kFlights - kSlots - 1);
+  const int flight = kSlots + 1 + next_flight_;
+  finish(flight);
+  launch({Collective::broadcast, flight, memory, memory, bytes, {}, {}, root});
+}
+
 void Channel::launch(const Collective& collective) {
   guarded([&] {
     Flight& flight = parts_->flights.at(collective.slot);
@@ -143,7 +150,7 @@ void Channel::finish(int slot) {
 }
 
 void Channel::drain() {
-  for (int slot = 0; slot < kSlots; ++slot) finish(slot);
+  for (int slot = 0; slot < kFlights; ++slot) finish(slot);
   guarded([&] {
     parts_->stream->record(*parts_->mark);
     await([&] { return parts_->mark->is_reached(); });

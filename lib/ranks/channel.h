@@ -16,6 +16,8 @@ namespace offstep::ranks {
 class Channel {
  public:
   static constexpr int kSlots = 5;
+  // One for each slot, one for messages, and the rest for the caller's own memory.
+  static constexpr int kFlights = kSlots + 1 + 8;
 
   Channel(std::unique_ptr<Transport> transport, const Setup& setup, const device::Opener& open);
   ~Channel();
@@ -37,6 +39,7 @@ class Channel {
   void copy(std::byte* to, const std::byte* from, std::int64_t bytes);
   void zero(std::byte* to, std::int64_t bytes);
   void start(Collective::Kind kind, int slot, const Parcel& parcel);
+  void start_broadcast(std::byte* memory, std::int64_t bytes, int root);
 
   void finish(int slot);  // waits for its collective, if any
   void drain();           // waits for all that is queued
@@ -64,7 +67,7 @@ class Channel {
     std::unique_ptr<device::Pin> pin;
     std::unique_ptr<device::Stream> up, down;
     std::unique_ptr<device::Event> mark;
-    std::array<Flight, kSlots + 1> flights;  // the last is for messages
+    std::array<Flight, kFlights> flights;
     std::unique_ptr<device::Stream> stream;
   };
 
@@ -80,6 +83,7 @@ class Channel {
   std::int64_t message_bytes_, row_bytes_ = 0, collective_count_ = 0;
   std::unique_ptr<Parts> parts_;
   std::exception_ptr failure_;
+  int next_flight_ = 0;
   bool stuck_ = false;
 };
 

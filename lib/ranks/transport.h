@@ -29,6 +29,7 @@ struct Collective {
   std::int64_t count;   // elements when reducing, and otherwise bytes
   simd::Format format;  // when reducing
   void* stream;
+  int root = 0;  // of a broadcast
 };
 
 class Transport {

@@ -93,15 +93,26 @@ void Exchange::start_reducing(const Parcel& parcel, int slot) {
   channel_.start(Collective::reduce_scatter, slot, parcel);
 }
 
+// In host memory, packing costs more than a few more collectives do, and takes the workers' cores.
+bool Exchange::is_gathered_in_place(const Parcel& parcel) const {
+  constexpr std::int64_t kLeastMeanBytes = std::int64_t{512} << 10;
+  return channel_.device() == device::kHost &&
+         parcel.row_bytes() >= kLeastMeanBytes * std::ssize(parcel.segments);
+}
+
 void Exchange::start_gathering(const Parcel& parcel, int slot) {
+  const bool in_place = is_gathered_in_place(parcel);
   for (const Segment& segment : parcel.segments) {
-    const std::byte* weights = tensors_.at(segment.tensor).spec.weights;
+    std::byte* weights = tensors_.at(segment.tensor).spec.weights;
     for_each_row(parcel, segment, [&](int rank, auto in_tensor, auto in_row, auto bytes) {
-      if (rank != channel_.place().rank) return;
-      channel_.copy(channel_.own_row(slot) + in_row, weights + in_tensor, bytes);
+      if (in_place) {
+        channel_.start_broadcast(weights + in_tensor, bytes, rank);
+      } else if (rank == channel_.place().rank) {
+        channel_.copy(channel_.own_row(slot) + in_row, weights + in_tensor, bytes);
+      }
     });
   }
-  channel_.start(Collective::all_gather, slot, parcel);
+  if (!in_place) channel_.start(Collective::all_gather, slot, parcel);
 }
 
 void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_stream) {
@@ -129,7 +140,8 @@ void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_
   };
   const auto deliver = [&](Shipment& shipment, int slot) {
     channel_.finish(slot);
-    if (updates) unpack(shipment.parcel, slot, channel_.place().rank);
+    if (updates && !is_gathered_in_place(shipment.parcel))
+      unpack(shipment.parcel, slot, channel_.place().rank);
   };
 
   try {

@@ -49,6 +49,7 @@ class Exchange {
   template <class Visit>
   void for_each_row(const ranks::Parcel& parcel, const ranks::Segment& segment, Visit visit) const;
   void start_reducing(const ranks::Parcel& parcel, int slot);
+  bool is_gathered_in_place(const ranks::Parcel& parcel) const;
   void start_gathering(const ranks::Parcel& parcel, int slot);
   void unpack(const ranks::Parcel& parcel, int slot, std::optional<int> but_for_rank);
 

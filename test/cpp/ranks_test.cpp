@@ -84,6 +84,10 @@ TEST_CASE("ZeRO-1 gives the bits of one process, whoever reduces the gradients")
   }
 }
 
+TEST_CASE("large tensors in host memory are gathered in place, with the same bits") {
+  require_bits_of_one_process({.bucket_bytes = 3 << 20, .sizes = {2'500'001, 5}}, 3, true, false);
+}
+
 TEST_CASE("ZeRO-2 gives the bits of one process, with accumulation") {
   for (const Route& route : kRoutes) {
     INFO(route.name);

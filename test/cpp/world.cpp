@@ -25,9 +25,12 @@ class HostCollectives {
     Rank& rank = *static_cast<Rank*>(asked->context);
     const std::lock_guard lock(rank.shared->mutex_);
     CHECK(rank.in_slot.at(asked->slot) == 0);
-    const cuda_double::Part part{asked->kind, static_cast<const std::byte*>(asked->input),
-                                 static_cast<std::byte*>(asked->output), asked->count,
-                                 static_cast<reference::Format>(asked->dtype - OFFSTEP_BF16)};
+    const cuda_double::Part part{asked->kind,
+                                 static_cast<const std::byte*>(asked->input),
+                                 static_cast<std::byte*>(asked->output),
+                                 asked->count,
+                                 static_cast<reference::Format>(asked->dtype - OFFSTEP_BF16),
+                                 asked->root};
     Round& round = rank.shared->rounds_[rank.in_slot.at(asked->slot) = ++rank.started];
     round.parts.resize(rank.shared->size_, part);
     const bool matches = part.matches(round.parts[rank.rank]);

@@ -15,15 +15,16 @@ struct Part {
   std::byte* output;
   std::int64_t count;
   reference::Format format;  // when reducing
+  int root = 0;
 
   bool matches(const Part& other) const {
-    return kind == other.kind && count == other.count &&
+    return kind == other.kind && count == other.count && root == other.root &&
            (kind != OFFSTEP_REDUCE_SCATTER || format == other.format);
   }
 };
 
 inline void reduce_for(std::size_t rank, const std::vector<Part>& parts) {
-  const auto [kind, input, output, count, format] = parts[rank];
+  const auto [kind, input, output, count, format, root] = parts[rank];
   const std::int64_t bytes = count * size_of(format);
   std::vector<double> sums(count);
   for (const Part& part : parts) {
@@ -42,8 +43,8 @@ inline void carry_out(const std::vector<Part>& parts) {
     } else if (own.kind == OFFSTEP_ALL_GATHER) {
       std::byte* to = own.output;
       for (const Part& part : parts) to = std::copy_n(part.input, own.count, to);
-    } else if (rank > 0) {
-      std::copy_n(parts[0].input, own.count, own.output);
+    } else if (static_cast<int>(rank) != own.root) {
+      std::copy_n(parts[own.root].input, own.count, own.output);
     }
   }
 }

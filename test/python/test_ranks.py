@@ -22,7 +22,7 @@ from ranks import (
     train_steps,
     whole_state,
 )
-from support import PRECISIONS, assert_same_bits, give_gradients, noise
+from support import PRECISIONS, Twin, assert_same_bits, give_gradients, noise
 
 every_stage = pytest.mark.parametrize("stage", STAGES)
 
@@ -81,6 +81,18 @@ def test_slices_are_rounded_as_the_whole_tensor_is(world):
                 stepper.step()
         expected = [p.detach().cpu() for p in alone], single.state_dict()["state"]
         assert_same_bits(whole_state(optimizer), expected)
+
+
+@on_ranks()
+def test_tensors_of_many_buckets_are_reduced_and_gathered(world):
+    params = world.params(shapes=[(1500, 2001), (3,), (700_001,)])
+    optimizer, twin = world.sliced(params, bucket_bytes=4 << 20), Twin(params)
+    give_gradients(params, 0)
+    twin.step()
+    for param in params:
+        param.grad *= world.size * (world.rank == world.size - 1)
+    optimizer.step()
+    torch.testing.assert_close([p.cpu() for p in params], twin.copies)
 
 
 @on_ranks()

@@ -66,10 +66,10 @@ OFFSTEP_API const char* offstep_last_error(void);
 enum {
   OFFSTEP_REDUCE_SCATTER = 0, /* sums `count` elements for each rank; rank r gets the r-th sums */
   OFFSTEP_ALL_GATHER = 1,     /* gives every rank the `count` bytes of each, in the ranks' order */
-  OFFSTEP_BROADCAST = 2       /* gives every rank the `count` bytes of rank 0; input is output */
+  OFFSTEP_BROADCAST = 2       /* gives every rank the `count` bytes of `root`; input is output */
 };
 
-enum { OFFSTEP_COLLECTIVE_SLOTS = 8 };
+enum { OFFSTEP_COLLECTIVE_SLOTS = 16 };
 
 typedef struct offstep_collective {
   size_t size;
@@ -79,9 +79,10 @@ typedef struct offstep_collective {
   const void* input; /* both are memory of the ranks' device, and apart except in a broadcast */
   void* output;
   int64_t count;
-  void* stream;    /* on a GPU, queue the collective here */
-  int32_t dtype;   /* of a reduce-scatter */
-  int32_t pending; /* set this in `wait` to be asked again, until the timeout */
+  void* stream;  /* on a GPU, queue the collective here */
+  int32_t dtype; /* of a reduce-scatter */
+  int32_t root;
+  int64_t pending; /* set this in `wait` to be asked again, until the timeout */
 } offstep_collective;
 
 /* Holds a ncclUniqueId. One rank makes it, and sends it to the others by any means. */
@@ -106,7 +107,8 @@ typedef struct offstep_ranks {
   const offstep_nccl_id* nccl_id; /* for a communicator of offstep's own */
   /* Your own collectives. Both return 0 unless they failed, run on the thread that called offstep,
    * and must not call the optimizer. In host memory a collective may still be running when `start`
-   * returns, if `wait` then completes it. */
+   * returns, if `wait` then completes it. A broadcast there may be straight into your weights:
+   * after a failure, stop it before you free them. */
   int (*start)(offstep_collective* collective);
   int (*wait)(offstep_collective* collective); /* may be null */
   void* context;

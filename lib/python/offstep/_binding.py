@@ -90,6 +90,8 @@ class Binding:
         self.engine.call("add_tensors", described, len(described))
         self.state.add(slots, index_count, bool(self.collectives and self.collectives.size > 1))
         self.slots.update((id(slot.param), slot) for slot in slots)
+        if self.collectives and self.collectives.device.type == "cpu":
+            self.collectives.targets += [slot.param for slot in slots if slot.sliced]
         self._devices.update(slot.device for slot in slots)
 
     def set_order(self, first: Iterable[Slot]) -> None:

@@ -19,6 +19,9 @@ _TYPES = {code: dtype for dtype, code in DTYPES.items()}
 _ALL_GATHER = ("all_gather_single", "all_gather_into_tensor")
 _REDUCE_SCATTER = ("reduce_scatter_single", "reduce_scatter_tensor")
 
+# A collective that is in flight when another fails cannot be stopped.
+_never_freed: list[list[Tensor]] = []
+
 
 def _function(names: tuple[str, ...]) -> Any:
     return next(getattr(dist, name) for name in names if hasattr(dist, name))
@@ -57,6 +60,7 @@ class Collectives:
         self.size: int = group.size()
         self._timeout_seconds = timeout_seconds
         self._running: dict[int, list[Callable[[], Any]]] = {}  # what completes each slot
+        self.targets: list[Tensor] = []  # whose memory a collective may be writing
         self._failures: list[BaseException] = []
         self._callbacks = [_callback(call, self._failures) for call in (self._start, self._wait)]
 
@@ -77,6 +81,7 @@ class Collectives:
     def raise_failure(self) -> None:
         if not self._failures:
             return
+        _never_freed.append(self.targets)
         error = self._failures.pop()
         if not isinstance(error, Exception):
             raise error
@@ -102,7 +107,9 @@ class Collectives:
                 rows = self._tensor(asked.output, everyones, torch.uint8)
                 ending = self.all_gather(rows, self._tensor(asked.input, count, torch.uint8))
             else:
-                ending = [self.broadcast(self._tensor(asked.output, count, torch.uint8), 0)]
+                ending = [
+                    self.broadcast(self._tensor(asked.output, count, torch.uint8), asked.root)
+                ]
             self._running[asked.slot] = ending
             if self.device.type == "cuda":  # there, waiting only orders the stream
                 self._wait(asked)

@@ -42,7 +42,8 @@ class Collective(Struct):
         (c_void_p, "input output"),
         (c_int64, "count"),
         (c_void_p, "stream"),
-        (c_int32, "dtype pending"),
+        (c_int32, "dtype root"),
+        (c_int64, "pending"),
     )
 
 
