@@ -80,7 +80,7 @@ def main() -> None:
         param.grad = torch.randn_like(param)
     optimizer = offstep.AdamW(params)
     optimizer.step()
-    data = memoryview(torch.randn(arguments.params).numpy()).cast("B")
+    data = torch.randn(arguments.params).numpy().data.cast("B")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         rounds = [
             one_round(optimizer, data, Path(scratch, "round")) for _ in range(arguments.rounds)

@@ -37,6 +37,8 @@ struct Calls {
   Result (*user_rank)(Comm, int*);
   Result (*device)(Comm, int*);
   Result (*async_error)(Comm, Result*);
+  Result (*finalize)(Comm);
+  Result (*destroy)(Comm);
   Result (*abort)(Comm);
   Result (*reduce_scatter)(const void*, void*, std::size_t, int type, int op, Comm, void* stream);
   Result (*all_gather)(const void*, void*, std::size_t, int type, Comm, void* stream);

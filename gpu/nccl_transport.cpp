@@ -33,6 +33,8 @@ nccl::Calls load_nccl() {
   bind("ncclCommUserRank", calls.user_rank);
   bind("ncclCommCuDevice", calls.device);
   bind("ncclCommGetAsyncError", calls.async_error);
+  bind("ncclCommFinalize", calls.finalize);
+  bind("ncclCommDestroy", calls.destroy);
   bind("ncclCommAbort", calls.abort);
   bind("ncclReduceScatter", calls.reduce_scatter);
   bind("ncclAllGather", calls.all_gather);
@@ -56,9 +58,20 @@ class Nccl final : public ranks::Transport {
   explicit Nccl(const ranks::Setup& setup)
       : calls_(load_nccl()), context_(setup.device), timeout_seconds_(setup.timeout_seconds) {}
 
-  // Destroying a communicator can wait for the other ranks, and this one's work is done.
+  // This rank's last sends may still be on their way. But finalizing can also wait for other ranks
+  // to do the same, which they need not.
   ~Nccl() override {
-    if (owned_) abort();
+    constexpr double kPatienceSeconds = 5;
+    if (!owned_ || comm_ == nullptr) return;
+    try {
+      timeout_seconds_ = std::min(timeout_seconds_, kPatienceSeconds);
+      if (is_idle("close")) {
+        complete("close", [&] { return calls_.finalize(comm_); });
+        context_.while_current([&] { return calls_.destroy(std::exchange(comm_, nullptr)); });
+      }
+    } catch (const std::exception&) {  // aborting is all that is left
+    }
+    abort();
   }
 
   void borrow(nccl::Comm comm) {

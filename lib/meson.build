@@ -55,11 +55,27 @@ offstep_library = shared_library('offstep', 'capi/offstep.cpp', 'capi/open.cpp',
 offstep = declare_dependency(link_with: offstep_library,
                              include_directories: include_directories('include'))
 
+hooks_library = shared_library('offstep_hooks', 'hooks/hooks.cpp', 'hooks/environment.cpp',
+  dependencies: offstep, include_directories: includes, gnu_symbol_visibility: 'hidden',
+  link_args: '-Wl,--version-script=' + exports, link_depends: exports,
+  version: meson.project_version(), soversion: '0', install: not in_wheel, install_rpath: '$ORIGIN')
+hooks = declare_dependency(link_with: hooks_library, dependencies: offstep)
+
 if in_wheel
   install_subdir('python/offstep', install_dir: python.get_install_dir(pure: true),
-                 exclude_directories: '__pycache__', install_tag: 'python-runtime')
+                 exclude_directories: ['__pycache__', '_dropin/__pycache__'],
+                 install_tag: 'python-runtime')
 else
-  install_headers('include/offstep/offstep.h', subdir: 'offstep')
-  import('pkgconfig').generate(name: 'offstep', libraries: ['-L${libdir}', '-loffstep'],
-                               description: 'AdamW on the CPU, for tensors in host or GPU memory')
+  install_headers('include/offstep/offstep.h', 'include/offstep/hooks.h', subdir: 'offstep')
+  pkgconfig = import('pkgconfig')
+  pkgconfig.generate(name: 'offstep', libraries: ['-L${libdir}', '-loffstep'],
+                     description: 'AdamW on the CPU, for tensors in host or GPU memory')
+  pkgconfig.generate(name: 'offstep-hooks', libraries: ['-L${libdir}', '-loffstep_hooks'],
+                     requires: 'offstep', description: 'offstep, for C and CUDA trainers')
+  foreach name : ['offstep-config.cmake', 'offstep-config-version.cmake']
+    configure_file(input: 'cmake' / name + '.in', output: name,
+      configuration: {'version': meson.project_version(),
+                      'include': get_option('prefix') / get_option('includedir')},
+      install_dir: get_option('libdir') / 'cmake/offstep')
+  endforeach
 endif

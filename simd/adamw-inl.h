@@ -22,6 +22,10 @@ HWY_INLINE FloatVec second_moment(const StepScalars& s, FloatVec v, FloatVec g) 
   return hn::Add(hn::Mul(splat(s.beta2), v), hn::Mul(scaled, scaled));
 }
 
+HWY_INLINE FloatVec with_l2(const StepScalars& s, FloatVec g, FloatVec w) {
+  return hn::Add(hn::Mul(splat(s.l2_scale), g), hn::Mul(splat(s.l2), w));
+}
+
 HWY_INLINE FloatVec new_weight(const StepScalars& s, FloatVec w, FloatVec m, FloatVec root_v) {
   const FloatVec change = hn::Div(hn::Mul(splat(s.step_size), m), hn::Add(root_v, splat(s.eps)));
   return hn::Sub(hn::Mul(splat(s.decay), w), change);
@@ -39,6 +43,7 @@ HWY_NOINLINE void update(const StepScalars s, const Weights weights, const Updat
   const Moment exp_avg{spans.exp_avg};
   const Moment exp_avg_sq{spans.exp_avg_sq};
   const Moment max_exp_avg_sq{spans.max_exp_avg_sq};
+  const bool has_l2 = s.l2 != 0;
 
   // A block takes two loops, with these in the L1 cache between them. As one loop, the chain from
   // the gradient through the root and the division is too long for the CPU to overlap its rounds.
@@ -59,7 +64,11 @@ HWY_NOINLINE void update(const StepScalars s, const Weights weights, const Updat
         const std::int64_t at = block + in_block;
         const Dither m_noise = noise.exp_avg(in_block);
         const Dither v_noise = noise.exp_avg_sq(in_block);
-        const Pair g = gradient.load(at);
+        Pair g = gradient.load(at);
+        if (HWY_UNLIKELY(has_l2)) {
+          const Pair w = weights.load(at);
+          g = {with_l2(s, g.even, w.even), with_l2(s, g.odd, w.odd)};
+        }
         Pair m = exp_avg.load(at);
         Pair v = exp_avg_sq.load(at);
         m = {first_moment(s, m.even, g.even), first_moment(s, m.odd, g.odd)};

@@ -67,6 +67,8 @@ struct StepScalars {
   float beta2, root_gain2;  // v = beta2 v + (root_gain2 g)^2
   float decay, step_size;   // w = decay w - step_size m / (sqrt(v) + eps)
   float eps;
+  // Adam's L2 decay. Unless l2 is 0, g first becomes l2_scale g + l2 w.
+  float l2 = 0, l2_scale = 1;
 };
 
 struct UpdateSpans {

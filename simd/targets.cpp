@@ -7,8 +7,13 @@
 #include <string>
 
 // Only the sets listed below are built. Sizeless vectors (SVE, RVV) cannot be struct members.
-#define HWY_DISABLED_TARGETS \
+#define OFFSTEP_NEVER_BUILT \
   (HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#ifdef OFFSTEP_FEW_TARGETS
+#define HWY_DISABLED_TARGETS (OFFSTEP_NEVER_BUILT | HWY_AVX3 | HWY_SSE4 | HWY_SSSE3)
+#else
+#define HWY_DISABLED_TARGETS OFFSTEP_NEVER_BUILT
+#endif
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "simd/targets.cpp"

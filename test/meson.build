@@ -1,18 +1,21 @@
 # "ninja tests" builds these; tools/dev test runs them, each test case in its own process.
 assert(cpp.has_header('doctest/doctest.h'), 'doctest is missing')
-quiet = {'build_by_default': false, 'override_options': ['optimization=1'],
-         'include_directories': includes}
+source_root = '-DOFFSTEP_SOURCE_ROOT="@0@"'.format(meson.project_source_root())
+# Most of a test's build goes on headers, and on instrumenting its own arithmetic.
+plain = get_option('b_sanitize').contains('address') ? ['-fno-sanitize=all'] : []
+quiet = {'build_by_default': false, 'include_directories': includes,
+         'cpp_args': [source_root, plain],
+         'override_options': ['optimization=1', 'unity=on', 'unity_size=8']}
 doctest_main = static_library('doctest_main', 'cpp/main.cpp', kwargs: quiet)
 
-source_root = '-DOFFSTEP_SOURCE_ROOT="@0@"'.format(meson.project_source_root())
 # tools/dev fuzz links this with libFuzzer. Here it is only compiled, so that it cannot rot.
-fuzzer = static_library('fuzzer', 'fuzz/load_fuzzer.cpp', cpp_args: source_root, kwargs: quiet)
+fuzzer = static_library('fuzzer', 'fuzz/load_fuzzer.cpp', kwargs: quiet)
 
 programs = [
   fuzzer,
   executable('unit_tests', 'cpp/kernels_test.cpp', 'cpp/rounding_test.cpp',
              'cpp/planning_test.cpp', 'cpp/host_test.cpp', 'cpp/slices_test.cpp',
-             'cpp/manifest_test.cpp', cpp_args: source_root,
+             'cpp/manifest_test.cpp',
              dependencies: engine, link_whole: doctest_main, kwargs: quiet),
   executable('language_model', '../docs/examples/language_model.c',
              dependencies: [offstep, cpp.find_library('m')], c_args: '-pedantic-errors',
@@ -33,12 +36,12 @@ if get_option('cuda')
   nccl_double = shared_library('nccl', 'cuda_double/nccl.cpp', soversion: '2',
     link_with: cuda_double, dependencies: cuda_header, kwargs: quiet)
   on_cuda = declare_dependency(link_with: cuda_double,
-                               dependencies: [offstep, cuda_header, dependency('threads')])
+                               dependencies: [hooks, cuda_header, dependency('threads')])
   caller = static_library('caller', 'cpp/caller.cpp', dependencies: on_cuda, kwargs: quiet)
   trainer = static_library('trainer', 'cpp/trainer.cpp', 'cpp/world.cpp', dependencies: on_cuda, kwargs: quiet)
   api_cases = static_library('api_cases',
     'cpp/step_test.cpp', 'cpp/sums_test.cpp', 'cpp/races_test.cpp', 'cpp/bad_input_test.cpp',
-    'cpp/ranks_test.cpp', 'cpp/checkpoint_test.cpp',
+    'cpp/ranks_test.cpp', 'cpp/checkpoint_test.cpp', 'cpp/hooks_test.cpp',
     dependencies: on_cuda, kwargs: quiet)
   with_trainer = quiet + {'dependencies': on_cuda, 'link_with': [trainer, caller]}
 

@@ -3,36 +3,35 @@
 from __future__ import annotations
 
 import shutil
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-BUILD = ROOT / "build/release"
+from make_dist import BUILD, ROOT, add_wheel, run
+
 BUNDLE = ROOT / "build/bundle"
 LIMIT_BYTES = 40 << 20
 
 
-def run(*command: str | Path) -> None:
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if done.returncode != 0:
-        sys.exit(f"{done.stdout}\nthis failed: {' '.join(map(str, command))}")
-
-
 def add_wheels(wheels: Path) -> None:
     pip = [sys.executable, "-m", "pip"]
-    with tempfile.TemporaryDirectory() as scratch:
-        settings = [
-            f"--config-settings=build-dir={BUILD}",
-            "--config-settings=setup-args=-Dtests=true",
-        ]
-        run(*pip, "wheel", "--no-build-isolation", "--no-deps", *settings, "-w", scratch, ROOT)
-        # Copies oneTBB, hwloc and Highway in, under names of their own.
-        run(sys.executable, "-m", "auditwheel", "repair", "-w", wheels, *Path(scratch).iterdir())
+    add_wheel(wheels)
     run(*pip, "download", "--no-deps", "-d", wheels, "torchao")
     # Python 3.10 needs the last two for pytest; all of these serve any Python.
     run(*pip, "download", "-d", wheels, "pytest", "exceptiongroup", "tomli<2.2")
+
+
+def add_cuda_examples() -> None:
+    nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if nvcc is None:
+        print("There is no nvcc, so the bundle lacks the CUDA examples")
+        return
+    for name in ("cuda_before", "cuda_after"):
+        libraries = [f"-L{BUILD / 'lib'}", "-loffstep_hooks", "-loffstep"]
+        source = ROOT / f"docs/examples/{name}.cu"
+        run(
+            nvcc, "-std=c++17", f"-I{ROOT / 'lib/include'}", source, *libraries, "-o", BUNDLE / name
+        )
+    shutil.copy(ROOT / "LICENSE", BUNDLE)  # their text
 
 
 def main() -> None:
@@ -50,8 +49,11 @@ def main() -> None:
         ("libnccl.so.2", "double"),
     ]:
         run("strip", "-o", BUNDLE / place / name, BUILD / "test" / name)
-    # So that it finds the real driver, and the wheel's copy of offstep.
-    run("patchelf", "--remove-rpath", BUNDLE / "driver_tests")
+    run("strip", "-o", BUNDLE / "liboffstep_hooks.so.0", BUILD / "lib/liboffstep_hooks.so")
+    # So that they find the real driver, and the wheel's copy of offstep.
+    for name in ("driver_tests", "liboffstep_hooks.so.0"):
+        run("patchelf", "--remove-rpath", BUNDLE / name)
+    add_cuda_examples()
 
     size = sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
     if size > LIMIT_BYTES:

@@ -20,6 +20,7 @@ import aarch64
 
 ROOT = Path(__file__).parent.parent
 BUILD = ROOT / "build"
+QUICK_BUILD = ["-Doptimization=0", "-Dunity=on", "-Dunity_size=16"]
 Tally = Counter[str]
 
 
@@ -95,8 +96,8 @@ def sanitized(name: str, sanitizers: str, programs: list[str], **environment: st
     options = [
         f"-Db_sanitize={sanitizers}",
         "-Db_lundef=false",
-        "-Doptimization=1",
         "-Dcpp_args=-g1",
+        *QUICK_BUILD,
     ]
     folder = build(name, [f"test/{program}" for program in programs], *options)
     # Older sanitizers cannot cope with the address randomization of newer kernels.
@@ -136,16 +137,27 @@ def qemu() -> Tally:
     ]
     cross_file, emulator = aarch64.prepare(BUILD / "aarch64-root")
     targets = ["test/unit_tests", "test/language_model"]
-    folder = build("aarch64", targets, f"--cross-file={cross_file}", "-Dcuda=false")
+    folder = build(
+        "aarch64", targets, f"--cross-file={cross_file}", "-Dcuda=false", *QUICK_BUILD[1:]
+    )
     cases.append(example_case(*emulator, folder / "language_model", target="neon"))
     kernels = "--source-file=*kernels_test*,*rounding_test*"
     return run_cases([*cases, *doctest_cases(*emulator, folder / "unit_tests", kernels)])
 
 
 def pytest(folder: str) -> Tally:
+    workers = min(4, len(os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
-        command = [sys.executable, "-m", "pytest", "-q", f"--junitxml={report}", folder]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            f"-n{workers}",
+            f"--junitxml={report}",
+            folder,
+        ]
         status = subprocess.run(command, cwd=ROOT).returncode
         tally: Tally = Counter()
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
@@ -158,6 +170,12 @@ def pytest(folder: str) -> Tally:
 
 def tools() -> Tally:
     build("release", ["tests", "benchmarks"])
+    # Here, since these rebuild in the folder that tests running side by side use.
+    for script in ("make_dist.py", "make_bundle.py"):
+        command = [sys.executable, str(ROOT / "tools" / script)]
+        subprocess.run(
+            command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
     return pytest("test/tools")
 
 
@@ -167,6 +185,7 @@ SUITES: dict[str, Callable[[], Tally]] = {
     "tsan": tsan,
     "qemu": qemu,
     "python": lambda: pytest("test/python"),
+    "dropin": lambda: pytest("test/dropin"),
     "tools": tools,
 }
 

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <bit>
-#include <cstdio>
 #include <mutex>
 
 #include "gpu/nccl_transport.h"
@@ -14,6 +13,8 @@
 using offstep::Engine;
 using offstep::Fault;
 using offstep::capi::from_c;
+using offstep::capi::guarded;
+using offstep::capi::last_error;
 using offstep::capi::or_empty;
 using offstep::capi::required;
 using offstep::capi::sized;
@@ -34,30 +35,6 @@ namespace {
 static_assert(static_cast<int>(Fault::invalid_argument) == OFFSTEP_INVALID_ARGUMENT &&
               static_cast<int>(Fault::ranks) == OFFSTEP_RANK_ERROR);
 static_assert(static_cast<int>(offstep::Followed::step) == OFFSTEP_FOLLOWED_STEP);
-
-// A fixed buffer, so that running out of memory can be reported.
-thread_local std::array<char, 2048> last_error{};
-
-offstep_status report(Fault fault, const char* message) {
-  std::snprintf(last_error.data(), last_error.size(), "offstep: %s", message);
-  return static_cast<offstep_status>(fault);
-}
-
-template <class Body>
-offstep_status guarded(Body body) noexcept {
-  try {
-    body();
-    return OFFSTEP_OK;
-  } catch (const offstep::Error& error) {
-    return report(error.fault(), error.what());
-  } catch (const std::bad_alloc&) {
-    return report(Fault::out_of_memory, "out of host memory");
-  } catch (const std::exception& error) {
-    return report(Fault::system, error.what());
-  } catch (...) {
-    return report(Fault::system, "a callback threw an exception");
-  }
-}
 
 template <class Body>
 offstep_status with_engine(offstep_optimizer* optimizer, Body body) noexcept {
@@ -157,6 +134,10 @@ offstep_status offstep_before_use(offstep_optimizer* optimizer, int32_t index) {
 
 offstep_status offstep_wait(offstep_optimizer* optimizer) {
   return with_engine(optimizer, [&](Engine& engine) { engine.wait(); });
+}
+
+offstep_status offstep_agree(offstep_optimizer* optimizer, const char* text) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.agree(or_empty(text)); });
 }
 
 offstep_status offstep_join(offstep_optimizer* optimizer, int32_t divide_by_active_ranks,

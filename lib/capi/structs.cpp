@@ -53,7 +53,7 @@ Options from_c(const offstep_config& config) {
 
 Group from_c(const offstep_group& group) {
   return {group.lr,           group.beta1,         group.beta2, group.eps,
-          group.weight_decay, group.maximize != 0, group.seed};
+          group.weight_decay, group.maximize != 0, group.seed,  group.l2_decay != 0};
 }
 
 TensorSpec from_c(const offstep_tensor& tensor) {
@@ -91,8 +91,15 @@ std::int32_t to_c(Format format) {
 }
 
 offstep_group to_c(const Group& group) {
-  return {sizeof(offstep_group), group.lr,   group.beta1,           group.beta2, group.eps,
-          group.weight_decay,    group.seed, group.maximize ? 1 : 0};
+  return {sizeof(offstep_group),
+          group.lr,
+          group.beta1,
+          group.beta2,
+          group.eps,
+          group.weight_decay,
+          group.seed,
+          group.maximize ? 1 : 0,
+          group.l2_decay ? 1 : 0};
 }
 
 offstep_state to_c(const Tensor& tensor) {

@@ -12,7 +12,7 @@ namespace offstep::checkpoint {
 struct HeldTensor {
   TensorRecord record;  // with no parts
   ranks::Range part;
-  std::array<std::byte*, kStateArrays> arrays;
+  std::array<std::byte*, kEveryArray.size()> arrays;
 };
 
 struct State {

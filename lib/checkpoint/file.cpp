@@ -1,10 +1,13 @@
 #include "lib/checkpoint/file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
@@ -78,13 +81,29 @@ void File::sync() const {
   if (fsync(descriptor_) != 0 && errno != EINVAL && errno != ENOTSUP) fail_to("write");
 }
 
-void File::lock(bool exclusive) const {
+bool File::lock(bool exclusive) const {
   constexpr double kPatienceSeconds = 1800;
   const int kind = (exclusive ? LOCK_EX : LOCK_SH) | LOCK_NB;
-  if (poll(kPatienceSeconds, [&] { return flock(descriptor_, kind) == 0 || errno != EWOULDBLOCK; }))
-    return;
-  fail(Fault::system, "another process has been saving or loading ", path_.string(), " for ",
-       kPatienceSeconds, " s");
+  bool held = false;
+  const auto settled = [&] {
+    held = flock(descriptor_, kind) == 0;
+    return held || errno != EWOULDBLOCK;
+  };
+  if (!poll(kPatienceSeconds, settled)) {
+    fail(Fault::system, "another process has been saving or loading ", path_.string(), " for ",
+         kPatienceSeconds, " s");
+  }
+  constexpr std::uint32_t kZfs = 0x2FC12FC1;
+  constexpr auto kLocal =
+      std::to_array<std::uint32_t>({EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
+                                    F2FS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC, kZfs});
+  struct statfs facts {};
+  return held && fstatfs(descriptor_, &facts) == 0 &&
+         std::ranges::count(kLocal, static_cast<std::uint32_t>(facts.f_type)) > 0;
+}
+
+bool is_there(const Path& path) {
+  return access(path.c_str(), F_OK) == 0 || errno != ENOENT;
 }
 
 void make_folders(const Path& folder) {

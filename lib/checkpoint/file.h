@@ -30,8 +30,9 @@ class File {
   void sync() const;
 
   // Until this is closed, other processes cannot save here, nor load if `exclusive`. Where the
-  // filesystem has no locks it does nothing.
-  void lock(bool exclusive) const;
+  // filesystem has no locks it does nothing. Says whether the lock is sure to bind every process:
+  // on a network filesystem it may bind only this machine's.
+  bool lock(bool exclusive) const;
 
  private:
   [[noreturn]] void fail_to(const char* action) const;
@@ -39,6 +40,9 @@ class File {
   Path path_;
   int descriptor_;
 };
+
+// False only if the system says that there is no such file.
+bool is_there(const Path& path);
 
 // Makes the folder and its parents, so that they outlast a loss of power.
 void make_folders(const Path& folder);

@@ -106,8 +106,7 @@ enum class Pass { verify, apply };
 
 void read_shard(const Path& path, const ShardRecord& shard, std::int64_t chunk_bytes,
                 std::span<const Transfer> transfers, Pass pass, int threads) {
-  std::error_code unused;
-  if (!exists(path, unused)) refuse(path, "this shard is missing");
+  if (!is_there(path)) refuse(path, "this shard is missing");
   const File file(path, File::read);
   if (file.size() != shard.bytes) {
     refuse(path, "it has ", file.size(), " bytes, where the manifest says ", shard.bytes);
@@ -152,7 +151,7 @@ void read_shards(const Path& folder, const Manifest& manifest, std::span<HeldTen
 
 // Clears the arrays that `saved` does not fill; null fills none.
 void clear_beside(const TensorRecord* saved, const HeldTensor& held) {
-  for (const StateArray array : {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMasterRemainder}) {
+  for (const StateArray array : kEveryArray) {
     if (saved != nullptr && carries_over(*saved, held.record, array)) continue;
     std::fill_n(held.arrays.at(array), held.part.count * element_bytes(held.record, array),
                 std::byte{0});

@@ -99,7 +99,8 @@ Group group_from(const Json& json) {
                     number("eps"),
                     number("weight_decay"),
                     flag_in(json, "maximize"),
-                    field(json, "seed", &Json::is_number_unsigned).get<std::uint64_t>()};
+                    field(json, "seed", &Json::is_number_unsigned).get<std::uint64_t>(),
+                    flag_in(json, "l2_decay")};
   validate(group);
   return group;
 }
@@ -237,6 +238,7 @@ std::string to_json(const Manifest& manifest) {
                               {"beta2", group.beta2},
                               {"eps", group.eps},
                               {"weight_decay", group.weight_decay},
+                              {"l2_decay", group.l2_decay},
                               {"maximize", group.maximize},
                               {"seed", group.seed}});
   }

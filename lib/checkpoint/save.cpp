@@ -73,11 +73,10 @@ ShardRecord write_shard(const Path& folder, const Manifest& manifest, const Stat
 // Rank 0's hold on the folder. Only it knows whether the save was committed, so only it deletes.
 class Draft {
  public:
-  explicit Draft(const Path& folder) : path_(folder), folder_(made(folder), File::folder) {
-    folder_.lock(true);
+  explicit Draft(const Path& folder)
+      : path_(folder), folder_(made(folder), File::folder), is_alone_(folder_.lock(true)) {
     const Path manifest = folder / kManifestName;
-    std::error_code unused;
-    if (exists(manifest, unused)) {
+    if (is_there(manifest)) {
       const std::string start = File(manifest, File::read).read_start(kEnoughToRecognise);
       if (!starts_like_manifest(start)) {
         fail(Fault::invalid_argument, "cannot save to ", folder.string(), ": its ", kManifestName,
@@ -91,8 +90,9 @@ class Draft {
   }
 
   ~Draft() {
-    remove_if([&](const std::string& found) {
-      return committed_ ? durable_ && found != generation_ : found == generation_;
+    remove_if([&](const std::string& found, const Path& file) {
+      if (found == generation_) return !committed_;
+      return durable_ && (found == replaced_ || is_abandoned(file));
     });
   }
 
@@ -119,6 +119,7 @@ class Draft {
       file.sync();
     }
     folder_.sync();
+    replaced_ = live_generation();
     std::error_code error;
     fs::rename(draft, path_ / kManifestName, error);
     if (error) fail(Fault::system, "cannot rename ", draft.string(), ": ", error.message());
@@ -133,16 +134,27 @@ class Draft {
     return folder;
   }
 
+  // Empty if there is no checkpoint, and none at all if its manifest cannot be read.
+  std::optional<std::string> live_generation() const {
+    try {
+      return is_there(path_ / kManifestName) ? read_manifest(path_).generation : "";
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }
+
+  // Without a lock that binds all, a recent file may be another process's save in progress.
+  bool is_abandoned(const Path& file) const {
+    return is_alone_ ||
+           fs::last_write_time(file) < fs::file_time_type::clock::now() - std::chrono::hours(24);
+  }
+
   // Saves that were killed may have filled the disk.
   void drop_leftovers() const {
-    std::error_code unused;
-    std::string live;
-    try {
-      if (exists(path_ / kManifestName, unused)) live = read_manifest(path_).generation;
-    } catch (const Error&) {
-      return;  // its shards cannot be told from leftovers, so all stay until the commit
-    }
-    remove_if([&](const std::string& found) { return found != live; });
+    const std::optional<std::string> live = live_generation();
+    remove_if([&](const std::string& found, const Path& file) {
+      return live && found != *live && is_abandoned(file);
+    });
   }
 
   // What cannot be removed costs only space, and the next save tries again.
@@ -155,7 +167,7 @@ class Draft {
         if (!generation_of(name, "") || it->is_symlink()) continue;
         const auto found =
             generation_of(name, File(*it, File::read).read_start(kEnoughToRecognise));
-        if (found && unwanted(*found)) fs::remove(*it);
+        if (found && unwanted(*found, *it)) fs::remove(*it);
       } catch (const std::exception&) {
         continue;
       }
@@ -164,7 +176,9 @@ class Draft {
 
   Path path_;
   File folder_;
+  bool is_alone_;
   std::string generation_;
+  std::optional<std::string> replaced_;
   bool committed_ = false, durable_ = false;
 };
 

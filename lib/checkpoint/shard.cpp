@@ -34,7 +34,7 @@ std::vector<Entry> entries_of(std::span<const TensorRecord> tensors, std::size_t
   for (const std::int64_t width : {4, 2}) {
     for (std::size_t at = 0; at < tensors.size(); ++at) {
       const std::int64_t count = tensors[at].parts[shard].count;
-      for (const StateArray array : {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMasterRemainder}) {
+      for (const StateArray array : kEveryArray) {
         if (count == 0 || element_bytes(tensors[at], array) != width) continue;
         entries.push_back({at, array, data_bytes(entries), count * width});
       }

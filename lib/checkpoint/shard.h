@@ -11,7 +11,7 @@ namespace offstep::checkpoint {
 inline constexpr std::int64_t kMostHeaderBytes = 100'000'000;  // as in the safetensors library
 
 enum StateArray : std::size_t { kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMasterRemainder };
-inline constexpr std::size_t kStateArrays = 4;
+inline constexpr std::array kEveryArray = {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMasterRemainder};
 
 // 0 for an array that the tensor does not have.
 std::int64_t element_bytes(const TensorRecord& tensor, StateArray array);

@@ -34,6 +34,8 @@ class Engine {
   void wait() { progress().wait_all(); }
   virtual Followed join(bool /*divide_by_active_ranks*/) { return Followed::nothing; }
 
+  virtual void agree(const std::string& /*lines*/) {}
+
   // Gradients that are handed over during backward.
   virtual void gradient_ready(int index, const std::byte* gradient, void* stream);
   virtual void before_gradient_write(int index) { progress().wait_read(tensors_.at(index)); }

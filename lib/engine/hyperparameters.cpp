@@ -54,7 +54,10 @@ simd::StepScalars step_scalars(const Group& group, std::int64_t step, double gra
   const auto steps = static_cast<double>(step);
   const double correction1 = 1 - std::pow(group.beta1, steps);
   const double root_correction2 = std::sqrt(1 - std::pow(group.beta2, steps));
-  const double scale = group.maximize ? -gradient_scale : gradient_scale;
+  const double signed_scale = group.maximize ? -gradient_scale : gradient_scale;
+  const float l2 = group.l2_decay ? narrow(group.weight_decay) : 0;
+  const bool has_l2 = std::isnormal(l2);
+  const double scale = has_l2 ? 1 : signed_scale;
   // A positive eps must not be flushed to zero, or a zero gradient would give 0 / 0.
   const double least_eps = group.eps > 0 ? std::numeric_limits<float>::min() : 0;
   return {
@@ -62,9 +65,11 @@ simd::StepScalars step_scalars(const Group& group, std::int64_t step, double gra
       .gain1 = narrow((1 - group.beta1) * scale),
       .beta2 = narrow(group.beta2),
       .root_gain2 = narrow(std::sqrt(1 - group.beta2) * scale),
-      .decay = narrow(1 - group.lr * group.weight_decay),
+      .decay = group.l2_decay ? 1 : narrow(1 - group.lr * group.weight_decay),
       .step_size = narrow(group.lr * root_correction2 / correction1),
       .eps = narrow(std::max(group.eps * root_correction2, least_eps)),
+      .l2 = has_l2 ? l2 : 0,
+      .l2_scale = narrow(signed_scale),
   };
 }
 

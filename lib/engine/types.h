@@ -44,6 +44,7 @@ struct Group {
   double weight_decay = 1e-2;
   bool maximize = false;
   std::uint64_t seed = 0;
+  bool l2_decay = false;
 
   bool operator==(const Group&) const = default;
 };

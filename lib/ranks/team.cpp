@@ -1,6 +1,7 @@
 #include "lib/ranks/team.h"
 
 #include <algorithm>
+#include <random>
 #include <sstream>
 
 #include "lib/host/topology.h"
@@ -15,6 +16,7 @@ constexpr std::array kActivities = {"creating its optimizer",
                                     "stepping",
                                     "saving",
                                     "loading",
+                                    "comparing its state with the others'",
                                     "out of batches"};
 
 std::uint64_t hash_of(const Note& note) {
@@ -36,7 +38,7 @@ std::byte* bytes_of(Value* values) {
 
 // The notes themselves travel only if they differ.
 void Team::exchange(Call call) {
-  const Header own{call, note_.size(), hash_of(note_)};
+  const Header own{call, id_, note_.size(), hash_of(note_)};
   headers_.resize(size());
   channel_.gather(std::as_bytes(std::span(&own, 1)), bytes_of(headers_.data()));
   unanimous_ = std::ranges::count(headers_, own) == size();
@@ -82,6 +84,12 @@ void Team::require_one_call() {
     const auto fault = take<Fault>(note);
     fail(fault, "rank ", rank, " failed: ", note);
   }
+  for (int rank = 1; rank < size(); ++rank) {
+    if (headers_[rank].team == headers_[0].team) continue;
+    fail(Fault::invalid_state, "ranks 0 and ", rank,
+         " are each in a call of another optimizer. All "
+         "ranks must use their optimizers in the same order, in backward too");
+  }
   leader_ = size() - 1;
   for (int rank = size() - 1; rank >= 0; --rank) {
     if (!has_joined(rank)) leader_ = rank;
@@ -121,6 +129,10 @@ std::span<const double> Team::gather(std::span<const double> own) {
 }
 
 host::Share Team::share_machine() {
+  meet(Call::create, [&](Note& note) { append(note, std::random_device()()); });
+  std::string_view drawn = note_of(0);
+  id_ = take<std::random_device::result_type>(drawn);
+
   const std::uint64_t machine = host::machine_id();
   meet(Call::create, [&](Note& note) {
     append(note, rank());

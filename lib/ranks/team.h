@@ -19,6 +19,7 @@ enum class Call : std::uint64_t {
   step,
   save,
   load,
+  agree,
   join,
   failed
 };
@@ -72,7 +73,7 @@ class Team {
  private:
   struct Header {
     Call call;
-    std::uint64_t bytes, hash;
+    std::uint64_t team, bytes, hash;
     bool operator==(const Header&) const = default;
   };
 
@@ -84,6 +85,7 @@ class Team {
   Note note_, notes_;
   std::vector<Header> headers_;
   std::vector<double> values_;
+  std::uint64_t id_ = 0;  // tells it from another optimizer's, on the same ranks
   int leader_ = 0;
   bool unanimous_ = true;
 };

@@ -148,6 +148,12 @@ void RankEngine::add_tensors(std::span<const TensorSpec> given) {
   exchange_.broadcast(shared, caller_stream());
 }
 
+void RankEngine::agree(const std::string& lines) {
+  end_backward();
+  team_->meet(Call::agree, [&](Note& note) { note = lines; });
+  team_->require_same_lines();
+}
+
 Stats RankEngine::stats() {
   Stats stats = Engine::stats();
   stats.host_bytes += team_->channel().host_bytes();

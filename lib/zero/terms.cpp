@@ -25,6 +25,7 @@ void for_each_term(const Terms& terms, Visit visit) {
     visit(group.eps, "the eps of group ", index);
     visit(group.weight_decay, "the weight_decay of group ", index);
     visit(group.maximize, "maximize in group ", index);
+    visit(group.l2_decay, "L2 decay in group ", index);
     visit(group.seed, "the seed of group ", index);
   }
   for (Tensor* tensor : terms.tensors) {

@@ -1,4 +1,5 @@
 // Stops a save or a load at each of its system calls in turn, by a kill or by an error.
+#include <sys/file.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -15,7 +16,7 @@
 namespace {
 
 std::atomic<int> calls_left = -1;
-std::atomic<bool> kills = false, reads_fail = false;
+std::atomic<bool> kills = false, reads_fail = false, has_locks = true;
 
 template <class... Arguments>
 long maybe_fail(long call, Arguments... arguments) {
@@ -35,6 +36,10 @@ ssize_t pwrite(int file, const void* data, size_t bytes, off_t offset) {
 ssize_t pread(int file, void* data, size_t bytes, off_t offset) {
   if (reads_fail) return maybe_fail(SYS_pread64, file, data, bytes, offset);
   return syscall(SYS_pread64, file, data, std::min<size_t>(bytes, 300'000), offset);
+}
+int flock(int file, int operation) noexcept {
+  errno = ENOSYS;
+  return has_locks ? static_cast<int>(syscall(SYS_flock, file, operation)) : -1;
 }
 int fsync(int file) {
   return static_cast<int>(maybe_fail(SYS_fsync, file));
@@ -79,6 +84,10 @@ std::int64_t steps_in(const Folder& folder) {
   return loaded.host_state().steps[0];
 }
 
+std::filesystem::file_time_type long_ago() {
+  return std::filesystem::file_time_type::clock::now() - std::chrono::hours(25);
+}
+
 // Without starting a thread, so that the process can still fork.
 int in_a_child(const std::function<int()>& body) {
   const pid_t child = fork();
@@ -95,6 +104,9 @@ TEST_CASE("a process that is killed at any point of a save leaves one whole chec
   std::vector<int> survivors;
   for (int ending = -SIGKILL; ending == -SIGKILL;) {
     // This also shows that a save clears away what the killed one left.
+    for (const std::string& name : folder.names()) {
+      std::filesystem::last_write_time(folder / name, long_ago());
+    }
     REQUIRE(in_a_child([&] { return save_after(1, folder); }) == 0);
     REQUIRE(folder.names().size() == 3);
     ending = in_a_child([&] {
@@ -121,6 +133,21 @@ TEST_CASE("a full disk at any point of a save fails on every rank, and leaves no
     REQUIRE(folder.names() == before);
   }
   CHECK(call > 15);
+}
+
+TEST_CASE("without locks, a save spares what may be another's, until that is a day old") {
+  const Folder folder;
+  has_locks = false;
+  const std::string other = "offstep-0123456789abcdef-0.safetensors";
+  folder.write(other, "");
+  for (const int steps : {1, 2}) REQUIRE(save_after(steps, folder) == 0);
+  CHECK(folder.names().size() == 4);
+  CHECK(folder.names().contains(other));
+  std::filesystem::last_write_time(folder / other, long_ago());
+  REQUIRE(save_after(3, folder) == 0);
+  CHECK(folder.names().size() == 3);
+  CHECK(steps_in(folder) == 3);
+  has_locks = true;
 }
 
 TEST_CASE("a disk that fails in a load leaves the state as it was, or else says that it is lost") {

@@ -33,7 +33,7 @@ struct Communicator {
   CUcontext context;
   bool blocks;
   std::int64_t issued = 0;
-  bool aborted = false;
+  bool aborted = false, finalized = false;
   std::function<void()> unqueued = {};  // a non-blocking call takes effect only once it is polled
 };
 
@@ -185,6 +185,21 @@ nccl::Result ncclCommAbort(nccl::Comm handle) {
     state().progress.notify_all();
   });
   return nccl::kSuccess;
+}
+
+nccl::Result ncclCommFinalize(nccl::Comm handle) {
+  return nccl_call("ncclCommFinalize", [&](Call& call) {
+    const auto comm = live(call, handle);
+    comm->unqueued = [&finalized = comm->finalized] { finalized = true; };
+    return nccl::kInProgress;
+  });
+}
+
+nccl::Result ncclCommDestroy(nccl::Comm handle) {
+  releasing_call("ncclCommDestroy", [&](Call& call) {
+    call.require(live(call, handle)->finalized, "this would block, with no time limit");
+  });
+  return ncclCommAbort(handle);
 }
 
 nccl::Result ncclCommCount(nccl::Comm handle, int* count) {

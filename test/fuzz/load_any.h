@@ -25,7 +25,7 @@ inline std::string load_any(std::string json, const Folder& folder) {
         state.tensors.emplace_back(HeldTensor{record, {half, record.element_count - half}, {}});
     held.record.moments = record.index % 2 == 0 ? offstep::Format::fp32 : offstep::Format::bf16;
     held.record.steps = 0;
-    for (const StateArray array : {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMasterRemainder}) {
+    for (const StateArray array : kEveryArray) {
       held.arrays.at(array) =
           arrays.emplace_back(held.part.count * element_bytes(held.record, array)).data();
     }

@@ -1,9 +1,7 @@
-import inspect
-
 import pytest
 import torch
 
-from ranks import run_on_ranks
+from ranks import pytest_pyfunc_call  # noqa: F401
 from support import Route
 
 _GPU = pytest.param(
@@ -17,15 +15,6 @@ _IN_PLACE = pytest.param(Route("cpu", "in_place"), id="in_place")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a CUDA GPU")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem):
-    names = inspect.signature(pyfuncitem.function).parameters
-    if "world" not in names:
-        return None
-    run_on_ranks(pyfuncitem.function, **{name: pyfuncitem.funcargs[name] for name in names})
-    return True
 
 
 @pytest.fixture(params=[_IN_PLACE, _STREAMED, _GPU])

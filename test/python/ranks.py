@@ -3,6 +3,7 @@
 import datetime
 import gc
 import importlib
+import inspect
 import multiprocessing
 import os
 import tempfile
@@ -20,15 +21,19 @@ from support import Route, assert_same_bits, noise
 
 # Importing PyTorch takes seconds, so ranks are forked from a process that has done only that.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    ["pytest", "offstep", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
-)
+PRELOADED = ["pytest", "offstep", "torch._dynamo", "torch.distributed.checkpoint"]
+_PROCESSES.set_forkserver_preload(PRELOADED)
+
+
+def preload(*modules):
+    _PROCESSES.set_forkserver_preload([*PRELOADED, *modules])
 
 
 @dataclass(frozen=True)
 class World(Route):
     size: int
     timeout_seconds: float = 60
+    launched: bool = False  # with torchrun's variables
 
     @property
     def rank(self):
@@ -63,6 +68,11 @@ def _rank_main(module, name, arguments, rank, folder):
     try:
         gc.freeze()  # or a collection would copy every page of the parent
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        for names, value in [
+            ("RANK LOCAL_RANK", rank),
+            ("WORLD_SIZE LOCAL_WORLD_SIZE", world.size),
+        ]:
+            os.environ.update(dict.fromkeys(names.split() if world.launched else (), str(value)))
         torch.set_num_threads(1)
         torch.manual_seed(0)
         if world.device == "cuda":
@@ -109,6 +119,15 @@ def run_on_ranks(function, **arguments):
                 if process.pid is not None:
                     process.kill()
                     process.join()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    names = inspect.signature(pyfuncitem.function).parameters
+    if "world" not in names:
+        return None
+    run_on_ranks(pyfuncitem.function, **{name: pyfuncitem.funcargs[name] for name in names})
+    return True
 
 
 class Net(nn.Module):

@@ -1,11 +1,14 @@
 """save() and load() in one process."""
 
+import _thread
 import copy
+import fcntl
 import json
 import os
 import resource
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -231,6 +234,38 @@ def test_a_bad_checkpoint_is_refused_by_name_and_changes_nothing(damage, tmp_pat
         for each in (optimizer, untouched):
             run(each, each.param_groups[0]["params"], [5])
         assert_same_bits(snapshot(optimizer), snapshot(untouched))
+
+
+def test_named_parameters_in_another_order_are_refused(tmp_path):
+    def named(names):
+        params = IN_PLACE.params(shapes=[(3,), (3,)])
+        return offstep.AdamW([{"params": params, "param_names": names}])
+
+    named(["q", "k"]).save(tmp_path)
+    named(["module.q", "module.k"]).load(tmp_path)
+    with pytest.raises(ValueError, match="'q' where this optimizer has 'k'"):
+        named(["k", "q"]).load(tmp_path)
+
+
+def test_ctrl_c_during_a_load_leaves_it_whole(tmp_path):
+    saved, loaded = stepped(lr=0.5), stepped(steps=5)
+    saved.save(tmp_path)
+    lock = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)  # holds the load up inside the library
+
+    def interrupt():
+        while len(os.listdir("/proc/self/fd")) <= open_files:
+            time.sleep(0.01)
+        time.sleep(0.2)
+        _thread.interrupt_main()
+        os.close(lock)
+
+    open_files = len(os.listdir("/proc/self/fd"))
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        loaded.load(tmp_path)
+    assert_same_bits(snapshot(loaded)[1], snapshot(saved)[1])
+    assert loaded.param_groups[0]["lr"] == 0.5
 
 
 def test_a_checkpoint_in_another_memory_format_is_refused(tmp_path):

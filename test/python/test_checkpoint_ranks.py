@@ -125,7 +125,7 @@ def test_a_stale_gather_raises(world):
     train_steps(world, call, optimizer, [0])
     with pytest.raises(ValueError, match="from 0 to 1"):
         optimizer.consolidate_state_dict(to=2)
-    with pytest.raises(ValueError, match="disagree on `to`"):
+    with pytest.raises(ValueError, match=r"where rank 1 has consolidate_state_dict\(to=1\)"):
         optimizer.consolidate_state_dict(to=world.rank)
     optimizer.consolidate_state_dict(to=1)
     if world.rank == 1:
@@ -242,9 +242,19 @@ def test_a_full_state_dict_goes_through_torchs_helpers(world):
     from torch.distributed.checkpoint import state_dict as helpers
 
     full = helpers.StateDictOptions(full_state_dict=True)
+    model, _, optimizer = build(world, "fsdp", torch.bfloat16, master_weights=True)
+    train_steps(world, model, optimizer, [0])
+    expected = whole_state(optimizer)[1]  # which leaves a gathered state on rank 0
+    state = helpers.get_optimizer_state_dict(model, optimizer, options=full)
+    other_model, _, other = build(world, "fsdp", torch.bfloat16, master_weights=True)
+    helpers.set_optimizer_state_dict(other_model, other, state, options=full)
+    assert_same_bits(whole_state(other)[1], expected)
+
     model, _, optimizer = build(world, "fsdp")
     train_steps(world, model, optimizer, [0])
-    state = helpers.get_optimizer_state_dict(model, optimizer, options=full)
-    other_model, _, other = build(world, "fsdp")
-    helpers.set_optimizer_state_dict(other_model, other, state, options=full)
-    assert_same_bits(whole_state(other)[1], whole_state(optimizer)[1])
+    other_model, _, back = build(world, "fsdp")
+    torchs = torch.optim.AdamW(other_model.parameters())
+    for source, target in [((model, optimizer), torchs), ((other_model, torchs), back)]:
+        state = helpers.get_optimizer_state_dict(*source, options=full)
+        helpers.set_optimizer_state_dict(other_model, target, state, options=full)
+    assert_same_bits(whole_state(back)[1], whole_state(optimizer)[1])

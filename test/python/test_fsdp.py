@@ -149,8 +149,42 @@ def test_with_a_process_group_they_are_reduced_and_sliced(world, mode):
 def test_a_replicated_tensor_whose_gradient_was_not_reduced_is_named(world):
     model, _ = partly_sharded(world)
     optimizer = world.adamw(model.parameters(), max_grad_norm=1)
-    with pytest.raises(ValueError, match=r"same elements of parameter 0 .* different gradients"):
+    with pytest.raises(ValueError, match=r"gradient of parameter 0 .* nothing has averaged it"):
         train_steps(world, model, optimizer, [0])
+    model.zero_grad()
+    model(batch(0, 0)).backward()
+    optimizer.step()
+    with pytest.raises(ValueError, match=r"same elements of parameter 0 .* different gradients"):
+        train_steps(world, model, optimizer, [1])
+
+
+@on_ranks(TWO)
+def test_a_parameter_that_is_each_ranks_own_is_not_overwritten(world):
+    model, plain = partly_sharded(world)
+    plain[0].data.fill_(world.rank)
+    with pytest.raises(ValueError, match="give it another optimizer"):
+        train_steps(world, model, world.adamw(model.parameters()), [0])
+    assert (plain[0] == world.rank).all()
+
+
+@on_ranks(TWO)
+def test_a_plain_tensor_that_one_rank_leaves_unused_does_not_disturb_fsdps_collectives(world):
+    model, _ = partly_sharded(world)
+    extra = nn.Parameter(torch.ones(3))
+    optimizer = world.sliced([*model.parameters(), extra], offload_gradients=True, bucket_bytes=1)
+    for step in range(2):
+        loss = model(batch(step, world.rank))
+        (loss + extra.sum() if world.rank else loss).backward()
+    assert extra.grad.norm().item() == pytest.approx(3**0.5)
+    optimizer.step()
+
+
+@on_ranks(TWO)
+def test_an_optimizer_made_before_sharding_says_that_it_trains_nothing(world):
+    model = Net()
+    optimizer = world.adamw(model.parameters())
+    with pytest.warns(RuntimeWarning, match="as fully_shard does"):
+        train_steps(world, shard(model, world.mesh()), optimizer, [0])
 
 
 @on_ranks(TWO)

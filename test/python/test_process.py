@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -87,6 +89,17 @@ def test_saving_and_loading_take_a_few_megabytes_whatever_the_size(count, tmp_pa
         assert bytes_of("VmHWM") - before < 24e6, bytes_of("VmHWM") - before
     """)
     shutil.rmtree(tmp_path)
+
+
+def test_an_optimizer_that_is_never_closed_is_quiet_at_exit():
+    script = """import torch, offstep
+model = torch.nn.Linear(3, 3)
+optimizer = offstep.AdamW(model.parameters(), offload_gradients=True)
+model(torch.ones(3)).sum().backward()
+optimizer.step()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_removing_parameters_does_not_keep_the_old_state():

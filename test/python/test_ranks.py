@@ -273,6 +273,35 @@ def test_ranks_that_disagree_are_told_the_first_difference(world):
 
 
 @on_ranks(TWO)
+@pytest.mark.parametrize("stage", ["zero1", "zero2"])
+def test_weights_loaded_on_one_rank_only_are_noticed(world, stage, tmp_path):
+    def load_on_rank_0(seed):
+        if world.rank == 0:
+            model.load_state_dict(Net(seed).state_dict())
+
+    model, _, optimizer = build(world, stage)
+    load_on_rank_0(1)
+    with pytest.warns(RuntimeWarning, match="differs between ranks 0 and 1.* now get rank 0's"):
+        train_steps(world, model, optimizer, [0])
+    assert_same_on_all_ranks(whole_state(optimizer)[0])
+    optimizer.save(tmp_path)
+    optimizer.load(tmp_path)
+    load_on_rank_0(2)
+    with pytest.raises(ValueError, match="Load the model's weights on every rank"):
+        train_steps(world, model, optimizer, [1])
+
+
+@on_ranks(TWO)
+def test_one_rank_that_consolidates_alone_gets_an_error(world):
+    model, _, optimizer = build(world, "zero2")
+    train_steps(world, model, optimizer, [0])
+    with pytest.raises(RuntimeError, match="but rank 1 is running backward"):
+        train_steps(
+            world, model, optimizer, [1]
+        ) if world.rank else optimizer.consolidate_state_dict()
+
+
+@on_ranks(TWO)
 def test_what_cannot_be_safe_is_refused_at_the_start(world):
     model = Net()
     with pytest.raises(ValueError, match="step_in_backward cannot"):
@@ -288,6 +317,15 @@ def test_what_cannot_be_safe_is_refused_at_the_start(world):
         scaler.step(optimizer)
 
     optimizer = world.sliced(model.parameters(), reduce_gradients=False)
+    if world.rank == 1:
+        model.layers[0].bias.grad = None
+    with pytest.raises(
+        ValueError, match=r"gradient of parameter 1 .* differs .* Wrap the model in DDP"
+    ):
+        optimizer.step()
+    model.zero_grad()
+    model(batch(0, 0)).backward()
+    optimizer.step()
     if world.rank == 1:
         model.layers[0].bias.grad = None
     with pytest.raises(ValueError, match=r"parameter 1 .* gradient on rank 0 but none on rank 1"):

@@ -141,6 +141,18 @@ def test_training_goes_on_after_a_backward_that_raised_on_all_ranks(world):
 
 
 @on_ranks(TWO)
+def test_two_optimizers_never_mix_their_gradients(world):
+    params = [nn.Parameter(torch.ones(16)) for _ in range(2)]
+    optimizers = [world.sliced([param], offload_gradients=True) for param in params]
+    for count in (1, 2):
+        sum((1 + 2 * i + world.rank) * params[i].sum() for i in (0, 1)).backward()
+        norms = [optimizer.clip_grad_norm_(math.inf).item() for optimizer in optimizers]
+        assert norms == [4 * 1.5 * count, 4 * 3.5 * count]
+    with pytest.raises(RuntimeError, match="a call of another optimizer"):
+        sum(params[i].sum() for i in (world.rank, 1 - world.rank)).backward()
+
+
+@on_ranks(TWO)
 def test_uneven_backwards_without_join_name_the_fix(world):
     model, _, optimizer = build(world, "zero2")
     with pytest.raises(RuntimeError, match=r"rank 0 is stepping, but rank 1 is running.*use Join"):
@@ -188,6 +200,14 @@ def test_micro_batches_left_over_from_a_join_go_into_the_next_step(world):
 def test_join_refuses_what_it_cannot_follow(world):
     with pytest.raises(ValueError, match="process_group"):
         Join([world.adamw(Net().parameters())])
+    model, _, optimizer = build(world, "zero1")
+    with Join([optimizer]):
+        for step in range(1 + world.rank):
+            train_steps(world, model, optimizer, [step])
+            optimizer.param_groups[0]["lr"] /= 2
+            with pytest.raises(RuntimeError, match="after the Join"):
+                optimizer.save("nowhere")
+    assert optimizer.param_groups[0]["lr"] == 1e-3 / 4
     _, call, optimizer = build(world, "zero1-ddp")
     with pytest.raises(ValueError, match=r"Join\(\[model, optimizer\]\)"), Join([optimizer, call]):
         train_steps(world, call, optimizer, [0])

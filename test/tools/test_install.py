@@ -1,6 +1,7 @@
 """The ways in which people get offstep, each outside the checkout."""
 
 import ctypes
+import fcntl
 import re
 import shutil
 import sys
@@ -10,28 +11,73 @@ import pytest
 from commands import BUILD, ROOT, attempt, output_of
 from offstep import _native
 
-HEADER = ROOT / "lib/include/offstep/offstep.h"
+EXAMPLES = ROOT / "docs/examples"
 
 
 @pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    prefix, build = tmp_path_factory.mktemp("prefix"), ROOT / "build/install"
-    options = [f"--prefix={prefix}", "--libdir=lib", "-Doptimization=1"]
-    output_of("meson", "setup", "--reconfigure", build, ROOT, *options)
-    output_of("meson", "install", "-C", build)
+def prefix():
+    """Made once, though tests run in several processes. The copy needs only to be linked again."""
+    build, prefix = BUILD.parent / "install", BUILD.parent / "prefix"
+    with open(BUILD.parent / "install.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not build.exists():
+            shutil.copytree(BUILD, build, symlinks=True)
+        options = [f"--prefix={prefix}", "--libdir=lib", "-Dpython=false"]
+        output_of("meson", "setup", "--reconfigure", build, ROOT, *options)
+        output_of("meson", "install", "--only-changed", "-C", build)
     return prefix
 
 
-def compiled(prefix, source, program):
+def compiled(prefix, source, program, package="offstep"):
     flags = output_of(
-        "pkg-config", "--cflags", "--libs", "offstep", PKG_CONFIG_PATH=prefix / "lib/pkgconfig"
+        "pkg-config", "--cflags", "--libs", package, PKG_CONFIG_PATH=prefix / "lib/pkgconfig"
     )
-    strict = ["-std=c99", "-pedantic-errors", "-Wall", "-Werror", "-O2"]
-    strict.append(f"-I{ROOT}/docs/examples")
+    strict = ["-std=c99", "-pedantic-errors", "-Wall", "-Werror", "-O2", f"-I{EXAMPLES}"]
     output_of(
         "cc", *strict, source, *flags.split(), "-lm", f"-Wl,-rpath,{prefix}/lib", "-o", program
     )
     return program
+
+
+def loss_after(program, **environment):
+    return float(output_of(program, ROOT / "LICENSE", **environment).split("-> ")[1].split()[0])
+
+
+def test_a_trainer_on_hooks_builds_with_pkg_config_and_cmake_and_learns_as_before(prefix, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.16)
+        project(trainer C)
+        find_package(offstep 0.1 REQUIRED)
+        add_executable(trainer "{EXAMPLES}/hooks_after.c")
+        target_link_libraries(trainer offstep::hooks m)
+    """)
+    output_of("cmake", "-S", tmp_path, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    output_of("cmake", "--build", tmp_path)
+    before, after = (
+        loss_after(compiled(prefix, EXAMPLES / f"hooks_{name}.c", tmp_path / name, "offstep-hooks"))
+        for name in ("before", "after")
+    )
+    assert after == pytest.approx(before, rel=0.01) and after < 2.1
+    assert loss_after(tmp_path / "trainer", OFFSTEP_TRANSFER="stream") == after
+
+
+@pytest.mark.parametrize("pair", ["hooks_{}.c", "cuda_{}.cu"])
+def test_switching_to_hooks_takes_about_ten_lines(pair):
+    before, after = ((EXAMPLES / pair.format(name)).read_text() for name in ("before", "after"))
+    statements = [
+        set(re.split(r"[;{}]\s*", text[text.index("int main") :])) for text in (before, after)
+    ]
+    assert 5 < len(statements[1] - statements[0]) <= 11
+
+
+def test_the_cuda_examples_have_been_compiled_and_linked():
+    libraries = {"LD_LIBRARY_PATH": BUILD / "lib"}
+    for name in ("cuda_before", "cuda_after"):
+        done = attempt(
+            BUILD.parent / "bundle" / name, ROOT / "LICENSE", CUDA_VISIBLE_DEVICES="", **libraries
+        )
+        assert (done.returncode, done.stderr[:5]) == (1, "CUDA:")
+    assert "U offstep_hooks_step" in output_of("nm", "-D", BUILD.parent / "bundle/cuda_after")
 
 
 def test_a_c_program_builds_with_pkg_config_and_trains(prefix, tmp_path):
@@ -41,10 +87,14 @@ def test_a_c_program_builds_with_pkg_config_and_trains(prefix, tmp_path):
     assert "roof" in output_of(prefix / "bin/offload-bench", "step", "--params", "1M")
 
 
-def test_the_library_exports_the_header_alone_and_needs_no_cuda(prefix):
-    library = prefix / "lib/liboffstep.so.0"
+@pytest.mark.parametrize(("name", "header"), [("offstep", "offstep"), ("offstep_hooks", "hooks")])
+def test_a_library_exports_its_header_alone_and_needs_no_cuda(prefix, name, header):
+    library, text = (
+        prefix / f"lib/lib{name}.so.0",
+        (prefix / f"include/offstep/{header}.h").read_text(),
+    )
     symbols = output_of("nm", "-D", "--defined-only", library)
-    declared = set(re.findall(r"OFFSTEP_API [^(;]*?(offstep_\w+)\(", HEADER.read_text()))
+    declared = set(re.findall(r"OFFSTEP_API [^(;]*?(offstep_\w+)\(", text))
     assert set(re.findall(r" [^A] (\w+)", symbols)) == declared
     assert "cuda" not in output_of("ldd", library)
 
@@ -83,7 +133,9 @@ def test_pythons_structs_are_the_headers(prefix, tmp_path):
     assert list(map(int, found.split())) == expected
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/gpu.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{x}.md" for x in ("python", "gpu", "ranks", "checkpoints"))]
+)
 def test_the_manuals_python_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     setting = """
@@ -93,10 +145,11 @@ class Model(torch.nn.Linear):
         return super().forward(x).square().mean()
 model, batches = Model(8, 8, dtype=torch.bfloat16), torch.randn(6, 4, 8).bfloat16()
 before = model(batches).item()
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 """
     assert blocks
     script = setting + "".join(blocks) + "assert model(batches).item() < before"
-    output_of(sys.executable, "-c", script, cwd=tmp_path)
+    output_of(sys.executable, "-c", script, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
 
 
 def test_without_root_the_missing_packages_are_named(tmp_path):
@@ -105,19 +158,3 @@ def test_without_root_the_missing_packages_are_named(tmp_path):
     done = attempt("bash", "-c", script)
     assert done.returncode == 1
     assert "As root, run: apt-get install absent" in done.stderr
-
-
-def test_gpu_check_rehearses_from_a_bundle_that_needs_no_system_libraries(tmp_path):
-    output_of(ROOT / "tools/dev", "bundle")
-    bundle = shutil.copytree(BUILD.parent / "bundle", tmp_path / "bundle")
-    # Empty files by these names make any use of the system's copies fail.
-    for name in re.findall(
-        r"lib(?:tbb|hwloc|hwy)\.so\S*(?= =>)", output_of("ldd", BUILD / "lib/liboffstep.so")
-    ):
-        (tmp_path / name).touch()
-    assert len(list(tmp_path.glob("lib*"))) == 3
-    printed = output_of(
-        sys.executable, bundle / "gpu_check", "--rehearse", LD_LIBRARY_PATH=tmp_path
-    )
-    assert "The rehearsal passed" in printed
-    assert len(re.findall(r"^offstep.* \d+\.\d+$", printed, re.MULTILINE)) == 6

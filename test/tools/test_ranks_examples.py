@@ -44,7 +44,7 @@ def test_offsteps_declarations_are_nccls_own(tmp_path):
         )
     source = (ROOT / "gpu/nccl_transport.cpp").read_text()
     calls = re.findall(r'bind\("(nccl\w+)", calls\.(\w+)\)', source)
-    assert len(calls) == 11
+    assert len(calls) == 13
     names = ["Success", "InProgress", "Uint8", "Float16", "Float32", "Bfloat16", "Sum"]
     facts = [
         *(f"int(nccl{name}) == k{name}" for name in names),

@@ -53,16 +53,40 @@ class Check:
         self.failures.append(name)
         return None
 
+    def program(self, name: str) -> str:
+        path = str(shutil.copy(BUNDLE / name, self.scratch))
+        os.chmod(path, 0o755)
+        return path
+
+    def cuda_examples(self, search: str) -> None:
+        if self.rehearsal or not (BUNDLE / "cuda_after").exists():
+            print(
+                "CUDA examples: not run; they need a GPU, and a bundle made with nvcc", flush=True
+            )
+            return
+        for name in ("cuda_before", "cuda_after"):
+            command = [self.program(name), str(BUNDLE / "LICENSE")]
+            if output := self.run(name, command, 0.1, LD_LIBRARY_PATH=search):
+                print(f"{name}: {output.strip()}", flush=True)
+                before, after = map(float, output.split()[-3::2])
+                if not after < before / 2:
+                    self.failures.append(f"{name} (its loss did not fall by half)")
+
     def tests(self) -> None:
-        program = str(shutil.copy(BUNDLE / "driver_tests", self.scratch))
-        os.chmod(program, 0o755)
-        libraries = [str(self.scratch / ".offstep.mesonpy.libs"), os.getenv("LD_LIBRARY_PATH", "")]
+        program = self.program("driver_tests")
+        libraries = [
+            str(self.scratch / ".offstep.mesonpy.libs"),
+            str(BUNDLE),
+            os.getenv("LD_LIBRARY_PATH", ""),
+        ]
         libraries += [str(p) for entry in sys.path for p in Path(entry).glob("nvidia/nccl/lib")]
         if self.rehearsal:
             libraries.insert(0, str(BUNDLE / "double"))
         search = ":".join(filter(None, libraries))
         if output := self.run("C++ tests", [program], 0.15, LD_LIBRARY_PATH=search):
             print("C++ tests:", output.splitlines()[-3], flush=True)
+
+        self.cuda_examples(search)
 
         chosen = ["-k", "stream and test_step"] if self.rehearsal else ["-m", "gpu"]
         pytest = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprovider"]

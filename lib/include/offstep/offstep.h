@@ -145,7 +145,8 @@ typedef struct offstep_group {
   size_t size;
   double lr, beta1, beta2, eps, weight_decay;
   uint64_t seed; /* of stochastic rounding */
-  int64_t maximize;
+  int32_t maximize;
+  int32_t l2_decay; /* add weight_decay times the weight to the clipped gradient, as Adam does */
 } offstep_group;
 
 OFFSTEP_API void offstep_group_init(offstep_group* group, size_t size);
@@ -235,6 +236,10 @@ OFFSTEP_API offstep_status offstep_set_order(offstep_optimizer* optimizer, const
 OFFSTEP_API offstep_status offstep_before_use(offstep_optimizer* optimizer, int32_t index);
 /* Waits for everything in flight. */
 OFFSTEP_API offstep_status offstep_wait(offstep_optimizer* optimizer);
+
+/* Fails, naming the first line that differs, unless every rank is here with the same text. So it is
+ * a safe way into collectives of your own. Collective. */
+OFFSTEP_API offstep_status offstep_agree(offstep_optimizer* optimizer, const char* text);
 
 enum { OFFSTEP_ALL_JOINED = 0, OFFSTEP_FOLLOWED_GRADIENTS = 1, OFFSTEP_FOLLOWED_STEP = 2 };
 

@@ -27,6 +27,8 @@ from offstep._runtime import Runtime
 from offstep._state import require_loadable
 from offstep._tensors import require_floating
 
+_DECOUPLED = "decoupled_weight_decay"
+
 
 class AdamW(torch.optim.Optimizer, Joinable):
     """torch.optim.AdamW, with its state in host memory and its step on the CPU.
@@ -48,7 +50,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         reduce_gradients: Average the gradients over that group. False if DDP has done it.
         threads: By default OFFSTEP_THREADS, or else one for each core that the process may use.
         bucket_bytes: The size of the pieces that are copied and stepped. Default: 16 MiB.
-        seed: Seeds stochastic rounding. It is kept in each parameter group.
+        seed: Seeds stochastic rounding. Unless it is 0, it is kept in each parameter group.
     """
 
     # GradScaler then leaves unscaling and skipping to step().
@@ -105,8 +107,16 @@ class AdamW(torch.optim.Optimizer, Joinable):
             "weight_decay": weight_decay,
             "amsgrad": amsgrad,
             "maximize": maximize,
-            "seed": seed,
+            # With just torch's keys, torch.distributed.checkpoint can move a run between the two.
+            "foreach": foreach,
+            "capturable": False,
+            "differentiable": False,
+            "fused": fused,
         }
+        if _DECOUPLED in inspect.signature(torch.optim.Adam).parameters:
+            defaults[_DECOUPLED] = True
+        if seed != 0:
+            defaults["seed"] = seed
         super().__init__(params, defaults)
         self._validate_groups()
         self._start(process_group)
@@ -118,6 +128,17 @@ class AdamW(torch.optim.Optimizer, Joinable):
         self._binder = Binder(self, self._options, process_group)
         self._runtime = Runtime(self._binder)
         self._binder.look_at_parameters()
+
+    def _restart(self, options: Options, process_group: Any) -> None:
+        """For integrations, which learn these late. The state is kept."""
+        if process_group is not None:
+            require_shardable(process_group, options)
+        if binder := self.__dict__.get("_binder"):
+            if (options, process_group) == (self._options, binder.process_group):
+                return
+            binder.close()
+        self._options = options
+        self._start(process_group)
 
     def _share_weights(self, groups: list[dict[str, Any]]) -> None:
         if self._binder.process_group is None:
@@ -132,13 +153,12 @@ class AdamW(torch.optim.Optimizer, Joinable):
         first = len(self.param_groups) - len(groups)
         places = [place for place in roster.places.values() if place.group >= first]
         with outside_autograd():
-            start_from_rank_0(places, self._binder.process_group)
+            start_from_rank_0([(p.name, p.param) for p in places], self._binder.process_group)
 
     def _validate_groups(self) -> None:
         for index, group in enumerate(self.param_groups):
             for position, param in enumerate(group["params"]):
                 require_floating(param, name_of(group, index, position))
-            _refuse_coupled_decay(group, index)
         # An engine with no tensors takes no memory. It is not kept, as the process may yet fork.
         with contextlib.closing(Engine(self._options)) as engine:
             engine.set_groups(self.param_groups)
@@ -154,10 +174,15 @@ class AdamW(torch.optim.Optimizer, Joinable):
                 raise
             self._binder.look_at_parameters()
 
-    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps every parameter that has a gradient, and returns what the closure returned."""
-        if not self.state and _called_to_fill_the_state():
+        return self._step(closure)
+
+    # torch runs its hooks around the step() of each class, so a subclass's calls this instead.
+    @_disable_dynamo
+    def _step(self, closure: Callable[[], Any] | None, factor: float = 1.0) -> Any:
+        if not self.state and _called_by_torchs_helper():
+            # It steps on zeros to see the state's layout, which must not count.
             return self._runtime.make_entries()
         loss = None
         if closure is not None:
@@ -168,7 +193,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
             if hasattr(self, "found_inf"):
                 self._require_agreeing_scalers()
             self._runtime.step(
-                gradient_scale=1.0 if grad_scale is None else 1 / float(grad_scale),
+                gradient_scale=factor if grad_scale is None else factor / float(grad_scale),
                 found_inf=bool(getattr(self, "found_inf", False)),
             )
         except BaseException:
@@ -223,7 +248,8 @@ class AdamW(torch.optim.Optimizer, Joinable):
         """
         self._runtime.make_state_readable()
         binding, gathered = self._binder.binding, self._runtime.gathered
-        if gathered is None:
+        # torch's helpers are collective, and need every rank's answer to be of one kind.
+        if gathered is None or not self.state or _called_by_torchs_helper():
             parts = binding.state.parts.values() if binding else ()
             if any(self.state.values()) and any(part.is_flat for part in parts):
                 raise RuntimeError(
@@ -240,6 +266,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """On every rank: gathers the state, so that rank `to` can call state_dict()."""
+        self._binder.refuse_in_join("consolidate_state_dict")
         self._runtime.gathered = None
         binding = self._binder.bind(self.param_groups, self.state, lambda _: False)
         if binding.collectives:
@@ -253,6 +280,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """On every rank: writes the state and hyperparameters to a folder, all or nothing."""
+        self._binder.refuse_in_join("save")
         _checkpoint.save(self._binder, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -282,6 +310,8 @@ class AdamW(torch.optim.Optimizer, Joinable):
             entries.update(_entries_from(loaded, groups))
             self._runtime.before_load()
             self._binder.bind(groups, entries, lambda _: False)
+            if entries:
+                self._binder.replicas.doubt_weights()
             # torch would cast the state to the parameters' type, and move it to their device.
             saved = [
                 {**group, "params": old["params"]}
@@ -300,6 +330,11 @@ class AdamW(torch.optim.Optimizer, Joinable):
             super().load_state_dict(state_dict)
 
     def _groups_from(self, loaded: Mapping[str, Any]) -> list[dict[str, Any]]:
+        if "offstep" in loaded:
+            raise ValueError(
+                f"offstep: this state dict only stands for the folder {loaded['offstep']}, which "
+                "is missing or was not read. Resume with offstep.attach(), or pass it to load()"
+            )
         if not {"state", "param_groups"} <= loaded.keys():
             raise ValueError("offstep: an optimizer's state dict has 'state' and 'param_groups'")
         sizes = [len(group["params"]) for group in self.param_groups]
@@ -313,9 +348,12 @@ class AdamW(torch.optim.Optimizer, Joinable):
         for index, (live, saved) in enumerate(
             zip(self.param_groups, loaded["param_groups"], strict=True)
         ):
-            _refuse_coupled_decay(saved, index)
+            _require_same_decay(saved, live, index)
             kept = {key: live[key] for key in (*self.defaults, "param_names") if key in live}
-            groups.append({**kept, **saved, "params": live["params"]})
+            group = {**kept, **saved, "params": live["params"]}
+            if _DECOUPLED in live or _DECOUPLED in saved:
+                group[_DECOUPLED] = live.get(_DECOUPLED, True)
+            groups.append(group)
         return groups
 
     def stats(self) -> dict[str, Any]:
@@ -347,20 +385,19 @@ class AdamW(torch.optim.Optimizer, Joinable):
             self._start(None)
 
 
-def _called_to_fill_the_state() -> bool:
-    """torch.distributed.checkpoint steps on zeros to see the layout. That step must not count."""
+def _called_by_torchs_helper() -> bool:
     return any(
-        frame.f_code.co_name == "_init_optim_state"
-        and frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+        frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
         for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
 
 
-def _refuse_coupled_decay(group: Mapping[str, Any], index: int) -> None:
-    if not group.get("decoupled_weight_decay", True) and group.get("weight_decay"):
+def _require_same_decay(saved: Mapping[str, Any], live: Mapping[str, Any], index: int) -> None:
+    decoupled = live.get(_DECOUPLED, True)
+    if saved.get(_DECOUPLED, decoupled) != decoupled and saved.get("weight_decay"):
         raise ValueError(
-            f"offstep: parameter group {index} has Adam's L2 decay (decoupled_weight_decay=False), "
-            "which AdamW would apply differently"
+            f"offstep: parameter group {index} was saved with {_DECOUPLED}={not decoupled}, but "
+            f"here it is {decoupled}. Adam's L2 decay and AdamW's are applied differently"
         )
 
 

@@ -22,6 +22,7 @@ from offstep._options import Options
 from offstep._overlap import Overlap
 from offstep._ranks import collectives_for
 from offstep._reduce import ReducingOffloader
+from offstep._replicas import Replicas
 from offstep._roster import Place, Roster
 from offstep._slot import Slot
 from offstep._state import Entries
@@ -43,6 +44,7 @@ class Binder:
         reference = weakref.ref(optimizer)
         self._entries: Callable[[], Entries] = lambda: getattr(reference(), "state", {})
         self.roster = Roster()
+        self.replicas = Replicas()
         self.binding: Binding | None = None
         self.offloader: Offloader | None = None
         self.overlap: Overlap | None = None
@@ -99,6 +101,13 @@ class Binder:
     def before_collective(self) -> None:
         if self.on_collective:
             self.on_collective()
+
+    def refuse_in_join(self, call: str) -> None:
+        if self.on_collective:
+            raise RuntimeError(
+                f"offstep: {call}() needs every rank, but inside a Join some may have left the "
+                "loop. Call it after the Join"
+            )
 
     def open(self, collectives: Collectives | None = None) -> Binding:
         """Until it has tensors an engine has no ranks, so that this is never collective."""
@@ -163,7 +172,10 @@ class Binder:
         if self._hooks:
             self._hooks.training_started()
             self.look_at_parameters()
-        return self.bind(self.optimizer.param_groups, self.optimizer.state, self._trains)
+        binding = self.bind(self.optimizer.param_groups, self.optimizer.state, self._trains)
+        with outside_autograd():
+            self.replicas.before_training(binding)
+        return binding
 
     def bind_shared(self) -> Binding:
         """Binds what the ranks share, so that the engine has them, and what has state."""
@@ -202,6 +214,7 @@ class Binder:
             binding.engine.set_groups(groups)
             binding.follow_moves()
             if new:
+                self.replicas.before_binding(binding, new, trains == self._trains)
                 binding.add(new, roster.count)
                 binding.engine.pass_on_warnings()
             binding.state.take_over(entries)

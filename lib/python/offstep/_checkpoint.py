@@ -60,6 +60,10 @@ def _folder(path: Any) -> bytes:
     return folder
 
 
+def _names(groups: list[dict[str, Any]]) -> list[str]:
+    return [name for group in groups for name in group.get("param_names", ())]
+
+
 def save(binder: Binder, path: Any) -> None:
     folder, groups = _folder(path), binder.optimizer.param_groups
     settings = [
@@ -76,6 +80,7 @@ def save(binder: Binder, path: Any) -> None:
     notes = {
         "param_groups": settings,
         "group_sizes": [len(group["params"]) for group in groups],
+        "names": _names(groups),
         "bound": [slot.index for slot in binding.slots.values()],
     }
     binding.engine.call("save", folder, json.dumps({"torch": notes}).encode())
@@ -89,6 +94,7 @@ class _Notes:
         _native.check(_native.library.offstep_read_notes(folder, text))
         self.settings: list[dict[str, Any]] = []
         self.group_sizes: list[int] | None = None
+        self.names: list[str] = []
         self.bound: set[int] | None = None
         if not (text.value or b"").startswith(b'{"torch": {"param_groups"'):
             return
@@ -98,6 +104,7 @@ class _Notes:
                 {key: _decoded(value) for key, value in group.items() if key not in _NOT_SETTINGS}
                 for group in notes["param_groups"]
             ]
+            self.names = list(map(str, notes["names"]))
             self.group_sizes, self.bound = notes["group_sizes"], set(notes["bound"])
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise ValueError(
@@ -110,7 +117,11 @@ class _Notes:
 
 def _settings_in_engine(binding: Binding, index: int) -> dict[str, Any]:
     group = binding.engine.read_group(index)
-    settings = {key: getattr(group, key) for key in ("lr", "eps", "weight_decay", "seed")}
+    settings = {key: getattr(group, key) for key in ("lr", "eps", "weight_decay")}
+    if group.seed:
+        settings["seed"] = group.seed
+    if group.l2_decay:
+        settings["decoupled_weight_decay"] = False
     return {**settings, "betas": (group.beta1, group.beta2), "maximize": bool(group.maximize)}
 
 
@@ -131,11 +142,25 @@ def load(binder: Binder, path: Any) -> None:
             f"offstep: cannot load {os.fsdecode(folder)}: its parameter groups have sizes "
             f"{notes.group_sizes}, but this optimizer's have {sizes}"
         )
-    binding = binder.bind(groups, optimizer.state, notes.wants)
-    binding.engine.load(folder)
-    with outside_autograd():
-        binding.state.show_loaded(optimizer.state)
-    for index, group in enumerate(groups):
-        group.update(
-            notes.settings[index] if notes.settings else _settings_in_engine(binding, index)
+    names = _names(groups)
+    if names != notes.names and sorted(names) == sorted(notes.names):  # wrappers rename them all
+        saved, live = next(
+            pair for pair in zip(notes.names, names, strict=True) if len(set(pair)) > 1
         )
+        raise ValueError(
+            f"offstep: cannot load {os.fsdecode(folder)}: it has the same parameters in another "
+            f"order, with {saved!r} where this optimizer has {live!r}"
+        )
+    binding = binder.bind(groups, optimizer.state, notes.wants)
+
+    def finish() -> None:
+        with outside_autograd():
+            binding.state.show_loaded(optimizer.state)
+        for index, group in enumerate(groups):
+            group.pop("seed", None)
+            group.update(
+                notes.settings[index] if notes.settings else _settings_in_engine(binding, index)
+            )
+
+    binder.replicas.doubt_weights()
+    binding.engine.load(folder, finish)

@@ -56,6 +56,7 @@ class Collectives:
 
     def __init__(self, group: Any, device: torch.device, timeout_seconds: float) -> None:
         self.group, self.device = group, device
+        self.mail_device = device  # for send and recv
         self.rank: int = group.rank()
         self.size: int = group.size()
         self._timeout_seconds = timeout_seconds
@@ -138,6 +139,7 @@ class GlooCollectives(Collectives):
 
     def __init__(self, group: Any, device: torch.device, timeout_seconds: float) -> None:
         super().__init__(group, device, timeout_seconds)
+        self.mail_device = torch.device("cpu")
         self._spare: list[Tensor] = []
 
     def all_gather(self, rows: Tensor, own: Tensor) -> list[Any]:

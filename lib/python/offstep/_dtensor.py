@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from offstep import _cuda
@@ -30,6 +31,32 @@ def sharded_like(param: Any, local: Tensor) -> Tensor:
         spec = type(spec)(spec.mesh, spec.placements, tensor_meta=meta)
     whole: Tensor = type(param)(local, spec, requires_grad=False)
     return whole
+
+
+def as_byte_pairs(param: Any, local: Tensor) -> Tensor:
+    """A shard of int16, which neither NCCL nor gloo carries, as a DTensor of bytes."""
+    spec = param._spec
+    meta = spec.tensor_meta._replace(
+        shape=torch.Size([*param.shape, 2]),
+        stride=(*(2 * stride for stride in param.stride()), 1),
+        dtype=torch.uint8,
+    )
+    pairs = local.unsqueeze(-1).view(torch.uint8)
+    spec = type(spec)(spec.mesh, spec.placements, tensor_meta=meta)
+    whole: Tensor = type(param)(pairs, spec, requires_grad=False)
+    return whole
+
+
+def from_byte_pairs(value: Any, param: Any) -> Any:
+    """Undoes that, for a shard or for the whole. Any other value stays as it is."""
+    if getattr(value, "dtype", None) != torch.uint8 or value.shape != (*param.shape, 2):
+        return value
+    local = local_of(value)
+    words = local.contiguous().view(torch.int16) if local.numel() else local[..., :1].short()
+    if not is_dtensor(value):
+        return words.squeeze(-1)
+    fits = is_dtensor(param) and is_sharded_like(param, value)
+    return sharded_like(param, words.squeeze(-1)) if fits else value
 
 
 def is_sharded_like(param: Any, other: Any) -> bool:

@@ -9,6 +9,7 @@ import os
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from offstep import _native
@@ -29,6 +30,7 @@ class Engine:
     def __init__(self, options: Options, collectives: Collectives | None = None) -> None:
         self._handle = ctypes.c_void_p()
         self.collectives = collectives
+        self._destroy = _native.library.offstep_destroy  # modules are emptied at exit
         self._owner = os.getpid()
         self._turn = threading.RLock()  # so that close() never frees what a call is using
         self._groups: dict[int, bytes] = {}
@@ -101,9 +103,17 @@ class Engine:
         self.call("get_group", index, group)
         return group
 
-    def load(self, folder: bytes) -> None:
+    def load(self, folder: bytes, then: Callable[[], None] = lambda: None) -> None:
+        """`then` runs if the engine has loaded, even if a Ctrl-C came meanwhile."""
         self._groups.clear()
-        self.call("load", folder, True)
+        statuses: list[int] = []
+        try:
+            with self._turn:  # no Python runs between the call and the noting of its status
+                statuses.extend(map(_native.library.offstep_load, [self._handle], [folder], [True]))
+        finally:
+            if statuses == [0]:
+                then()
+        self._check(statuses[0])
 
     def stats(self) -> _native.Stats:
         stats = _native.Stats()
@@ -114,8 +124,8 @@ class Engine:
         if self.inherited:
             return
         with self._turn:
-            handle, self._handle = self._handle, ctypes.c_void_p()
-            _native.library.offstep_destroy(handle)
+            handle, self._handle.value = self._handle.value, None
+            self._destroy(handle)
 
     def __del__(self) -> None:
         if self._handle:

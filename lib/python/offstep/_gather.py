@@ -37,16 +37,16 @@ def _messages(arrays: list[Tensor]) -> Iterator[list[Tensor]]:
 
 def _send(arrays: list[Tensor], rank: int, collectives: Collectives) -> None:
     for pieces in _messages(arrays):
-        message = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(collectives.device)
+        message = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(collectives.mail_device)
         dist.send(message, collectives.global_rank(rank), collectives.group)
 
 
 def _receive(arrays: list[Tensor], rank: int, collectives: Collectives) -> None:
     for pieces in _messages(arrays):
         sizes = [piece.numel() for piece in pieces]
-        direct = len(pieces) == 1 and collectives.device.type == "cpu"
+        direct = len(pieces) == 1 and collectives.mail_device.type == "cpu"
         message = (
-            pieces[0] if direct else pieces[0].new_empty(sum(sizes), device=collectives.device)
+            pieces[0] if direct else pieces[0].new_empty(sum(sizes), device=collectives.mail_device)
         )
         dist.recv(message, collectives.global_rank(rank), collectives.group)
         if not direct:
@@ -64,28 +64,23 @@ def gather_state(binding: Binding, entries: Entries, to: int) -> Entries | None:
     collectives, state = binding.collectives, binding.state
     assert collectives
     slots = [slot for slot in binding.slots.values() if entries.get(slot.param)]
+    plan = [f"consolidate_state_dict(to={to})", *(f"state for {slot.name}" for slot in slots)]
+    binding.engine.call("agree", "\n".join(plan).encode(errors="replace"))
     for slot in slots:
         if slot.shard and slot.shard.layout:
             raise ValueError(
                 f"offstep: {slot.name} is not sharded along dimension 0 alone, so its state cannot "
                 "be gathered. Use save(), or torch.distributed.checkpoint"
             )
-    told = gather_json(
-        collectives, [[to, [slot.index for slot in slots]], [state.parts[s][:2] for s in slots]]
-    )
-    for rank, (plan, _) in enumerate(told):
-        if plan != told[0][0]:
-            raise ValueError(
-                f"offstep: ranks 0 and {rank} disagree on `to`, or on which parameters have state"
-            )
+    told = gather_json(collectives, [state.parts[slot][:2] for slot in slots])
     # Of ranks that hold the same part, the first sends it.
     senders = [
-        {tuple(parts[at]): rank for rank, (_, parts) in reversed(list(enumerate(told)))}
+        {tuple(parts[at]): rank for rank, parts in reversed(list(enumerate(told)))}
         for at in range(len(slots))
     ]
 
     def held_by(rank: int) -> Iterator[tuple[Slot, slice]]:
-        for slot, sender, (first, count) in zip(slots, senders, told[rank][1], strict=True):
+        for slot, sender, (first, count) in zip(slots, senders, told[rank], strict=True):
             if sender[first, count] == rank:
                 yield slot, slice(first, first + count)
 

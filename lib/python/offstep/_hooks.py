@@ -89,5 +89,6 @@ def refuse_ddp(params: Iterable[Tensor], mode: str) -> None:
     if find_ddp(params) is not None:
         raise RuntimeError(
             f"offstep: {mode}=True would take gradients before DistributedDataParallel has "
-            f"averaged them. Use {mode}=False, or leave out DDP and pass a process_group"
+            f"averaged them. Use {mode}=False, or leave out DDP and pass a process_group "
+            "(with offstep.attach, shard=True does both)"
         )

@@ -8,6 +8,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from offstep import _native
 from offstep._hooks import find_ddp, weakly
+from offstep._ranks import gather_json
 from offstep._reduce import ReducingOffloader
 from offstep._runtime import Runtime
 
@@ -49,10 +50,21 @@ class Follower(JoinHook):
         elif self._ddp is None or self._ddp.require_forward_param_sync:  # not under no_sync()
             self._follow_until(_native.FOLLOWED_STEP)
 
+    def _catch_up(self, is_last_joiner: bool) -> None:
+        """Takes the hyperparameters that the last ranks' schedulers have reached."""
+        groups, collectives = self._optimizer.param_groups, self._runtime.binder.open().collectives
+        assert collectives
+        own = [{"lr": float(g["lr"]), "betas": list(map(float, g["betas"]))} for g in groups]
+        last = next(filter(None, gather_json(collectives, own if is_last_joiner else None)))
+        for group, mine, theirs in zip(groups, own, last, strict=True):
+            if mine != theirs:
+                group.update(lr=theirs["lr"], betas=tuple(theirs["betas"]))
+
     def post_hook(self, is_last_joiner: bool) -> None:
         binder = self._runtime.binder
         binder.on_collective = None
         Joinable.__init__(self._optimizer)
+        self._catch_up(is_last_joiner)
         if isinstance(binder.offloader, ReducingOffloader):
             # The others learn in this way which sums the last ranks have dropped, or left.
             if is_last_joiner:

@@ -75,7 +75,9 @@ class Config(Struct):
 class Group(Struct):
     init_function = "offstep_group_init"
     _fields_ = _fields(
-        (c_double, "lr beta1 beta2 eps weight_decay"), (c_uint64, "seed"), (c_int64, "maximize")
+        (c_double, "lr beta1 beta2 eps weight_decay"),
+        (c_uint64, "seed"),
+        (c_int32, "maximize l2_decay"),
     )
 
 
@@ -133,6 +135,7 @@ _METHODS: dict[str, list[Any]] = {
     "set_order": [POINTER(c_int32), c_size_t],
     "before_use": [c_int32],
     "wait": [],
+    "agree": [c_char_p],
     "join": [c_int32, POINTER(c_int32)],
     "gradient_ready": [c_int32, c_void_p, c_void_p],
     "before_gradient_write": [c_int32],

@@ -41,7 +41,7 @@ def _whole_number(name: str, value: Any, least: int, bits: int) -> int:
     return whole
 
 
-def _flag(name: str, value: Any) -> bool:
+def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"offstep: {name} must be True or False, not {value!r}")
     return bool(value)
@@ -58,15 +58,16 @@ def native_group(group: dict[str, Any], index: int) -> _native.Group:
         betas = group["betas"]
         if not hasattr(betas, "__len__") or len(betas) != 2:
             raise ValueError(f"offstep: betas must be a pair of numbers, not {betas!r}")
-        _flag("amsgrad", group["amsgrad"])
+        flag("amsgrad", group["amsgrad"])
         return _native.Group(
             lr=number("lr", group["lr"]),
             beta1=number("betas[0]", betas[0]),
             beta2=number("betas[1]", betas[1]),
             eps=number("eps", group["eps"]),
             weight_decay=number("weight_decay", group["weight_decay"]),
-            seed=_whole_number("seed", group["seed"], 0, 64),
-            maximize=_flag("maximize", group["maximize"]),
+            seed=_whole_number("seed", group.get("seed", 0), 0, 64),
+            maximize=flag("maximize", group["maximize"]),
+            l2_decay=not group.get("decoupled_weight_decay", True),
         )
     except KeyError as error:
         raise ValueError(f"offstep: parameter group {index} has no {error}") from None
@@ -91,9 +92,9 @@ class Options:
 
     def __post_init__(self) -> None:
         self.native_config()
-        _flag("reduce_gradients", self.reduce_gradients)
+        flag("reduce_gradients", self.reduce_gradients)
         if self.skip_nonfinite is not None:
-            _flag("skip_nonfinite", self.skip_nonfinite)
+            flag("skip_nonfinite", self.skip_nonfinite)
         if self.norm_limit < math.inf:
             self.refuse_in_backward("max_grad_norm")
         if self.skip_nonfinite:
@@ -122,11 +123,11 @@ class Options:
 
     def native_config(self) -> _native.Config:
         config = _native.Config(
-            master_weights=_flag("master_weights", self.master_weights),
+            master_weights=flag("master_weights", self.master_weights),
             moments=_choice("moments", self.moments, _MOMENTS),
             transfer=_choice("transfer", self.transfer, _native.TRANSFERS),
-            offload_gradients=_flag("offload_gradients", self.offload_gradients),
-            step_in_backward=_flag("step_in_backward", self.step_in_backward),
+            offload_gradients=flag("offload_gradients", self.offload_gradients),
+            step_in_backward=flag("step_in_backward", self.step_in_backward),
         )
         if self.threads is not None:
             config.threads = _whole_number("threads", self.threads, 1, 31)

@@ -16,6 +16,7 @@ from offstep._collectives import Collectives, open_collectives
 from offstep._dtensor import is_dtensor
 from offstep._options import Options
 from offstep._roster import Place
+from offstep._tensors import refuse_fsdp1
 
 _BROADCAST_BYTES = 32 << 20
 
@@ -94,14 +95,16 @@ def _runs(params: list[Tensor]) -> Iterator[list[Tensor]]:
         yield run
 
 
-def start_from_rank_0(places: list[Place], group: Any) -> None:
+def start_from_rank_0(named: list[tuple[str, Tensor]], group: Any) -> None:
     """The engine does this too, but only once the first forward has used the weights."""
-    device = reachable_device(group, (place.param for place in places))
+    for name, tensor in named:
+        refuse_fsdp1(tensor, name)
+    device = reachable_device(group, (tensor for _, tensor in named))
     collectives = open_collectives(group, device)
     lines = [
-        f"{place.name} ({list(place.param.shape)}, {place.param.dtype}"
-        f"{', on the meta device' * place.param.is_meta}{', sharded' * is_dtensor(place.param)})"
-        for place in places
+        f"{name} ({list(tensor.shape)}, {tensor.dtype}"
+        f"{', on the meta device' * tensor.is_meta}{', sharded' * is_dtensor(tensor)})"
+        for name, tensor in named
     ]
     first, *others = gather_json(collectives, lines)
     for rank, other in enumerate(others, 1):
@@ -112,12 +115,12 @@ def start_from_rank_0(places: list[Place], group: Any) -> None:
                     f"where rank {rank} has {found}"
                 )
 
-    whole = [p.param for p in places if not (p.param.is_meta or is_dtensor(p.param))]
+    whole = [tensor for _, tensor in named if not (tensor.is_meta or is_dtensor(tensor))]
     for run in _runs(sorted(whole, key=lambda param: str(param.dtype))):
         if len(run) == 1 and run[0].is_contiguous() and run[0].device == device:
-            collectives.broadcast(run[0], 0)()
+            collectives.broadcast(run[0].view(-1).view(torch.uint8), 0)()
             continue
         flat = torch.cat([param.reshape(-1).to(device) for param in run])
-        collectives.broadcast(flat, 0)()
+        collectives.broadcast(flat.view(torch.uint8), 0)()
         for param, values in zip(run, flat.split([param.numel() for param in run]), strict=True):
             param.copy_(values.view(param.shape))

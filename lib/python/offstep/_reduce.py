@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from offstep._binding import Binding
 from offstep._offload import Offloader, backward_id
 from offstep._slot import Slot
+
+_offloaders: weakref.WeakSet[ReducingOffloader] = weakref.WeakSet()
 
 
 class ReducingOffloader(Offloader):
@@ -23,6 +27,23 @@ class ReducingOffloader(Offloader):
         self._before_collective = before_collective
         self._in_round = False
         self._taking_all = False
+        self._put_off = False  # this backward's round, until its end
+        self._addends: dict[Slot, Tensor] = {}  # to sums, that wait for that
+        _offloaders.add(self)
+
+    def _must_put_off(self) -> bool:
+        """Among FSDP's or another optimizer's, collectives could come in a different order on each
+        rank. So these gradients then stay on the device until backward ends."""
+        if self._in_round or self._taking_all or backward_id() < 0:
+            return False
+        if not (self._put_off and self._endings):
+            self._addends.clear()  # of a backward that raised
+            slots = self.binding.slots.values()
+            mixed = any(slot.shard for slot in slots) and any(slot.sliced for slot in slots)
+            self._put_off = mixed or any(x._in_round and x._endings for x in _offloaders)
+        if self._put_off:
+            self._await_end_of_backward()
+        return self._put_off
 
     def _sliced(self) -> list[Slot]:
         return [slot for slot in self.binding.slots.values() if slot.sliced]
@@ -50,20 +71,25 @@ class ReducingOffloader(Offloader):
         return was_open
 
     def take(self, slot: Slot) -> None:
-        if slot.sliced and slot.param.grad is not None and not self.holds(slot):
-            with self._turn:
+        with self._turn:
+            if self._must_put_off() and slot.sliced:
+                return
+            if slot.sliced and slot.param.grad is not None and not self.holds(slot):
                 self._begin_round()
         super().take(slot)
 
     def add(self, slot: Slot, gradient: Tensor) -> None:
         if not slot.sliced:
             return super().add(slot, gradient)
-        if backward_id() < 0:
+        if backward_id() < 0 and not self._taking_all:
             raise RuntimeError(
                 f"offstep: the ranks have reduced the gradient of {slot.name}, and each holds a "
                 "slice of it, so only backward can add to it. Add that term to the loss"
             )
         with self._turn:
+            if self._must_put_off():
+                self._addends[slot] = gradient + self._addends.get(slot, 0)
+                return None
             self._begin_round()
             earlier = next((held for owner, held in self._held if owner is slot), None)
             # The engine refuses this if it has already read the earlier one.
@@ -83,7 +109,10 @@ class ReducingOffloader(Offloader):
             self._held.extendleft(waiting)
 
     def _end_backward(self) -> None:
-        if self._in_round:
+        if self._put_off:  # behind every callback that has been queued so far, such as FSDP's
+            self._put_off = False
+            torch.autograd.Variable._execution_engine.queue_callback(self._take_the_rest)
+        elif self._in_round:
             self._take_the_rest()
         super()._end_backward()
 
@@ -101,6 +130,8 @@ class ReducingOffloader(Offloader):
         """Gradients that were assigned by hand go in the same round as backward's."""
         self._taking_all = True
         try:
+            while self._addends:
+                self.add(*self._addends.popitem())
             super().take_all()
         finally:
             self._taking_all = False

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import math
 import time
+import warnings
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class Runtime:
 
     def before_load(self) -> None:
         """Going back to a checkpoint ends the step that a failed backward left open."""
+        self.binder.refuse_in_join("load")
         self.gathered = None
         offloader = self.binder.offloader
         if offloader and offloader.sums and self.options.step_in_backward:
@@ -103,6 +105,15 @@ class Runtime:
             wanted = request.measure_norm or request.skip_nonfinite > 0
             if wanted and request.grad_norm < 0 and (norm := table.norm_on_device()) is not None:
                 request.grad_norm = norm
+        if not slots and not self.binder.optimizer.state:
+            warnings.warn(
+                "offstep: none of the optimizer's parameters has a gradient. If the model's have "
+                "been replaced, as fully_shard does, make the optimizer after that",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if not self.binder.on_collective:
+            self.binder.replicas.before_step(binding)
         if binding.slices:  # another rank may have a gradient where this one has none
             slots = list(binding.slots.values())
         self.binder.before_collective()

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from offstep import _native
-from offstep._dtensor import is_dtensor, is_sharded_like, local_of, shard_of, sharded_like
+from offstep._dtensor import (
+    as_byte_pairs,
+    from_byte_pairs,
+    is_dtensor,
+    is_sharded_like,
+    local_of,
+    shard_of,
+    sharded_like,
+)
 from offstep._engine import Engine, Lease
 from offstep._options import number
 from offstep._roster import Place
@@ -48,7 +56,7 @@ def require_loadable(entry: Any, place: Place | Slot, part: Part | None = None) 
     if not (0 <= step <= 2**53 and step.is_integer()):
         raise ValueError(f"{subject} has {step} as its step count")
     for key in entry.keys() & _ARRAYS:
-        value = entry[key]
+        value = from_byte_pairs(entry[key], param)
         dense = isinstance(value, Tensor) and value.layout == torch.strided
         dense = dense and is_plain(local_of(value))
         if not dense or value.is_meta or (key in _MOMENTS and not value.is_floating_point()):
@@ -172,7 +180,7 @@ class StateViews:
     def _load(self, slot: Slot, entry: Mapping[str, Any]) -> None:
         self._shown.pop(slot, None)
         for key, view in self.views[slot].items():
-            value = entry.get(key)
+            value = from_byte_pairs(entry.get(key), slot.param)
             # torch's own load casts every tensor to the parameter's type, which ruins a master.
             if value is None or (key not in _MOMENTS and value.dtype != view.dtype):
                 view.zero_()
@@ -187,7 +195,8 @@ class StateViews:
             # Fresh aliases, so that assigning to an entry's .data cannot move the engine's views.
             own = {"step": self._steps[slot.index]}
             for key, view in self.views[slot].items():
-                own[key] = sharded_like(slot.param, view.detach())
+                wrap = as_byte_pairs if slot.shard and key not in _MOMENTS else sharded_like
+                own[key] = wrap(slot.param, view.detach())
             entry = entries.setdefault(slot.param, {})
             for key in _ARRAYS:
                 entry.pop(key, None)

@@ -36,7 +36,16 @@ def require_real_device(tensor: Tensor, name: str) -> None:
         )
 
 
+def refuse_fsdp1(tensor: Tensor, name: str) -> None:
+    """Its shards look like whole tensors, so they would be sliced, or their norm taken alone."""
+    if getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False):
+        raise TypeError(
+            f"offstep: {name} belongs to FullyShardedDataParallel. Use FSDP2's fully_shard"
+        )
+
+
 def require_steppable(tensor: Tensor, name: str) -> None:
+    refuse_fsdp1(tensor, name)
     require_floating(tensor, name)
     require_real_device(tensor, name)
     if not is_plain(tensor):

@@ -1,0 +1,1 @@
+"""Ways into existing trainers: offstep.attach, offstep.install and the launcher."""

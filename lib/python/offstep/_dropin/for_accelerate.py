@@ -1,0 +1,107 @@
+"""Hugging Face Accelerate."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from offstep._adamw import AdamW
+from offstep._dropin import routing
+from offstep._dropin.adopt import adopt, rank_count, stand_in_for_ddp, unwrapped
+from offstep._dtensor import is_dtensor
+
+
+@contextlib.contextmanager
+def without_state(optimizers: list[Any], caller: str) -> Iterator[None]:
+    """The module `caller` then saves a marker for each of ours, and under FSDP nothing."""
+    module = sys.modules[caller]
+
+    def unless_ours(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        if not isinstance(unwrapped(arguments[2]), AdamW):
+            original(*arguments, **options)
+
+    with contextlib.ExitStack() as stack:
+        skipping = functools.partial(unless_ours, module.save_fsdp_optimizer)
+        stack.enter_context(routing.replaced(module, "save_fsdp_optimizer", skipping))
+        for index, optimizer in enumerate(map(unwrapped, optimizers)):
+            if isinstance(optimizer, AdamW):
+                stub = functools.partial(routing.marker, routing.folder_in("", index).name)
+                stack.enter_context(routing.replaced(optimizer, "state_dict", stub))
+        yield
+
+
+class Accelerator(routing.Attached):
+    def _leaves_out_ddp(self: Any) -> bool:
+        kind = self.distributed_type.name
+        if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (kind == "FSDP" and not self.is_fsdp2):
+            raise ValueError(f"offstep: {kind} has an optimizer of its own. Use DDP, or FSDP2")
+        return bool(self._offstep.shard and kind != "FSDP" and rank_count() > 1)
+
+    def prepare_model(
+        self: Any, model: Any, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> Any:
+        stands_in = self._leaves_out_ddp() and not evaluation_mode
+        stands_in = stands_in and not any(map(is_dtensor, model.parameters()))
+        model = super().prepare_model(model, device_placement, evaluation_mode or stands_in)  # type: ignore[misc]
+        if stands_in:
+            stand_in_for_ddp(model)
+        return model
+
+    def prepare_optimizer(self: Any, optimizer: Any, device_placement: Any = None) -> Any:
+        if adopt(optimizer, self._offstep, self._leaves_out_ddp()):
+            device_placement = False  # or its state would pass through the GPU
+        return super().prepare_optimizer(optimizer, device_placement)  # type: ignore[misc]
+
+    def _ours(self: Any) -> dict[int, AdamW]:
+        inner = enumerate(map(unwrapped, self._optimizers))
+        return {index: optimizer for index, optimizer in inner if isinstance(optimizer, AdamW)}
+
+    def no_sync(self: Any, model: Any) -> Any:
+        # Without sync, FSDP2 keeps whole gradients on the GPU.
+        if self.is_fsdp2 and self._ours():
+            return contextlib.nullcontext()
+        return super().no_sync(model)  # type: ignore[misc]
+
+    def save_state(self: Any, *arguments: Any, **options: Any) -> Any:
+        def save_ours(models: Any, weights: Any, folder: str) -> None:
+            on_each = self.project_configuration.save_on_each_node
+            is_writer = self.is_local_main_process if on_each else self.is_main_process
+            for index, optimizer in self._ours().items():
+                routing.save(optimizer, routing.folder_in(folder, index), is_writer)
+
+        for optimizer in self._ours().values():
+            optimizer.wait()
+        with (
+            self.register_save_state_pre_hook(save_ours),
+            without_state(self._optimizers, "accelerate.accelerator"),
+        ):
+            return super().save_state(*arguments, **options)  # type: ignore[misc]
+
+    def load_state(self: Any, *arguments: Any, **options: Any) -> Any:
+        module = sys.modules["accelerate.accelerator"]
+        load_fsdp_optimizer = module.load_fsdp_optimizer
+
+        def has_ours(folder: str, index: int) -> bool:
+            return index in self._ours() and routing.folder_in(folder, index).exists()
+
+        def unless_ours(*given: Any) -> None:
+            if not has_ours(*given[4:6]):
+                load_fsdp_optimizer(*given)
+
+        def load_ours(models: Any, folder: str) -> None:
+            for index, optimizer in self._ours().items():
+                if has_ours(folder, index):
+                    optimizer.load(routing.folder_in(folder, index))
+                    stack.enter_context(
+                        routing.replaced(optimizer, "load_state_dict", lambda _: None)
+                    )
+
+        for optimizer in self._ours().values():
+            optimizer.wait()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.register_load_state_pre_hook(load_ours))  # type: ignore[attr-defined]
+            stack.enter_context(routing.replaced(module, "load_fsdp_optimizer", unless_ours))
+            return super().load_state(*arguments, **{"map_location": "cpu", **options})  # type: ignore[misc]

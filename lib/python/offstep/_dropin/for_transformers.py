@@ -1,0 +1,62 @@
+"""Transformers' Trainer. Its Accelerator adopts the optimizer, and leaves out DDP."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offstep._adamw import AdamW
+from offstep._dropin import routing
+from offstep._dropin.adopt import unwrapped
+from offstep._dropin.for_accelerate import Accelerator, without_state
+
+
+class Trainer(routing.Attached):
+    def _ours(self: Any) -> AdamW | None:
+        optimizer = unwrapped(self.optimizer)
+        return optimizer if isinstance(optimizer, AdamW) else None
+
+    def create_optimizer(self: Any, *arguments: Any, **options: Any) -> Any:
+        Accelerator.attach(self.accelerator, self._offstep)  # it may have been made again
+        self.accelerator._leaves_out_ddp()
+        settings = self.args
+        looks_ahead = settings.max_grad_norm or settings.gradient_accumulation_steps > 1
+        if self._offstep.options.step_in_backward and looks_ahead:
+            raise ValueError(
+                "offstep: step_in_backward needs max_grad_norm=0 and gradient_accumulation_steps=1 "
+                "in the training arguments. Otherwise use offload_gradients=True"
+            )
+        return super().create_optimizer(*arguments, **options)  # type: ignore[misc]
+
+    def _defer_fsdp_gradient_reduction(self: Any) -> Any:
+        if self._ours():  # FSDP2 would keep whole gradients on the GPU
+            return contextlib.nullcontext()
+        return super()._defer_fsdp_gradient_reduction()  # type: ignore[misc]
+
+    def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
+        if optimizer := self._ours():
+            routing.save(optimizer, routing.folder_in(output_dir), self.args.should_save)
+        with without_state([self.optimizer], "transformers.trainer"):
+            super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[misc]
+
+    def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
+        optimizer, theirs = self._ours(), super()._load_optimizer_and_scheduler  # type: ignore[misc]
+        if checkpoint is None or optimizer is None:
+            theirs(checkpoint)
+            return
+        scheduler, whole = Path(checkpoint, "scheduler.pt"), Path(checkpoint, "optimizer.pt")
+        if not (scheduler.is_file() and any(Path(checkpoint).glob("optimizer*"))):
+            raise FileNotFoundError(
+                f"offstep: {checkpoint} has no optimizer or scheduler state, so the run would go "
+                "on with new ones. To start afresh from its weights, load them with from_pretrained"
+            )
+        if routing.folder_in(checkpoint).exists():
+            optimizer.load(routing.folder_in(checkpoint))
+        elif whole.is_file():  # from a run without offstep
+            optimizer.load_state_dict(torch.load(whole, "cpu", weights_only=True, mmap=True))
+        else:  # or from one under FSDP
+            theirs(checkpoint)
+        self.lr_scheduler.load_state_dict(torch.load(scheduler, "cpu", weights_only=True))

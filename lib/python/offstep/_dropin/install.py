@@ -1,0 +1,155 @@
+"""offstep.install: every torch.optim.AdamW that is made from then on is offstep's."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import functools
+import multiprocessing.spawn
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from offstep import _adamw
+from offstep._binder import outside_autograd
+from offstep._dropin.adopt import on_first_forward, params_of, rank_count, run_zero2
+from offstep._dropin.attach import attach_with
+from offstep._dropin.imports import when_imported
+from offstep._dropin.routing import Attached
+from offstep._dropin.script import require_script_saves_on_all_ranks
+from offstep._dropin.settings import Settings
+from offstep._dtensor import is_dtensor
+from offstep._hooks import find_ddp
+from offstep._ranks import start_from_rank_0
+
+
+class _Installation:
+    settings: Settings | None = None
+    taken = 0
+    spawned = False
+
+
+def _settings() -> Settings:
+    assert _Installation.settings
+    return _Installation.settings
+
+
+def _say(message: str) -> None:
+    if (dist.get_rank() if rank_count() > 1 else int(os.environ.get("RANK", 0))) == 0:
+        print(f"offstep: {message}", file=sys.stderr, flush=True)
+
+
+class AdamW(_adamw.AdamW):
+    """What torch.optim.AdamW is after offstep.install()."""
+
+    def __init__(self, params: Iterable[Any], *arguments: Any, **options: Any) -> None:
+        settings = _settings()
+        super().__init__(params, *arguments, **{"seed": settings.seed, **options})
+        self._step_supports_amp_scaling = bool(options.get("fused"))  # as torch's has it
+        self._guesses_stage = True
+        self._asked = settings.over(self._options)
+        self._restart(self._asked, None)
+        if settings.shard and rank_count() > 1:
+            with outside_autograd():
+                named = [(f"parameter {i}", param) for i, param in enumerate(params_of(self))]
+                start_from_rank_0(named, dist.group.WORLD)
+        # The script may yet wrap or shard its model, or a framework take charge.
+        on_first_forward(self, AdamW._settle)  # type: ignore[arg-type]
+        self.register_step_pre_hook(lambda optimizer, *_: optimizer._settle(None))  # type: ignore[attr-defined]
+        self._settled = False
+
+        _Installation.taken += 1
+        count = sum(param.numel() for param in params_of(self) if param.requires_grad)
+        using = f", with {settings}" if settings.given else ""
+        _say(f"took over torch.optim.AdamW for {count:,} parameters{using}")
+
+    def _settle(self, model: torch.nn.Module | None) -> None:
+        if self._settled or vars(self).get("_adopted"):
+            return
+        self._settled = True
+        params, settings = list(params_of(self)), _settings()
+        if settings.shard and rank_count() > 1 and not any(map(is_dtensor, params)):
+            if (ddp := find_ddp(params)) is not None:
+                require_script_saves_on_all_ranks()
+                if not self._asked.offloads:  # which the first backward refuses, under DDP
+                    options = dataclasses.replace(self._asked, reduce_gradients=False)
+                    self._restart(options, ddp.process_group)
+            else:
+                run_zero2(self, self._asked)
+        if settings.overlap_forward and model is not None:
+            self.overlap_forward(model)
+
+
+def _attach_in(class_name: str, method: str, after: bool = False) -> Callable[[Any], None]:
+    def patch(module: Any) -> None:
+        kind = getattr(module, class_name)
+        original = getattr(kind, method)
+
+        def attach(target: Any) -> None:
+            if not any(
+                isinstance(x, Attached) for x in (target, getattr(target, "strategy", None))
+            ):
+                attach_with(target, _settings())
+
+        @functools.wraps(original)
+        def attaching(self: Any, *arguments: Any, **options: Any) -> Any:
+            if not after:
+                attach(self)
+            result = original(self, *arguments, **options)
+            if after:
+                attach(self)
+            return result
+
+        setattr(kind, method, attaching)
+
+    return patch
+
+
+class _InstallsWhenUnpickled:
+    def __reduce__(self) -> Any:
+        return _install_in_child, (_settings().given,)
+
+
+def _install_in_child(options: dict[str, Any]) -> None:
+    install(**options)
+    atexit.unregister(_warn_if_unused)
+
+
+def _reach_spawned_processes() -> None:
+    """They start from a new interpreter, and would train with torch's own optimizer."""
+    original = multiprocessing.spawn.get_preparation_data
+
+    def with_offstep(name: str) -> dict[str, Any]:
+        _Installation.spawned = True
+        return {**original(name), "offstep": _InstallsWhenUnpickled()}
+
+    multiprocessing.spawn.get_preparation_data = with_offstep
+
+
+def _warn_if_unused() -> None:
+    if not _Installation.taken:
+        where = "this process" if _Installation.spawned else "the script"
+        _say(f"warning: took over nothing, because {where} made no torch.optim.AdamW")
+
+
+def install(**options: Any) -> None:
+    """Replaces torch.optim.AdamW, and attaches to every Trainer and Accelerator from now on.
+
+    Takes the options of attach(). Call it before the script imports AdamW by name.
+    """
+    settings = Settings(options, takes_all=False)
+    first, _Installation.settings = _Installation.settings is None, settings
+    if not first:
+        return
+    for module in (torch.optim, sys.modules["torch.optim.adamw"]):
+        module.AdamW = AdamW  # type: ignore[attr-defined]
+    when_imported("accelerate.accelerator", _attach_in("Accelerator", "__init__", after=True))
+    when_imported("transformers.trainer", _attach_in("Trainer", "train"))
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        when_imported(f"{package}.trainer.trainer", _attach_in("Trainer", "_run"))
+    _reach_spawned_processes()
+    atexit.register(_warn_if_unused)

@@ -1,0 +1,80 @@
+"""What the integrations share: putting methods in front of a framework's, and checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from offstep._adamw import AdamW
+from offstep._dropin.adopt import is_sharded
+from offstep._dropin.settings import Settings
+
+
+@functools.cache
+def _mixed(mixin: type, base: type) -> type:
+    names = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "_parts": (mixin, base),
+    }
+    # Python lets an object change only to a class whose first base has the old one's layout.
+    return type(base.__name__, (type(base.__name__, (base,), {}), mixin, base), names)
+
+
+def _blank(mixin: type, base: type) -> Any:
+    return object.__new__(_mixed(mixin, base))
+
+
+class Attached:
+    """Goes in front of one object's class, so that it serves any subclass of the framework's."""
+
+    _offstep: Settings
+    _parts: tuple[type, type]
+
+    @classmethod
+    def attach(cls, target: Any, settings: Settings) -> None:
+        if not isinstance(target, cls):
+            target.__class__ = _mixed(cls, type(target))  # type: ignore[arg-type]
+        target._offstep = settings
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (_blank, self._parts, *super().__reduce_ex__(protocol)[2:])  # for spawned ranks
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute of a module or an instance for a while."""
+    own = vars(owner)
+    old = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(old)
+
+
+def folder_in(checkpoint: str | os.PathLike[str], index: int = 0) -> Path:
+    return Path(checkpoint, "optimizer-offstep" + f"-{index}" * bool(index))
+
+
+def marker(folder_name: str) -> dict[str, Any]:
+    """Goes where the state dict would. With no groups, it makes a resume without offstep raise."""
+    return {"offstep": folder_name, "state": {}, "param_groups": []}
+
+
+def save(optimizer: AdamW, folder: Path, is_writer: bool) -> None:
+    """Of ranks that all hold the same whole state, one writes it."""
+    if is_writer or is_sharded(optimizer):
+        optimizer.save(folder)
+
+
+def remove(folder: Path) -> None:
+    for path in [*folder.glob("manifest.json"), *folder.glob("offstep-*")]:
+        path.unlink()
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,179 @@
+"""python -m offstep, and offstep.install()."""
+
+import re
+import sys
+import textwrap
+
+import pytest
+import torch
+
+import offstep
+from commands import attempt
+from offstep._dropin.script import fault_in
+from ranks import Net, Whole, batch
+from test_transformers import log_of, trainer_for
+from tiny import assert_same_run, on_one, on_two
+
+SCRIPT = """
+    import os, sys, torch
+    from torch.optim import AdamW
+    from sibling import SIZE
+
+    model = torch.nn.Linear(SIZE, 1)
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = AdamW(model.parameters(), 0.5)
+    model(torch.ones(SIZE)).backward()
+    optimizer.step()
+    stats = optimizer.stats()
+    sharded = stats["collectives"] > 0
+    sys.stdout.write(f"{__name__} {sys.argv[1:]} {stats['bytes_to_host']} {sharded}\\n")
+"""
+
+
+def launch(folder, *words, script=SCRIPT, launcher=()):
+    (folder / "my project").mkdir(exist_ok=True)
+    (folder / "my project/sibling.py").write_text("SIZE = 1500")
+    (folder / "my project/train.py").write_text(textwrap.dedent(script))
+    command = [sys.executable, *launcher, "-m", "offstep", *words]
+    return attempt(*command, cwd=folder, GLOO_SOCKET_IFNAME="lo")
+
+
+def said(done):
+    return [line for line in done.stderr.splitlines() if line.startswith("offstep:")]
+
+
+def test_a_script_runs_unedited_with_its_arguments_and_exit_code(tmp_path):
+    words = ["--transfer", "stream", "--seed=3", "my project/train.py", "--seed", "-m", "--", "a b"]
+    done = launch(tmp_path, *words, script=SCRIPT + "    sys.exit(7)")
+    assert (done.returncode, done.stdout) == (
+        7,
+        "__main__ ['--seed', '-m', '--', 'a b'] 12008 False\n",
+    )
+    assert said(done) == [
+        "offstep: took over torch.optim.AdamW for 1,501 parameters, with transfer=stream, seed=3"
+    ]
+
+
+def test_a_module_runs_and_is_warned_that_nothing_was_taken(tmp_path):
+    (tmp_path / "data.json").write_text("[1]")
+    done = launch(tmp_path, "--master-weights", "-m", "json.tool", "--compact", "data.json")
+    assert (done.returncode, done.stdout) == (0, "[1]\n")
+    assert re.fullmatch("offstep: warning: took over nothing.*", *said(done))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "give a script"),
+        (["absent.py"], "no file absent.py"),
+        (["-m", "absent.train"], "no module absent.train"),
+        (["--moments", "fp8", "."], "moments must be one of"),
+        (["--threads", "99999", "."], "threads must be from 1"),
+        (["--offload", "."], "unrecognized arguments: --offload"),
+    ],
+)
+def test_a_mistake_on_the_command_line_is_one_line(words, message, capsys, monkeypatch):
+    from offstep.__main__ import main
+
+    monkeypatch.setattr(sys, "argv", ["offstep", *words])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_under_torchrun_a_ddp_script_is_sharded_unless_it_could_not_save(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    done = launch(tmp_path, "--shard", "my project/train.py", launcher=torchrun)
+    assert done.stdout == "__main__ [] 0 True\n" * 2, done.stderr
+    assert len(said(done)) == 1
+    saving = SCRIPT + "    torch.save(optimizer.state_dict(), 'saved')"
+    done = launch(tmp_path, "--shard", "my project/train.py", script=saving, launcher=torchrun)
+    assert done.returncode != 0 and not done.stdout
+    assert "line 16 calls optimizer.state_dict()" in done.stderr
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_the_ranks_that_lightning_starts_are_taken_over_too(strategy, tmp_path):
+    script = f"""
+        import sys, lightning, torch
+
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(3, 1)
+
+            def training_step(self, batch):
+                return self.layer(batch).sum()
+
+            def on_train_end(self):
+                sys.stdout.write(f"{{self.optimizers().stats()['collectives'] > 0}}\\n")
+
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters())
+
+        if __name__ == "__main__":
+            trainer = lightning.Trainer(
+                accelerator="cpu", devices=2, strategy="{strategy}", max_steps=2, barebones=True
+            )
+            trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(8, 3)))
+    """
+    done = launch(tmp_path, "--shard", "my project/train.py", script=script)
+    assert (done.returncode, done.stdout) == (0, "True\nTrue\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "fault"),
+    [
+        ("torch.save({'o': self.optimizer.state_dict()}, f)", "self.optimizer.state_dict"),
+        ("x = opt.state_dict()", "opt.state_dict"),
+        ("opt.consolidate_state_dict()\nx = opt.state_dict()", None),
+        ("x = model.state_dict(), opt_model.lm.state_dict(), scheduler.state_dict()", None),
+        ("if accelerator.is_main_process:\n  accelerator.save_state(d)", "line 2 calls save_state"),
+        ("accelerator.save_state(d)\nif accelerator.is_main_process:\n  print()", None),
+    ],
+)
+def test_scripts_that_save_on_one_rank_are_recognised(source, fault):
+    assert fault in fault_in(source) if fault else fault_in(source) is None
+
+
+@on_two
+@pytest.mark.parametrize("wraps", [False, True])
+def test_install_shards_a_plain_loop_and_its_own_clipping_is_right(world, wraps):
+    reference = Whole(world)
+    offstep.install(shard=True)
+    model = Net(seed=world.rank)
+    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-5)
+    call = torch.nn.parallel.DistributedDataParallel(model) if wraps else model
+    for step in range(2):
+        call(batch(step, world.rank)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert norm.item() == reference.step(step, max_norm=0.5)
+    reference.check(optimizer)
+    assert optimizer.state[model.layers[2].weight]["exp_avg"].numel() < 0.51 * 211 * 301
+
+
+@on_two
+def test_install_attaches_to_a_trainer(world, tmp_path):
+    expected = log_of(trainer_for(tmp_path / "torch"))
+    offstep.install(shard=True)
+    trainer = trainer_for(tmp_path)
+    assert_same_run(log_of(trainer), expected)
+    assert trainer.model_wrapped is trainer.model
+    assert len(list(tmp_path.glob("checkpoint-6/optimizer-offstep/*.safetensors"))) == 2
+
+
+@on_one
+def test_install_leaves_other_optimizers_alone(world, tmp_path):
+    expected = log_of(trainer_for(tmp_path, optim="sgd"))
+    offstep.install(offload_gradients=True)
+    assert (
+        log_of(
+            trainer_for(tmp_path, optim="sgd"),
+            resume_from_checkpoint=str(tmp_path / "checkpoint-3"),
+        )
+        == expected
+    )

@@ -1,0 +1,113 @@
+"""The wheel, the sdist, a git URL and gpu-check's bundle, each outside the checkout."""
+
+import re
+import shutil
+import site
+import sys
+import tarfile
+import zipfile
+
+import pytest
+
+from commands import BUILD, ROOT, output_of
+
+DIST = BUILD.parent / "dist"
+SYSTEM_LIBRARIES = r"(lib(?:tbb|hwloc|hwy)\.so\S*) => (\S+)"
+
+FINE_TUNE = """
+import sys, torch, transformers, offstep
+assert offstep.__file__.startswith(sys.prefix)
+model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+model.requires_grad_(False).transformer.h[-1].requires_grad_()
+tokens = torch.arange(300, 316)[None]
+optimizer, losses = offstep.AdamW(model.parameters(), 1e-4, transfer="stream"), []
+for _ in range(3):
+    losses.append(model(tokens, labels=tokens).loss)
+    losses[-1].backward()
+    optimizer.step()
+    optimizer.zero_grad()
+assert losses[2] < 0.9 * losses[0], losses
+"""
+
+
+@pytest.fixture
+def system_libraries():
+    found = dict(re.findall(SYSTEM_LIBRARIES, output_of("ldd", BUILD / "lib/liboffstep.so")))
+    assert len(found) == 3
+    return found
+
+
+@pytest.fixture
+def without_them(system_libraries, tmp_path):
+    """Empty files by their names make any use of the system's copies fail."""
+    (tmp_path / "empty").mkdir()
+    for name in system_libraries:
+        (tmp_path / "empty" / name).touch()
+    return {"LD_LIBRARY_PATH": tmp_path / "empty"}
+
+
+def installed(folder, *arguments):
+    """A new environment, which borrows PyTorch from this one."""
+    output_of(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
+    python = folder / "venv/bin/python"
+    output_of(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *arguments)
+    (own,) = folder.glob("venv/lib/*/site-packages")
+    (own / "borrowed.pth").write_text(site.getsitepackages()[0])
+    return python
+
+
+def fine_tunes_and_has_the_bench(python, **environment):
+    output_of(python, "-c", FINE_TUNE, cwd=python.parent, **environment)
+    bench = ["offload-bench", "step", "--params=100K", "--repeats=1"]
+    assert "roof" in output_of("/usr/bin/env", f"PATH={python.parent}", *bench, **environment)
+
+
+def test_a_git_url_installs(tmp_path):
+    source = tmp_path / "source"
+    names = output_of("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines()
+    for name in filter(lambda name: (ROOT / name).exists(), names):
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in (["init"], ["add", "."], [*author, "commit", "--no-verify", "-m", "Test"]):
+        output_of("git", *words, cwd=source)
+    quick = [f"-Csetup-args=-D{x}" for x in ("optimization=0", "unity=on", "unity_size=40")]
+    fine_tunes_and_has_the_bench(installed(tmp_path, *quick, f"git+{source.as_uri()}"))
+
+
+def test_the_wheel_needs_no_system_libraries_and_loads_beside_another_onetbb(
+    system_libraries, without_them, tmp_path
+):
+    (wheel,) = DIST.glob("offstep-*-py3-none-manylinux*.whl")
+    assert wheel.stat().st_size < 15e6
+    assert "offstep/py.typed" in zipfile.ZipFile(wheel).namelist()
+    python = installed(tmp_path, wheel)
+    fine_tunes_and_has_the_bench(python, **without_them)
+
+    (other,) = (path for name, path in system_libraries.items() if "tbb" in name)
+    script = f"""
+import ctypes, re
+ctypes.CDLL("{other}", ctypes.RTLD_GLOBAL)
+import torch, offstep
+param = torch.ones(1_000_000, requires_grad=True)
+param.grad = torch.ones_like(param)
+offstep.AdamW([param], lr=0.5, weight_decay=0, threads=2).step()
+torch.testing.assert_close(param, torch.full_like(param, 0.5))
+assert len(set(re.findall("/libtbb[-.].*", open("/proc/self/maps").read()))) == 2
+"""
+    output_of(python, "-c", script, cwd=tmp_path)
+
+
+def test_the_sdist_has_every_committed_file():
+    (sdist,) = DIST.glob("offstep-*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        found = {name.partition("/")[2] for name in archive.getnames()}
+    committed = output_of("git", "ls-tree", "-r", "--name-only", "HEAD", cwd=ROOT).splitlines()
+    assert found >= {"PKG-INFO", *(name for name in committed if (ROOT / name).exists())}
+
+
+def test_gpu_check_rehearses_from_a_bundle_that_needs_no_system_libraries(without_them, tmp_path):
+    bundle = shutil.copytree(BUILD.parent / "bundle", tmp_path / "bundle")
+    printed = output_of(sys.executable, bundle / "gpu_check", "--rehearse", **without_them)
+    assert "The rehearsal passed" in printed
+    assert len(re.findall(r"^offstep.* \d+\.\d+$", printed, re.MULTILINE)) == 6
