@@ -145,7 +145,8 @@ class Model(torch.nn.Linear):
         return super().forward(x).square().mean()
 model, batches = Model(8, 8, dtype=torch.bfloat16), torch.randn(6, 4, 8).bfloat16()
 before = model(batches).item()
-torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 """
     assert blocks
     script = setting + "".join(blocks) + "assert model(batches).item() < before"
