@@ -206,9 +206,11 @@ void offstep_release_state(offstep_lease* lease) {
   delete lease;
 }
 
-offstep_status offstep_save(offstep_optimizer* optimizer, const char* folder, const char* notes) {
-  return with_engine(optimizer,
-                     [&](Engine& engine) { engine.save(or_empty(folder), or_empty(notes)); });
+offstep_status offstep_save(offstep_optimizer* optimizer, const char* folder, const char* notes,
+                            int32_t allow_pending_sums) {
+  return with_engine(optimizer, [&](Engine& engine) {
+    engine.save(or_empty(folder), or_empty(notes), allow_pending_sums != 0);
+  });
 }
 
 offstep_status offstep_load(offstep_optimizer* optimizer, const char* folder,

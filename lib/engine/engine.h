@@ -51,7 +51,7 @@ class Engine {
   void set_step_count(int index, std::int64_t steps);
   StateLease lease_state() const { return pipeline_.lease_state(); }
 
-  void save(const std::string& folder, const std::string& notes);
+  void save(const std::string& folder, const std::string& notes, bool allows_pending_sums);
   void load(const std::string& folder, bool allows_new_tensors);
 
   virtual Stats stats();

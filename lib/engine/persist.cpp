@@ -28,16 +28,18 @@ void require_path(const std::string& folder) {
 
 }  // namespace
 
-void Engine::save(const std::string& folder, const std::string& notes) {
+void Engine::save(const std::string& folder, const std::string& notes, bool allows_pending_sums) {
   end_backward();
   checkpoint::Party party(team(), ranks::Call::save, pool().thread_count());
   checkpoint::State state{.tensors = {}, .groups = groups_};
   party.together([&](ranks::Note&) {
     require_path(folder);
     settle_state();
+    // After a device error no step can follow, so they are lost either way.
+    const bool may_leave_sums =
+        (allows_pending_sums || progress().failed()) && !stepping_in_backward_;
     for (const Tensor* tensor : tensors_.by_index()) {
-      // After a device error no step can follow, so they are lost either way.
-      if (tensor->sum.micro_batches > 0 && !tensor->sum.stepped && !progress().failed()) {
+      if (tensor->sum.micro_batches > 0 && !tensor->sum.stepped && !may_leave_sums) {
         fail(Fault::invalid_state, "cannot save while the host holds a gradient of ",
              tensor->spec.name,
              " that has not been stepped, because a checkpoint has no "

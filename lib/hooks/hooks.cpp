@@ -95,7 +95,7 @@ struct offstep_hooks {
       if (tensor.gradient != nullptr) must(offstep_before_gradient_write(optimizer, index));
       must(offstep_gradient_ready(optimizer, index, own, stream));
       tensor.gradient = own;
-      tensor.in_micro_batch = true;
+      tensor.in_micro_batch = has_had_gradients_ = true;
       ++arrivals_;
     }
     if (arrivals_ == tensors_.size()) end_micro_batch();
@@ -127,6 +127,12 @@ struct offstep_hooks {
 
   void step(double lr, double gradient_scale, void* stream) {
     offstep_optimizer* optimizer = ready(stream);
+    if (gradient_scale == 0)
+      fail(Fault::invalid_argument, "gradient_scale is 0. Is it 1 / n, in integers?");
+    if (!has_had_gradients_) {
+      fail(Fault::invalid_state,
+           "there is nothing to step. Call offstep_hooks_gradient_ready first");
+    }
     end_micro_batch();
     for (int group = 0; group < std::ssize(decays_); ++group) set_group(group, lr, decays_[group]);
     offstep_step_options options;
@@ -198,6 +204,7 @@ struct offstep_hooks {
   std::map<std::uintptr_t, int> by_end_;
   std::vector<int> run_;
   std::size_t added_ = 0, arrivals_ = 0;
+  bool has_had_gradients_ = false;
 };
 
 void offstep_hooks_config_init(offstep_hooks_config* config, size_t size) {

@@ -22,15 +22,17 @@ Range slice_of(std::int64_t element_count, Place place) {
 }
 
 std::vector<int> first_holders(std::span<const Range> ranges, std::int64_t element_count) {
-  std::map<Range, int> distinct;
+  std::map<std::pair<std::int64_t, std::int64_t>, int> distinct;
   std::vector<int> holders;
   for (const Range& range : ranges) {
-    holders.push_back(distinct.try_emplace(range, holders.size()).first->second);
+    holders.push_back(
+        distinct.try_emplace({range.first, range.count}, holders.size()).first->second);
   }
   std::int64_t covered = 0;
   for (const auto& [range, holder] : distinct) {
-    if (range.count > 0 && range.first != covered) return {};
-    covered += range.count;
+    const auto [first, count] = range;
+    if (count > 0 && first != covered) return {};
+    covered += count;
   }
   return covered == element_count ? holders : std::vector<int>();
 }

@@ -15,7 +15,6 @@ struct Range {
   std::int64_t first = 0, count = 0;
 
   std::int64_t end() const { return first + count; }
-  auto operator<=>(const Range&) const = default;
 };
 
 // What `a` and `b` have in common; the count is 0 if that is nothing.

@@ -162,17 +162,17 @@ void Reducer::release(const Tensor& tensor) {
   const auto has_it = [&](const Load& load) {
     return std::ranges::count(load.shipment.parcel.segments, index, &Segment::tensor) > 0;
   };
-  const auto unsent = std::ranges::subrange(loads_.begin() + std::ptrdiff_t(sent_), loads_.end());
-  const std::size_t slots_needed = std::ranges::count_if(
-      unsent, [&](const Load& load) { return load.slot >= 0 || has_it(load); });
+  const auto unsent = loads_.begin() + static_cast<std::ptrdiff_t>(sent_);
+  const std::size_t slots_needed = std::count_if(
+      unsent, loads_.end(), [&](const Load& load) { return load.slot >= 0 || has_it(load); });
   if (!entry.ordered || slots_needed + kFlying > taken_.size()) {
     fail(Fault::invalid_state, "the gradient of ", tensor.spec.name,
          " cannot be sent before others that have not come on every rank. Keep it as it is until "
          "offstep_end_backward");
   }
   or_abandon(channel_, [&] {
-    for (Load& load : unsent) {
-      if (has_it(load)) pack(load, index);
+    for (auto load = unsent; load != loads_.end(); ++load) {
+      if (has_it(*load)) pack(*load, index);
     }
     channel_.drain();
   });

@@ -1,6 +1,7 @@
 #include "lib/zero/terms.h"
 
 #include <charconv>
+#include <cmath>
 
 namespace offstep::zero {
 namespace {
@@ -66,7 +67,7 @@ void Terms::require_same(int rank, std::string_view& note, int other_rank,
     const auto first = ranks::take<Value>(note);
     const auto second = ranks::take<Value>(other);
     // A NaN norm leaves a NaN factor on every rank.
-    if (first == second || (first != first && second != second)) return;
+    if (first == second || (std::isnan(first) && std::isnan(second))) return;
     fail(Fault::invalid_argument, "the ranks disagree on ", name..., ": rank ", rank, " has ",
          shown(first), ", and rank ", other_rank, " has ", shown(second));
   });

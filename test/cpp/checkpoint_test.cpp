@@ -28,7 +28,7 @@ TEST_CASE("a resumed run has the bits of an unbroken one, by any route and mode"
     OK(offstep_set_group(unbroken.optimizer, 0, &group));
     unbroken.options.overlap = 1;
     unbroken.train(2);
-    OK(offstep_save(unbroken.optimizer, folder.path(), "étape \"2\"\n"));
+    OK(offstep_save(unbroken.optimizer, folder.path(), "étape \"2\"\n", 0));
     const Snapshot saved = unbroken.snapshot();
     unbroken.train(1);
 
@@ -57,7 +57,7 @@ TEST_CASE("what the GPUs' ranks saved, one or two ranks load") {
              ranks.reduce_gradients = 0;
              Trainer trainer(setup);
              trainer.train(1);
-             OK(offstep_save(trainer.optimizer, folder.path(), nullptr));
+             OK(offstep_save(trainer.optimizer, folder.path(), nullptr, 0));
              saved[ranks.rank] = trainer.host_state();
            });
   for (const int size : {1, 2}) {
@@ -77,7 +77,7 @@ TEST_CASE("damage that one rank finds leaves every rank as it was, fresh or live
   on_ranks({}, 2, [&](const Setup& setup, offstep_ranks&) {
     Trainer trainer(setup);
     trainer.train(1);
-    OK(offstep_save(trainer.optimizer, folder.path(), nullptr));
+    OK(offstep_save(trainer.optimizer, folder.path(), nullptr, 0));
   });
   const std::string name = *folder.names().rbegin();
   std::string contents = folder.read(name);
@@ -100,7 +100,7 @@ TEST_CASE("a tensor that the checkpoint lacks is an error, unless it may start a
   const Folder folder;
   Trainer small({.sizes = {5, 6}});
   small.train(1);
-  OK(offstep_save(small.optimizer, folder.path(), nullptr));
+  OK(offstep_save(small.optimizer, folder.path(), nullptr, 0));
   Trainer large({.sizes = {5, 6, 7}});
   const Snapshot fresh = large.host_state();
   large.train(2);
@@ -110,11 +110,12 @@ TEST_CASE("a tensor that the checkpoint lacks is an error, unless it may start a
   CHECK(large.host_state().steps == std::vector<std::int64_t>{1, 1, 0});
   CHECK((large.host_state().exp_avg[2] == fresh.exp_avg[2]));
 
-  OK(offstep_save(large.optimizer, folder.path(), nullptr));
+  OK(offstep_save(large.optimizer, folder.path(), nullptr, 0));
   REFUSED(offstep_load(small.optimizer, folder.path(), 1), OFFSTEP_INVALID_ARGUMENT,
           "has state for tensor 2");
-  REFUSED(offstep_save(small.optimizer, folder.path(), "\xFF"), OFFSTEP_INVALID_ARGUMENT, "UTF-8");
-  REFUSED(offstep_save(small.optimizer, nullptr, nullptr), OFFSTEP_INVALID_ARGUMENT,
+  REFUSED(offstep_save(small.optimizer, folder.path(), "\xFF", 0), OFFSTEP_INVALID_ARGUMENT,
+          "UTF-8");
+  REFUSED(offstep_save(small.optimizer, nullptr, nullptr, 0), OFFSTEP_INVALID_ARGUMENT,
           "path is empty");
   REFUSED(offstep_load(small.optimizer, (folder / "none").c_str(), 0), OFFSTEP_SYSTEM_ERROR,
           "No such");

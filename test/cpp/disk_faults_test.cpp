@@ -65,7 +65,7 @@ int save_after(int steps, const Folder& folder, int failing_call = -1) {
     ranks.reduce_gradients = 0;
     Trainer trainer(setup);
     trainer.train(steps);
-    const offstep_status status = offstep_save(trainer.optimizer, folder.path(), nullptr);
+    const offstep_status status = offstep_save(trainer.optimizer, folder.path(), nullptr, 0);
     if (status == OFFSTEP_OK) return;
     REFUSED(status, OFFSTEP_SYSTEM_ERROR, "No space left on device");
     ++failures;

@@ -137,7 +137,9 @@ TEST_CASE(
           OFFSTEP_OK);
     CHECK(offstep_hooks_last_error() == doctest::Contains("whole registered tensors"));
   }
+  CHECK(offstep_hooks_step(hooks, 0.25, 1, nullptr) == OFFSTEP_INVALID_STATE);
   HOOKED(offstep_hooks_gradient_ready(hooks, weights.data(), 4, gradient.data(), nullptr));
+  CHECK(offstep_hooks_step(hooks, 0.25, 0, nullptr) == OFFSTEP_INVALID_ARGUMENT);
   double norm = 0;
   HOOKED(offstep_hooks_norm(hooks, &norm, nullptr));
   CHECK(norm == 5);

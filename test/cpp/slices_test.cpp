@@ -38,6 +38,7 @@ TEST_CASE("parcels hold every element once, start on cuts, and are more than hal
     const int size = 1 + static_cast<int>(random() % 5);
     const std::int64_t row_bytes = std::int64_t{65536} << (random() % 3);
     std::vector<ranks::Cargo> cargo;
+    cargo.reserve(40);
     for (int tensor = 0; tensor < 40; ++tensor) {
       cargo.push_back({tensor, static_cast<Format>(random() % 3),
                        static_cast<std::int64_t>(random() >> (45 + random() % 19)), 8192});

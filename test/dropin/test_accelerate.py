@@ -74,7 +74,10 @@ def test_no_other_optimizer_may_step_gradients_that_nothing_averages(world):
     model = accelerator.prepare(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)))
     first, second = accelerator.gather(model[0].weight[None])
     assert torch.equal(first, second)
-    with pytest.raises(RuntimeError, match="nothing averages the gradients that this SGD steps"):
+    with pytest.raises(RuntimeError, match=r"nothing averages the gradient of 0\.weight"):
         torch.optim.SGD(model.parameters()).step()
+    optimizer = accelerator.prepare(torch.optim.AdamW(model[0].parameters()))
+    with pytest.raises(RuntimeError, match=r"gradient of 1\.weight\. Freeze it"):
+        optimizer.step()
     with pytest.raises(ValueError, match=r"before accelerator\.prepare"):
         offstep.attach(accelerator)

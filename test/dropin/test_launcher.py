@@ -121,6 +121,7 @@ def test_the_ranks_that_lightning_starts_are_taken_over_too(strategy, tmp_path):
     """
     done = launch(tmp_path, "--shard", "my project/train.py", script=script)
     assert (done.returncode, done.stdout) == (0, "True\nTrue\n"), done.stderr
+    assert "took over nothing" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -131,6 +132,8 @@ def test_the_ranks_that_lightning_starts_are_taken_over_too(strategy, tmp_path):
         ("opt.consolidate_state_dict()\nx = opt.state_dict()", None),
         ("x = model.state_dict(), opt_model.lm.state_dict(), scheduler.state_dict()", None),
         ("if accelerator.is_main_process:\n  accelerator.save_state(d)", "line 2 calls save_state"),
+        ("if not rank:\n  acc.save_state(d)", "line 2 calls save_state"),
+        ("if args.local_rank in (-1, 0):\n  trainer.save_checkpoint(d)", "save_checkpoint"),
         ("accelerator.save_state(d)\nif accelerator.is_main_process:\n  print()", None),
     ],
 )
@@ -139,13 +142,15 @@ def test_scripts_that_save_on_one_rank_are_recognised(source, fault):
 
 
 @on_two
-@pytest.mark.parametrize("wraps", [False, True])
+@pytest.mark.parametrize("wraps", ["nothing", "ddp", "a function"])
 def test_install_shards_a_plain_loop_and_its_own_clipping_is_right(world, wraps):
     reference = Whole(world)
     offstep.install(shard=True)
-    model = Net(seed=world.rank)
+    model = Net(seed=world.rank * (wraps == "ddp"))
     optimizer = torch.optim.AdamW(model.parameters(), eps=1e-5)
-    call = torch.nn.parallel.DistributedDataParallel(model) if wraps else model
+    call = torch.nn.parallel.DistributedDataParallel(model) if wraps == "ddp" else model
+    if wraps == "a function":
+        call = torch.compile(lambda x: model(x), backend="eager")
     for step in range(2):
         call(batch(step, world.rank)).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)

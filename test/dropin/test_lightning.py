@@ -4,6 +4,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 import offstep
@@ -66,7 +67,7 @@ def matches_torch_across_a_resume(world, options, folder, **way):
     expected = run(world, None, folder / "torch", **way)
     found = run(world, options, folder / "offstep", **way)
     assert_same_run(found, expected)
-    assert (folder / "offstep/epoch=0.ckpt.offstep/optimizer-offstep/manifest.json").exists()
+    assert len(list(folder.glob("offstep/epoch=0.ckpt.offstep/*/*/manifest.json"))) == 1
     for source in ("offstep", "torch"):
         rest = run(world, options, folder / "resumed", folder / source / "epoch=0.ckpt", **way)
         assert_same_run(found[:3] + rest, expected)
@@ -94,9 +95,39 @@ def test_the_optimizers_folder_lives_and_dies_with_its_checkpoint(world, tmp_pat
     shutil.rmtree(tmp_path / "epoch=0.ckpt.offstep")
     with pytest.raises(FileNotFoundError, match=r"epoch=0\.ckpt\.offstep"):
         run(world, {}, tmp_path, tmp_path / "epoch=0.ckpt")
-    shutil.copytree(tmp_path / "epoch=1.ckpt.offstep", tmp_path / "epoch=0.ckpt.offstep")
-    with pytest.raises(ValueError, match="from step 6, but its checkpoint is from step 3"):
-        run(world, {}, tmp_path, tmp_path / "epoch=0.ckpt")
+
+
+@on_one
+def test_a_save_that_fails_or_goes_over_a_link_spoils_no_checkpoint(world, tmp_path):
+    class FullDisk(TorchCheckpointIO):
+        def save_checkpoint(self, *_, **__):
+            raise OSError("full")
+
+    expected, first = run(world, {}, tmp_path), tmp_path / "epoch=0.ckpt"
+    with pytest.raises(OSError, match="full"):
+        run(world, {}, tmp_path, limit_train_batches=2, plugins=[FullDisk()])
+    (tmp_path / "link").mkdir()
+    (tmp_path / "link/epoch=1.ckpt").symlink_to(first)
+    assert run(world, {}, tmp_path / "link", tmp_path / "link/epoch=1.ckpt") == expected[3:]
+    assert run(world, {}, tmp_path / "again", first) == expected[3:]
+    run(world, {}, tmp_path)
+    assert len(list((tmp_path / "epoch=0.ckpt.offstep").iterdir())) == 1
+
+
+@on_one
+def test_a_save_between_micro_batches_works_and_changes_nothing(world, tmp_path):
+    class SaveOften(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.save_checkpoint(tmp_path / "emergency.ckpt")
+
+    found = run(
+        world,
+        {"offload_gradients": True},
+        tmp_path,
+        callbacks=[SaveOften()],
+        default_root_dir=tmp_path,
+    )
+    assert_same_run(found, run(world, None, tmp_path))
 
 
 @on_one

@@ -132,6 +132,15 @@ def test_a_resume_without_optimizer_state_raises_with_or_without_offstep(world, 
         offstep.attach(trainer_for(tmp_path)).train(resume_from_checkpoint=True)
 
 
+@on_one
+def test_a_folder_that_an_earlier_run_left_behind_is_not_resumed_from(world, tmp_path):
+    offstep.attach(trainer_for(tmp_path, learning_rate=0.5)).train()
+    expected = log_of(trainer_for(tmp_path))
+    checkpoint = str(tmp_path / "checkpoint-3")
+    found = log_of(offstep.attach(trainer_for(tmp_path)), resume_from_checkpoint=checkpoint)
+    assert_same_run(found, expected)
+
+
 @on_two
 def test_what_would_train_wrongly_raises_by_the_first_step(world, tmp_path):
     for changes, options, message in [

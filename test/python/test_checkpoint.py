@@ -7,6 +7,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import threading
 import time
 from pathlib import Path
@@ -136,7 +137,7 @@ def test_a_checkpoint_from_before_the_first_step_is_a_fresh_start(tmp_path):
 
 def test_a_checkpoint_that_c_saved_brings_its_hyperparameters(tmp_path):
     saved = stepped(lr=0.25, betas=(0.5, 0.75), maximize=True)
-    saved._binder.binding.engine.call("save", bytes(tmp_path), b"epoch 3")
+    saved._binder.binding.engine.call("save", bytes(tmp_path), b"epoch 3", False)
     loaded = stepped(steps=0)
     loaded.load(tmp_path)
     assert loaded.state_dict()["param_groups"] == saved.state_dict()["param_groups"]
@@ -236,6 +237,17 @@ def test_a_bad_checkpoint_is_refused_by_name_and_changes_nothing(damage, tmp_pat
         assert_same_bits(snapshot(optimizer), snapshot(untouched))
 
 
+def test_saving_does_not_follow_a_model_that_has_left_its_device(tmp_path):
+    saved, loaded = stepped(), stepped(steps=0)
+    expected = snapshot(saved)[1]
+    saved.zero_grad()
+    for param in saved.param_groups[0]["params"]:
+        torch.utils.swap_tensors(param, nn.Parameter(torch.empty_like(param, device="meta")))
+    saved.save(tmp_path)
+    loaded.load(tmp_path)
+    assert_same_bits(snapshot(loaded)[1], expected)
+
+
 def test_named_parameters_in_another_order_are_refused(tmp_path):
     def named(names):
         params = IN_PLACE.params(shapes=[(3,), (3,)])
@@ -261,6 +273,7 @@ def test_ctrl_c_during_a_load_leaves_it_whole(tmp_path):
         os.close(lock)
 
     open_files = len(os.listdir("/proc/self/fd"))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         loaded.load(tmp_path)

@@ -119,6 +119,10 @@ def test_what_cannot_be_honoured_raises():
         (lambda: compat.CPUOffloadOptimizer(params, torch.optim.SGD), "optimizer_class"),
         (lambda: compat.DeepSpeedCPUAdam(params, bias_correction=False), "bias_correction"),
         (lambda: compat.DeepSpeedCPUAdam([{"params": params, "bias_correction": False}]), "bias_"),
+        (
+            lambda: compat.AnyPrecisionAdamW([{"params": params, "use_kahan_summation": True}]),
+            "kahan",
+        ),
         (lambda: compat.DeepSpeedCPUAdam(params).step(bf16_copy=()), "bf16_copy"),
         (lambda: compat.AnyPrecisionAdamW(params, variance_dtype=torch.float16), "variance_dtype"),
         (

@@ -319,9 +319,10 @@ OFFSTEP_API void offstep_release_state(offstep_lease* lease);
 
 /* Saves the state, step counts and groups. Makes the folder, or replaces the checkpoint in it at
  * one stroke, and leaves its other files alone. `notes` is any UTF-8 text of yours, or null; rank
- * 0's is kept. Fails if the host holds gradients that have not been stepped. Collective. */
+ * 0's is kept. Gradients are not saved, so it fails if the host holds any that have not been
+ * stepped, unless `allow_pending_sums`. Collective. */
 OFFSTEP_API offstep_status offstep_save(offstep_optimizer* optimizer, const char* folder,
-                                        const char* notes);
+                                        const char* notes, int32_t allow_pending_sums);
 /* First add the saved tensors, with the same indices, shapes, groups and amsgrad. The ranks, the
  * types and the config may differ. Any other tensor is an error, or with `allow_new_tensors` starts
  * afresh. A checkpoint that is damaged or does not fit is OFFSTEP_INVALID_ARGUMENT. Collective. */

@@ -53,14 +53,18 @@ def _split(parser: argparse.ArgumentParser, words: list[str]) -> int:
 def _relaunch_through_here(own_words: list[str]) -> None:
     """Lightning starts its other ranks by running the script again."""
 
+    def through_here(command: list[str]) -> list[str]:
+        return [command[0], "-m", "offstep", *own_words, *command[1:]]
+
     def patch(module: Any) -> None:
-        original = module._basic_subprocess_cmd
+        plain, with_hydra = module._basic_subprocess_cmd, module._hydra_subprocess_cmd
 
-        def command() -> list[str]:
-            python, *rest = original()
-            return [python, "-m", "offstep", *own_words, *rest]
+        def hydra_command(*arguments: Any, **options: Any) -> tuple[list[str], str]:
+            command, folder = with_hydra(*arguments, **options)
+            return through_here(command), folder
 
-        module._basic_subprocess_cmd = command
+        module._basic_subprocess_cmd = lambda: through_here(plain())
+        module._hydra_subprocess_cmd = hydra_command
 
     for package in ("lightning.fabric", "lightning_fabric"):
         when_imported(f"{package}.strategies.launchers.subprocess_script", patch)

@@ -268,7 +268,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         """On every rank: gathers the state, so that rank `to` can call state_dict()."""
         self._binder.refuse_in_join("consolidate_state_dict")
         self._runtime.gathered = None
-        binding = self._binder.bind(self.param_groups, self.state, lambda _: False)
+        binding = self._binder.bind(self.param_groups, self.state, lambda _: False, True)
         if binding.collectives:
             if not (isinstance(to, int) and 0 <= to < binding.collectives.size):
                 raise ValueError(
@@ -280,7 +280,6 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """On every rank: writes the state and hyperparameters to a folder, all or nothing."""
-        self._binder.refuse_in_join("save")
         _checkpoint.save(self._binder, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:

@@ -177,10 +177,12 @@ class Binder:
             self.replicas.before_training(binding)
         return binding
 
-    def bind_shared(self) -> Binding:
+    def bind_shared(self, only_reads: bool = False) -> Binding:
         """Binds what the ranks share, so that the engine has them, and what has state."""
         groups, entries = self.optimizer.param_groups, self.optimizer.state
-        return self.bind(groups, entries, lambda p: p.param.requires_grad and self._is_shared(p))
+        return self.bind(
+            groups, entries, lambda p: p.param.requires_grad and self._is_shared(p), only_reads
+        )
 
     def bind_for_saving(self) -> Binding:
         """After a device error the engine takes no changes, but its state may still be whole."""
@@ -188,12 +190,19 @@ class Binder:
             self.wait()
         except RuntimeError:
             return self.open()
-        return self.bind_shared()
+        return self.bind_shared(only_reads=True)
 
     def bind(
-        self, groups: list[dict[str, Any]], entries: Entries, trains: Callable[[Place], bool]
+        self,
+        groups: list[dict[str, Any]],
+        entries: Entries,
+        trains: Callable[[Place], bool],
+        only_reads: bool = False,
     ) -> Binding:
-        """Brings the engine up to date with the parameters, their groups and their state."""
+        """Brings the engine up to date with the parameters, their groups and their state.
+
+        To read the state it need not follow weights that have moved, as they do when training ends.
+        """
         self.wait()
         binding, roster = self.open(), self.roster
 
@@ -208,11 +217,12 @@ class Binder:
             roster.refresh(groups)
             new = wanted_beside(binding.slots)
             needs_ranks = not binding.collectives and any(map(self._is_shared, new))
-            if needs_ranks or not binding.fits(roster):
+            if needs_ranks or not binding.fits(roster, only_reads and not new):
                 new = wanted_beside(())
                 binding = self._replace_engine(collectives_for(new, self.process_group))
             binding.engine.set_groups(groups)
-            binding.follow_moves()
+            if new or not only_reads:
+                binding.follow_moves()
             if new:
                 self.replicas.before_binding(binding, new, trains == self._trains)
                 binding.add(new, roster.count)

@@ -51,9 +51,11 @@ class Binding:
         self.unguarded = False
         self._returning: dict[Mirror, None] = {}  # whose new weights are on their way
 
-    def fits(self, roster: Roster) -> bool:
+    def fits(self, roster: Roster, on_any_device: bool) -> bool:
         places = roster.places
-        return all(slot.still_fits(places.get(key)) for key, slot in self.slots.items())
+        return all(
+            slot.still_fits(places.get(key), on_any_device) for key, slot in self.slots.items()
+        )
 
     def follow_moves(self) -> None:
         moved = [slot for slot in self.slots.values() if slot.local.data_ptr() != slot.address]

@@ -64,7 +64,8 @@ def _names(groups: list[dict[str, Any]]) -> list[str]:
     return [name for group in groups for name in group.get("param_names", ())]
 
 
-def save(binder: Binder, path: Any) -> None:
+def save(binder: Binder, path: Any, allows_pending_sums: bool = False) -> None:
+    binder.refuse_in_join("save")
     folder, groups = _folder(path), binder.optimizer.param_groups
     settings = [
         {
@@ -83,7 +84,7 @@ def save(binder: Binder, path: Any) -> None:
         "names": _names(groups),
         "bound": [slot.index for slot in binding.slots.values()],
     }
-    binding.engine.call("save", folder, json.dumps({"torch": notes}).encode())
+    binding.engine.call("save", folder, json.dumps({"torch": notes}).encode(), allows_pending_sums)
 
 
 class _Notes:

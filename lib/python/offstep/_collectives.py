@@ -87,8 +87,9 @@ class Collectives:
         if not isinstance(error, Exception):
             raise error
         raise RuntimeError(
-            f"offstep: a collective failed on rank {self.rank}. Another rank is dead or late, or "
-            f"has run out of batches without Join ({error})"
+            f"offstep: a collective failed on rank {self.rank}. Another rank is dead or late, has "
+            "not made this call (all must, for step and save), or has run out of batches without "
+            f"Join ({error})"
         ) from error
 
     def _tensor(self, address: int, count: int, dtype: torch.dtype) -> Tensor:

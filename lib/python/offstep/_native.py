@@ -148,7 +148,7 @@ _METHODS: dict[str, list[Any]] = {
     "get_step_counts": [c_void_p, c_size_t],
     "set_step_count": [c_int32, c_int64],
     "lease_state": [POINTER(c_void_p)],
-    "save": [c_char_p, c_char_p],
+    "save": [c_char_p, c_char_p, c_int32],
     "load": [c_char_p, c_int32],
     "get_stats": [POINTER(Stats)],
 }

@@ -83,7 +83,9 @@ def _refusal(host_sum: HostSum, operation: object) -> RuntimeError:
     return RuntimeError(
         f"offstep: with {host_sum.mode}=True the gradient of {host_sum.name} is on the host, "
         f"and {operation} is not supported on it. It can be added to, multiplied or divided in "
-        "place by a scalar, zeroed, measured by the 2-norm, or copied out with clone()"
+        "place by a scalar, zeroed, measured by the 2-norm, or copied out with clone(). "
+        "With sharding, offstep averages it, so drop any all-reduce of your own. To train with "
+        "another optimizer, close() this one first"
     )
 
 

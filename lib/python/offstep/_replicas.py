@@ -85,7 +85,7 @@ class Replicas:
             if unlike := _first_unlike(binding, names, norms, 0.01):
                 fix = "Reduce it before the step, or pass a process_group"
                 if binding.slices:
-                    fix = "Wrap the model in DDP, or leave reduce_gradients=True"
+                    fix = "Wrap the model in DDP, with that parameter in it, or let offstep reduce"
                 raise ValueError(f"offstep: {unlike}, so nothing has averaged it. {fix}")
         self._doubts_gradients = False
 

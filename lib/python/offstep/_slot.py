@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _form(param: Tensor) -> tuple[Any, ...]:
-    return (param.dtype, param.device, param.shape, param.stride())
+    return (param.device, param.dtype, param.shape, param.stride())
 
 
 class Slot:
@@ -47,12 +47,13 @@ class Slot:
         require_gradient_of(self.local, gradient, self.name)
         return gradient
 
-    def still_fits(self, place: Place | None) -> bool:
+    def still_fits(self, place: Place | None, on_any_device: bool = False) -> bool:
         """Whether the engine's record holds, if perhaps for the address."""
+        form = _form(self.local)
         return (
             place is not None
             and place[1:4] == (self.index, self.group, self.amsgrad)
-            and _form(self.local) == self._form
+            and (form == self._form or (on_any_device and form[1:] == self._form[1:]))
         )
 
     @property

@@ -25,12 +25,21 @@ def _cannot(what: str) -> ValueError:
     return ValueError(f"offstep: {what} is not supported")
 
 
+def _as_groups(params: Iterable[Any]) -> list[dict[str, Any]]:
+    if isinstance(params, torch.Tensor):
+        raise TypeError("offstep: params must be an iterable of tensors or dicts, not a tensor")
+    listed = list(params)
+    return listed if not listed or isinstance(listed[0], dict) else [{"params": listed}]
+
+
 class _AdamOrAdamW(AdamW):
     def __init__(self, params: Iterable[Any], decoupled: bool, **options: Any) -> None:
-        super().__init__(params, **options)
+        groups = _as_groups(params)
+        for group in groups if not decoupled else ():
+            group.setdefault("decoupled_weight_decay", False)
+        super().__init__(groups, **options)
         if not decoupled:
-            for group in (self.defaults, *self.param_groups):
-                group["decoupled_weight_decay"] = False
+            self.defaults["decoupled_weight_decay"] = False
 
 
 def _arguments_of(optimizer_class: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -148,6 +157,10 @@ class AnyPrecisionAdamW(AdamW):
         for name, dtype in dtypes.items():
             if dtype not in (torch.bfloat16, torch.float32):
                 raise _cannot(f"{name}={dtype}")
+        params = _as_groups(params)
+        for name, value in {**dtypes, "use_kahan_summation": use_kahan_summation}.items():
+            if any(group.get(name, value) != value for group in params):
+                raise _cannot(f"a {name} that differs between parameter groups")
         moments = "fp32" if torch.float32 in (momentum_dtype, variance_dtype) else "bf16"
         super().__init__(
             params,

@@ -20,10 +20,12 @@ from offstep._binder import outside_autograd
 from offstep._dropin.script import require_script_saves_on_all_ranks
 from offstep._dropin.settings import Settings
 from offstep._dtensor import is_dtensor
+from offstep._hooks import find_ddp
 from offstep._options import Options
 from offstep._ranks import start_from_rank_0
 
 TORCH_ADAMW = torch.optim.AdamW
+_adopted: weakref.WeakSet[AdamW] = weakref.WeakSet()
 
 
 def rank_count() -> int:
@@ -39,6 +41,10 @@ def unwrapped(optimizer: Any) -> Any:
     while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = inner
     return optimizer
+
+
+def is_adopted(optimizer: AdamW) -> bool:
+    return optimizer in _adopted
 
 
 def is_sharded(optimizer: AdamW) -> bool:
@@ -101,9 +107,9 @@ def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
             )
         return None
     assert isinstance(optimizer, AdamW)
-    if vars(optimizer).get("_adopted"):
+    if is_adopted(optimizer):
         return optimizer
-    vars(optimizer)["_adopted"] = True
+    _adopted.add(optimizer)
     if "seed" in settings.given:
         for group in (optimizer.defaults, *optimizer.param_groups):
             group["seed"] = settings.seed
@@ -120,19 +126,24 @@ def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
 
 
 _checked: weakref.WeakSet[Any] = weakref.WeakSet()
+_without_ddp: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _require_reduction(optimizer: Any, *_: Any) -> None:
     if optimizer in _checked:
         return
-    inner = unwrapped(optimizer)
-    reduces = isinstance(inner, AdamW) and is_sharded(inner)
-    if not reduces and any(hasattr(param, "_offstep_reduces") for param in params_of(optimizer)):
-        raise RuntimeError(
-            f"offstep: shard=True has left out DistributedDataParallel, so nothing averages the "
-            f"gradients that this {type(optimizer).__name__} steps. Give all of the model to "
-            "AdamW optimizers that the framework prepares, or do not shard"
-        )
+    stepped = set(map(id, params_of(optimizer)))
+    reduced = {id(param) for ours in _adopted if is_sharded(ours) for param in params_of(ours)}
+    for model in _without_ddp:
+        named = model.named_parameters()
+        left = [name for name, param in named if param.requires_grad and id(param) not in reduced]
+        is_stepped = not stepped.isdisjoint(map(id, model.parameters()))
+        if left and is_stepped and find_ddp(model.parameters()) is None:  # a later run may wrap it
+            raise RuntimeError(
+                "offstep: shard=True has left out DistributedDataParallel, so nothing averages "
+                f"the gradient of {left[0]}. Freeze it, or give it to an AdamW that the framework "
+                "prepares, or do not shard"
+            )
     _checked.add(optimizer)
 
 
@@ -144,8 +155,7 @@ def _watch_all_optimizers() -> None:
 def stand_in_for_ddp(model: nn.Module) -> None:
     """Does what DDP does at the start, and sees to it that no gradient goes unreduced."""
     _watch_all_optimizers()
-    for param in model.parameters():
-        param._offstep_reduces = True  # type: ignore[attr-defined]
+    _without_ddp.add(model)
     named = list(itertools.chain(model.named_parameters(), model.named_buffers()))
     with outside_autograd():
         start_from_rank_0(named, dist.group.WORLD)

@@ -84,24 +84,21 @@ class Accelerator(routing.Attached):
         module = sys.modules["accelerate.accelerator"]
         load_fsdp_optimizer = module.load_fsdp_optimizer
 
-        def has_ours(folder: str, index: int) -> bool:
-            return index in self._ours() and routing.folder_in(folder, index).exists()
-
-        def unless_ours(*given: Any) -> None:
-            if not has_ours(*given[4:6]):
+        def under_fsdp(*given: Any) -> None:
+            folder, index = given[4:6]
+            if index in self._ours() and routing.is_ours_under_fsdp(folder, index):
+                self._ours()[index].load(routing.folder_in(folder, index))
+            else:
                 load_fsdp_optimizer(*given)
 
         def load_ours(models: Any, folder: str) -> None:
             for index, optimizer in self._ours().items():
-                if has_ours(folder, index):
-                    optimizer.load(routing.folder_in(folder, index))
-                    stack.enter_context(
-                        routing.replaced(optimizer, "load_state_dict", lambda _: None)
-                    )
+                load = functools.partial(routing.load, optimizer, routing.folder_in(folder, index))
+                stack.enter_context(routing.replaced(optimizer, "load_state_dict", load))
 
         for optimizer in self._ours().values():
             optimizer.wait()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.register_load_state_pre_hook(load_ours))  # type: ignore[attr-defined]
-            stack.enter_context(routing.replaced(module, "load_fsdp_optimizer", unless_ours))
+            stack.enter_context(routing.replaced(module, "load_fsdp_optimizer", under_fsdp))
             return super().load_state(*arguments, **{"map_location": "cpu", **options})  # type: ignore[misc]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,18 @@ from offstep._adamw import AdamW
 from offstep._dropin import routing
 from offstep._dropin.adopt import adopt, rank_count, stand_in_for_ddp, unwrapped
 
-# Kept in the first group, to tell whether a folder and its checkpoint were saved together.
-_STEP = "lightning_global_step"
+# A checkpoint names the folder that was saved with it. So its own write commits both, and a save
+# that fails leaves the last one whole.
+_KEY = "offstep_folder"
 
 
-def _folder_beside(checkpoint: Any, index: int) -> Path:
-    return routing.folder_in(f"{os.path.realpath(checkpoint)}.offstep", index)
+def _beside(checkpoint: Any) -> Path:
+    return Path(f"{checkpoint}.offstep")
+
+
+def _saves_beside(checkpoint: Any) -> list[Path]:
+    """The oldest first."""
+    return sorted(_beside(checkpoint).glob("[0-9a-f]" * 32), key=os.path.getmtime)
 
 
 def _is_local(path: Any) -> bool:
@@ -38,12 +45,6 @@ class Strategy(routing.Attached):
                 f"offstep: {type(self).__name__} is not supported. Use DDPStrategy, or "
                 "ModelParallelStrategy for FSDP2"
             )
-        looks_ahead = trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1
-        if self._offstep.options.step_in_backward and looks_ahead:
-            raise ValueError(
-                "offstep: step_in_backward allows neither gradient_clip_val nor "
-                "accumulate_grad_batches. Use offload_gradients=True"
-            )
         super().setup(trainer)  # type: ignore[misc]
 
     def configure_ddp(self: Any) -> None:
@@ -58,6 +59,12 @@ class Strategy(routing.Attached):
         for optimizer in self.optimizers:
             if type(optimizer).__name__ != "_MockOptimizer":
                 adopt(optimizer, self._offstep, self._left_out_ddp)
+        looks_ahead = trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1
+        if self._ours() and self._offstep.options.step_in_backward and looks_ahead:
+            raise ValueError(
+                "offstep: step_in_backward allows neither gradient_clip_val nor "
+                "accumulate_grad_batches. Use offload_gradients=True"
+            )
 
     def teardown(self: Any) -> None:
         for optimizer in self._ours().values():
@@ -75,45 +82,46 @@ class Strategy(routing.Attached):
     def save_checkpoint(
         self: Any, checkpoint: Any, filepath: Any, *more: Any, **options: Any
     ) -> None:
-        for index, optimizer in self._ours().items() if "optimizer_states" in checkpoint else ():
-            if not _is_local(filepath):
-                checkpoint["optimizer_states"][index] = super().optimizer_state(optimizer)  # type: ignore[misc]
-                continue
-            optimizer.param_groups[0][_STEP] = checkpoint["global_step"]
-            try:
-                folder = _folder_beside(self.broadcast(filepath), index)
+        ours = self._ours() if "optimizer_states" in checkpoint else {}
+        if ours and _is_local(filepath):
+            filepath, checkpoint[_KEY] = self.broadcast((filepath, uuid.uuid4().hex))
+        for index, optimizer in ours.items():
+            if _KEY in checkpoint:
+                folder = routing.folder_in(_beside(filepath) / checkpoint[_KEY], index)
                 routing.save(optimizer, folder, self.is_global_zero)
-            finally:
-                del optimizer.param_groups[0][_STEP]
+            else:
+                checkpoint["optimizer_states"][index] = super().optimizer_state(optimizer)  # type: ignore[misc]
+        name = checkpoint.get(_KEY)
         super().save_checkpoint(checkpoint, filepath, *more, **options)  # type: ignore[misc]
+        if name and self.is_global_zero:
+            replaced = [save for save in _saves_beside(filepath) if save.name != name]
+            is_written = "Async" not in type(self.checkpoint_io).__name__
+            for save in replaced if is_written else replaced[:-1]:
+                routing.remove_all_in(save)
 
     def remove_checkpoint(self: Any, filepath: Any) -> None:
-        if self.is_global_zero and _is_local(filepath) and not os.path.islink(filepath):
-            for index in self._ours():
-                routing.remove(_folder_beside(filepath, index))
-            routing.remove(_folder_beside(filepath, 0).parent)
         super().remove_checkpoint(filepath)  # type: ignore[misc]
+        if self.is_global_zero and _is_local(filepath):
+            for save in _saves_beside(filepath):
+                routing.remove_all_in(save)
+            routing.remove_all_in(_beside(filepath))
 
     def load_checkpoint(self: Any, path: Any, *more: Any, **options: Any) -> Any:
         self._resumed_from = path
         # This strategy loads its optimizers here, and through torch.distributed.checkpoint.
-        if not (self._is_a("ModelParallelStrategy") and _folder_beside(path, 0).exists()):
-            return super().load_checkpoint(path, *more, **options)  # type: ignore[misc]
-        with routing.replaced(self, "_optimizers", []):
-            checkpoint = super().load_checkpoint(path, *more, **options)  # type: ignore[misc]
-        for index, optimizer in enumerate(self.optimizers):
-            self._load_ours(unwrapped(optimizer), index, checkpoint)
-        return checkpoint
+        if self._is_a("ModelParallelStrategy") and self._ours():
+            with routing.replaced(self, "_optimizers", []):
+                checkpoint = super().load_checkpoint(path, *more, **options)  # type: ignore[misc]
+            if _KEY in checkpoint:
+                for index, optimizer in enumerate(self.optimizers):
+                    self._load_ours(unwrapped(optimizer), index, checkpoint)
+                return checkpoint
+        return super().load_checkpoint(path, *more, **options)  # type: ignore[misc]
 
-    def _load_ours(self, optimizer: AdamW, index: int, checkpoint: Any) -> None:
-        folder = _folder_beside(self._resumed_from, index)  # type: ignore[attr-defined]
-        optimizer.load(folder)
-        step = optimizer.param_groups[0].pop(_STEP, None)
-        if step != checkpoint["global_step"]:
-            raise ValueError(
-                f"offstep: {folder} is from step {step}, but its checkpoint is from step "
-                f"{checkpoint['global_step']}. A save was cut short; resume from an earlier one"
-            )
+    def _load_ours(self: Any, optimizer: AdamW, index: int, checkpoint: Any) -> None:
+        places = (self._resumed_from, os.path.realpath(self._resumed_from))  # it may be a link
+        saves = [_beside(place) / Path(checkpoint[_KEY]).name for place in places]
+        optimizer.load(routing.folder_in(next(filter(Path.exists, saves), saves[0]), index))
 
     def load_optimizer_state_dict(self: Any, checkpoint: Any) -> None:
         ours, states = self._ours(), checkpoint["optimizer_states"]

@@ -10,7 +10,7 @@ import torch
 
 from offstep._adamw import AdamW
 from offstep._dropin import routing
-from offstep._dropin.adopt import unwrapped
+from offstep._dropin.adopt import TORCH_ADAMW, unwrapped
 from offstep._dropin.for_accelerate import Accelerator, without_state
 
 
@@ -22,14 +22,20 @@ class Trainer(routing.Attached):
     def create_optimizer(self: Any, *arguments: Any, **options: Any) -> Any:
         Accelerator.attach(self.accelerator, self._offstep)  # it may have been made again
         self.accelerator._leaves_out_ddp()
-        settings = self.args
-        looks_ahead = settings.max_grad_norm or settings.gradient_accumulation_steps > 1
+        optimizer, given = super().create_optimizer(*arguments, **options), self.args  # type: ignore[misc]
+        if not isinstance(unwrapped(optimizer), TORCH_ADAMW | AdamW):
+            return optimizer
+        looks_ahead = given.max_grad_norm or given.gradient_accumulation_steps > 1
         if self._offstep.options.step_in_backward and looks_ahead:
             raise ValueError(
                 "offstep: step_in_backward needs max_grad_norm=0 and gradient_accumulation_steps=1 "
                 "in the training arguments. Otherwise use offload_gradients=True"
             )
-        return super().create_optimizer(*arguments, **options)  # type: ignore[misc]
+        if self._offstep.shard and given.n_gpu > 1:
+            raise ValueError(
+                "offstep: shard=True needs a process for each GPU. Start with torchrun"
+            )
+        return optimizer
 
     def _defer_fsdp_gradient_reduction(self: Any) -> Any:
         if self._ours():  # FSDP2 would keep whole gradients on the GPU
@@ -53,10 +59,11 @@ class Trainer(routing.Attached):
                 f"offstep: {checkpoint} has no optimizer or scheduler state, so the run would go "
                 "on with new ones. To start afresh from its weights, load them with from_pretrained"
             )
-        if routing.folder_in(checkpoint).exists():
+        if whole.is_file() and not self.is_fsdp_enabled:
+            state = torch.load(whole, "cpu", weights_only=True, mmap=True)
+            routing.load(optimizer, routing.folder_in(checkpoint), state)
+        elif routing.is_ours_under_fsdp(checkpoint, 0):
             optimizer.load(routing.folder_in(checkpoint))
-        elif whole.is_file():  # from a run without offstep
-            optimizer.load_state_dict(torch.load(whole, "cpu", weights_only=True, mmap=True))
-        else:  # or from one under FSDP
+        else:
             theirs(checkpoint)
         self.lr_scheduler.load_state_dict(torch.load(scheduler, "cpu", weights_only=True))

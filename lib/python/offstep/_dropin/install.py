@@ -8,29 +8,30 @@ import functools
 import multiprocessing.spawn
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from offstep import _adamw
-from offstep._binder import outside_autograd
-from offstep._dropin.adopt import on_first_forward, params_of, rank_count, run_zero2
+from offstep._dropin.adopt import is_adopted, on_first_forward, params_of, rank_count, run_zero2
 from offstep._dropin.attach import attach_with
 from offstep._dropin.imports import when_imported
 from offstep._dropin.routing import Attached
 from offstep._dropin.script import require_script_saves_on_all_ranks
 from offstep._dropin.settings import Settings
 from offstep._dtensor import is_dtensor
-from offstep._hooks import find_ddp
-from offstep._ranks import start_from_rank_0
+from offstep._hooks import find_ddp, weakly
 
 
 class _Installation:
     settings: Settings | None = None
-    taken = 0
-    spawned = False
+    taken = False
+    # Spawned processes remove this file to say that they have taken an optimizer over.
+    receipt: Path | None = None
 
 
 def _settings() -> Settings:
@@ -53,22 +54,30 @@ class AdamW(_adamw.AdamW):
         self._guesses_stage = True
         self._asked = settings.over(self._options)
         self._restart(self._asked, None)
-        if settings.shard and rank_count() > 1:
-            with outside_autograd():
-                named = [(f"parameter {i}", param) for i, param in enumerate(params_of(self))]
-                start_from_rank_0(named, dist.group.WORLD)
-        # The script may yet wrap or shard its model, or a framework take charge.
-        on_first_forward(self, AdamW._settle)  # type: ignore[arg-type]
-        self.register_step_pre_hook(lambda optimizer, *_: optimizer._settle(None))  # type: ignore[attr-defined]
+        # The script may yet wrap or shard its model, or a framework take charge. Compiled code runs
+        # no forward hook, so the first gradient is watched for as well.
         self._settled = False
+        on_first_forward(self, AdamW._before_forward)  # type: ignore[arg-type]
+        self.register_step_pre_hook(lambda optimizer, *_: optimizer._settle())  # type: ignore[attr-defined]
+        trained = [param for param in params_of(self) if param.requires_grad and settings.shard]
+        self._watches = [param.register_hook(weakly(self._settle)) for param in trained]
 
-        _Installation.taken += 1
+        _Installation.taken = True
+        if _Installation.receipt:
+            _Installation.receipt.unlink(missing_ok=True)
         count = sum(param.numel() for param in params_of(self) if param.requires_grad)
         using = f", with {settings}" if settings.given else ""
         _say(f"took over torch.optim.AdamW for {count:,} parameters{using}")
 
-    def _settle(self, model: torch.nn.Module | None) -> None:
-        if self._settled or vars(self).get("_adopted"):
+    def _before_forward(self, model: torch.nn.Module) -> None:
+        self._settle()
+        if _settings().overlap_forward and not is_adopted(self):
+            self.overlap_forward(model)
+
+    def _settle(self, *_: Any) -> None:
+        while self._watches:
+            self._watches.pop().remove()
+        if self._settled or is_adopted(self):
             return
         self._settled = True
         params, settings = list(params_of(self)), _settings()
@@ -80,8 +89,6 @@ class AdamW(_adamw.AdamW):
                     self._restart(options, ddp.process_group)
             else:
                 run_zero2(self, self._asked)
-        if settings.overlap_forward and model is not None:
-            self.overlap_forward(model)
 
 
 def _attach_in(class_name: str, method: str, after: bool = False) -> Callable[[Any], None]:
@@ -111,11 +118,12 @@ def _attach_in(class_name: str, method: str, after: bool = False) -> Callable[[A
 
 class _InstallsWhenUnpickled:
     def __reduce__(self) -> Any:
-        return _install_in_child, (_settings().given,)
+        return _install_in_child, (_settings().given, _Installation.receipt)
 
 
-def _install_in_child(options: dict[str, Any]) -> None:
+def _install_in_child(options: dict[str, Any], receipt: Path | None) -> None:
     install(**options)
+    _Installation.receipt = receipt
     atexit.unregister(_warn_if_unused)
 
 
@@ -124,16 +132,20 @@ def _reach_spawned_processes() -> None:
     original = multiprocessing.spawn.get_preparation_data
 
     def with_offstep(name: str) -> dict[str, Any]:
-        _Installation.spawned = True
+        if not (_Installation.taken or _Installation.receipt):
+            with tempfile.NamedTemporaryFile(prefix="offstep-", delete=False) as file:
+                _Installation.receipt = Path(file.name)
         return {**original(name), "offstep": _InstallsWhenUnpickled()}
 
     multiprocessing.spawn.get_preparation_data = with_offstep
 
 
 def _warn_if_unused() -> None:
-    if not _Installation.taken:
-        where = "this process" if _Installation.spawned else "the script"
-        _say(f"warning: took over nothing, because {where} made no torch.optim.AdamW")
+    receipt = _Installation.receipt
+    if not _Installation.taken and (receipt is None or receipt.exists()):
+        _say("warning: took over nothing, because the script made no torch.optim.AdamW")
+    if receipt:
+        receipt.unlink(missing_ok=True)
 
 
 def install(**options: Any) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from offstep import _checkpoint
 from offstep._adamw import AdamW
 from offstep._dropin.adopt import is_sharded
 from offstep._dropin.settings import Settings
@@ -70,11 +71,36 @@ def marker(folder_name: str) -> dict[str, Any]:
 def save(optimizer: AdamW, folder: Path, is_writer: bool) -> None:
     """Of ranks that all hold the same whole state, one writes it."""
     if is_writer or is_sharded(optimizer):
-        optimizer.save(folder)
+        # Frameworks also save between micro-batches, and their own checkpoints have no gradients.
+        _checkpoint.save(optimizer._binder, folder, allows_pending_sums=True)
 
 
-def remove(folder: Path) -> None:
-    for path in [*folder.glob("manifest.json"), *folder.glob("offstep-*")]:
-        path.unlink()
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+def load(optimizer: AdamW, folder: Path, state_dict: dict[str, Any]) -> None:
+    """The marker decides: a later run without offstep would have left the folder behind."""
+    if "offstep" in state_dict and folder.exists():
+        optimizer.load(folder)
+    else:
+        AdamW.load_state_dict(optimizer, state_dict)
+
+
+def remove_all_in(checkpoint: Path) -> None:
+    """Removes our optimizers' files, and the folders that this leaves empty."""
+    folders = list(checkpoint.glob("optimizer-offstep*"))
+    for folder in folders:
+        for path in [*folder.glob("manifest.json"), *folder.glob("offstep-*")]:
+            path.unlink()
+    for folder in [*folders, checkpoint]:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def is_ours_under_fsdp(checkpoint: str | os.PathLike[str], index: int) -> bool:
+    """There no marker says which of two runs that used one folder came last."""
+    ours = folder_in(checkpoint, index)
+    for name in (f"optimizer_{index}", "optimizer" + f"_{index}" * bool(index) + ".bin"):
+        if ours.exists() and Path(checkpoint, name).exists():
+            raise ValueError(
+                f"offstep: {checkpoint} has optimizer state from two runs, {name} and {ours.name}. "
+                "Remove the one that does not belong to its weights"
+            )
+    return ours.exists()

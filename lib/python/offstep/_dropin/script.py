@@ -5,12 +5,15 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import os
 import re
 import sys
 from collections.abc import Iterator
 
 _OPTIMIZER = re.compile(r"(^|[._])opt(im\w*|s|_\w+)?(\[.*\])?$", re.IGNORECASE)
-_ONE_RANK = re.compile(r"main_process|global_zero|(rank|process_index)(\(\))? == 0")
+_ONE_RANK = re.compile(
+    r"main_process|global_zero|(rank|process_index)(\(\))? (== 0|in )|not \S*rank"
+)
 
 
 def _method_calls(tree: ast.AST, name: str) -> Iterator[ast.Attribute]:
@@ -38,7 +41,7 @@ def fault_in(source: str) -> str | None:
         for statement in branch.body:
             for name in ("save_state", "save_checkpoint"):
                 for call in _method_calls(statement, name):
-                    if re.search("accelerator|trainer", ast.unparse(call.value), re.IGNORECASE):
+                    if re.search("acc|trainer", ast.unparse(call.value), re.IGNORECASE):
                         return (
                             f"line {call.lineno} calls {name}() on one rank, but each must write "
                             "its slice. Call it on every rank"
@@ -48,6 +51,8 @@ def fault_in(source: str) -> str | None:
 
 @functools.cache
 def require_script_saves_on_all_ranks() -> None:
+    if os.environ.get("OFFSTEP_CHECK_SCRIPT") == "0":
+        return
     main = sys.modules.get("__main__")
     try:
         fault = fault_in(inspect.getsource(main)) if main else None
@@ -56,5 +61,6 @@ def require_script_saves_on_all_ranks() -> None:
     if fault:
         raise RuntimeError(
             f"offstep: sharded, this script would fail at its first checkpoint: in "
-            f"{getattr(main, '__file__', 'it')}, {fault}; or do not shard"
+            f"{getattr(main, '__file__', 'it')}, {fault}; or do not shard. If that line does "
+            "no such thing, set OFFSTEP_CHECK_SCRIPT=0"
         )
