@@ -1,4 +1,6 @@
-// Each rank reads the chunks that hold its own elements, and checks each before it uses it.
+// Each rank reads the chunks that hold its own elements, and checks them.
+#include <utility>
+
 #include "lib/base/numbers.h"
 #include "lib/checkpoint/checkpoint.h"
 
@@ -51,6 +53,10 @@ struct Transfer {
   std::int64_t from_bytes, to_bytes;  // of an element
 
   std::int64_t end() const { return in_file.end(); }
+  bool converts() const { return from_bytes != to_bytes; }
+  std::byte* target_of(Range part) const {
+    return to + (part.first - in_file.first) / from_bytes * to_bytes;
+  }
 };
 
 // A remainder is in units of its weight's last place, and so means nothing to another type.
@@ -81,9 +87,7 @@ std::vector<Transfer> plan(const Manifest& manifest, std::size_t shard,
 
 // Between fp32 and bf16, to the nearest.
 void convert(const Transfer& transfer, std::byte* to, const std::byte* from, std::int64_t count) {
-  if (transfer.from_bytes == transfer.to_bytes) {
-    std::memcpy(to, from, count * transfer.to_bytes);
-  } else if (transfer.to_bytes == 4) {
+  if (transfer.to_bytes == 4) {
     for (std::int64_t i = 0; i < count; ++i) {
       std::uint16_t half = 0;
       std::memcpy(&half, from + 2 * i, 2);
@@ -100,6 +104,34 @@ void convert(const Transfer& transfer, std::byte* to, const std::byte* from, std
       std::memcpy(to + 2 * i, &half, 2);
     }
   }
+}
+
+// Reads straight into the arrays where the types agree, and returns the chunk's checksum.
+std::uint64_t read_chunk(const File& file, Range chunk, std::span<const Transfer> transfers,
+                         std::vector<std::byte>& scratch) {
+  scratch.resize(chunk.count);
+  std::vector<Bytes> parts;
+  std::int64_t done = chunk.first;
+  const auto in_scratch = [&](std::int64_t offset) {
+    return scratch.data() + (offset - chunk.first);
+  };
+  const auto read_to = [&](std::int64_t end, std::byte* memory) {
+    const std::span<std::byte> part(memory, end - done);
+    file.read_at(std::exchange(done, end), part);
+    parts.emplace_back(part);
+  };
+  auto transfer = std::ranges::upper_bound(transfers, chunk.first, {}, &Transfer::end);
+  for (; transfer != transfers.end() && transfer->in_file.first < chunk.end(); ++transfer) {
+    const Range part = overlap(chunk, transfer->in_file);
+    std::byte* target = transfer->target_of(part);
+    read_to(part.first, in_scratch(done));
+    read_to(part.end(), transfer->converts() ? in_scratch(done) : target);
+    if (transfer->converts()) {
+      convert(*transfer, target, in_scratch(part.first), part.count / transfer->from_bytes);
+    }
+  }
+  read_to(chunk.end(), in_scratch(done));
+  return checksum_of_joined(parts);
 }
 
 enum class Pass { verify, apply };
@@ -122,19 +154,10 @@ void read_shard(const Path& path, const ShardRecord& shard, std::int64_t chunk_b
 
   in_parallel(threads, std::ssize(chunks), [&](std::int64_t task, std::vector<std::byte>& scratch) {
     const Range chunk = overlap(Range{chunks[task] * chunk_bytes, chunk_bytes}, {0, shard.bytes});
-    scratch.resize(chunk.count);
-    file.read_at(chunk.first, scratch);
-    if (checksum_of(scratch) != shard.checksums[chunks[task]]) {
+    const auto applied = transfers.first(pass == Pass::apply ? transfers.size() : 0);
+    if (read_chunk(file, chunk, applied, scratch) != shard.checksums[chunks[task]]) {
       refuse(path, "its bytes from ", chunk.first, " to ", chunk.end(),
              " do not match their checksum. It is damaged, or of another checkpoint");
-    }
-    if (pass == Pass::verify) return;
-    auto transfer = std::ranges::upper_bound(transfers, chunk.first, {}, &Transfer::end);
-    for (; transfer != transfers.end() && transfer->in_file.first < chunk.end(); ++transfer) {
-      const Range part = overlap(chunk, transfer->in_file);
-      const std::int64_t before = (part.first - transfer->in_file.first) / transfer->from_bytes;
-      convert(*transfer, transfer->to + before * transfer->to_bytes,
-              scratch.data() + (part.first - chunk.first), part.count / transfer->from_bytes);
     }
   });
 }
