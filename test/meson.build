@@ -1,8 +1,9 @@
 # "ninja tests" builds these; tools/dev test runs them, each test case in its own process.
 assert(cpp.has_header('doctest/doctest.h'), 'doctest is missing')
 source_root = '-DOFFSTEP_SOURCE_ROOT="@0@"'.format(meson.project_source_root())
-# Most of a test's build goes on headers, and on instrumenting its own arithmetic.
-plain = get_option('b_sanitize').contains('address') ? ['-fno-sanitize=all'] : []
+# Instrumenting the tests' own arithmetic would take most of the time. The sanitizers still see what
+# they copy, allocate and lock.
+plain = get_option('b_sanitize') != 'none' ? ['-fno-sanitize=all'] : []
 quiet = {'build_by_default': false, 'include_directories': includes,
          'cpp_args': [source_root, plain],
          'override_options': ['optimization=1', 'unity=on', 'unity_size=8']}

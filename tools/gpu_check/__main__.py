@@ -88,11 +88,19 @@ class Check:
 
         self.cuda_examples(search)
 
-        chosen = ["-k", "stream and test_step"] if self.rehearsal else ["-m", "gpu"]
+        # Each test of ranks starts its own processes, which takes seconds.
+        on_gpu = ["-m", "gpu", "-k", "not nccl or test_a_stage_matches"]
+        self.pytest("Python tests", ["-k", "stream and test_step"] if self.rehearsal else on_gpu, 0.45)
+
+    def ranks(self) -> None:
+        chosen = "stream and test_a_stage_matches" if self.rehearsal else "nccl"
+        self.pytest("Python tests of ranks", ["-k", chosen], 1)
+
+    def pytest(self, name: str, chosen: list[str], share: float) -> None:
         pytest = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprovider"]
         command = [*pytest, "-c", os.devnull, *chosen, str(BUNDLE / "test")]
-        if output := self.run("Python tests", command, 0.35, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):
-            print("Python tests:", output.splitlines()[-1], flush=True)
+        if output := self.run(name, command, share, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):
+            print(f"{name}:", output.splitlines()[-1], flush=True)
 
     def timings(self, names: list[str], options: list[str]) -> None:
         headings = ("iter s", "ratio", "step s", "GPU GB", "host GB", "loss")
@@ -142,7 +150,7 @@ def main() -> None:
     parser.add_argument(
         "--rehearse", action="store_true", help="on the CPU and the test double, small"
     )
-    parser.add_argument("--only", choices=["tests", "timings"])
+    parser.add_argument("--only", choices=["tests", "timings", "ranks"])
     parser.add_argument("--seconds", type=float, default=460, help="the time limit (default: 460)")
     arguments = parser.parse_args()
     options = ["--rehearse"] * arguments.rehearse
@@ -154,9 +162,11 @@ def main() -> None:
             sys.exit(1)
         found = json.loads(survey.splitlines()[-1])
         print(found["machine"], flush=True)
-        if arguments.only != "timings":
+        if arguments.only in (None, "tests"):
             check.tests()
-        if arguments.only != "tests":
+        if arguments.only == "ranks":
+            check.ranks()
+        if arguments.only in (None, "timings"):
             check.timings(found["contenders"], options)
     if check.failures:
         sys.exit(f"\nFAILED: {'; '.join(check.failures)}")
