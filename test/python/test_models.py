@@ -133,3 +133,17 @@ def test_a_tensor_of_more_than_two_billion_elements():
     assert sum(int((part != 1).sum()) for part in param.detach().split(2**24)) == 4
     assert optimizer.state[param]["exp_avg"][-1].item() == pytest.approx(0.3, abs=0.004)
     optimizer.close()
+
+
+@pytest.mark.parametrize("transfer", ["in_place", "stream"])
+def test_weights_mapped_from_a_file_at_an_odd_byte_train(transfer):
+    def mapped(values):
+        memory = bytearray(values.nbytes + 1)
+        return torch.frombuffer(memory, dtype=values.dtype, offset=1).copy_(values)
+
+    params = [nn.Parameter(mapped(torch.randn(20_000)))]
+    optimizer, twin = offstep.AdamW(params, transfer=transfer), Twin(params)
+    twin.step_beside(optimizer, [0])
+    params[0].data = mapped(params[0].data)
+    twin.step_beside(optimizer, [1])
+    twin.check(optimizer)

@@ -26,7 +26,7 @@ from offstep._replicas import Replicas
 from offstep._roster import Place, Roster
 from offstep._slot import Slot
 from offstep._state import Entries
-from offstep._tensors import memory_order, require_real_device
+from offstep._tensors import memory_order, realign, require_real_device
 
 COUNTERS = ("bytes_to_host", "bytes_to_device", "copies", "collectives", "skipped_steps")
 
@@ -224,6 +224,8 @@ class Binder:
             if new or not only_reads:
                 binding.follow_moves()
             if new:
+                for place in new:
+                    realign(place.param)
                 self.replicas.before_binding(binding, new, trains == self._trains)
                 binding.add(new, roster.count)
                 binding.engine.pass_on_warnings()

@@ -23,6 +23,7 @@ from offstep._state import Entries, StateViews
 from offstep._tensors import (
     address_of_gradient,
     laid_out_like,
+    realign,
     require_steppable,
 )
 
@@ -64,6 +65,7 @@ class Binding:
         try:
             for slot in moved:
                 require_steppable(slot.local, slot.name)
+                realign(slot.param)
                 slot.address = slot.local.data_ptr()
                 self.engine.call("set_weights", slot.index, slot.weights_address)
             require_disjoint(self.slots.values())

@@ -61,6 +61,12 @@ def require_steppable(tensor: Tensor, name: str) -> None:
         )
 
 
+def realign(param: Tensor) -> None:
+    """Weights that are mapped from a safetensors file can start at any byte."""
+    if is_plain(param) and param.data_ptr() % param.element_size():
+        param.data = param.data.clone()
+
+
 def _fills_its_memory(tensor: Tensor) -> bool:
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
