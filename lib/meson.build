@@ -62,7 +62,7 @@ hooks_library = shared_library('offstep_hooks', 'hooks/hooks.cpp', 'hooks/enviro
 hooks = declare_dependency(link_with: hooks_library, dependencies: offstep)
 
 if in_wheel
-  install_subdir('python/offstep', install_dir: python.get_install_dir(pure: false),
+  install_subdir('python/offstep', install_dir: python.get_install_dir(pure: true),
                  exclude_directories: ['__pycache__', '_dropin/__pycache__'],
                  install_tag: 'python-runtime')
 else

@@ -80,7 +80,7 @@ def test_the_wheel_needs_no_system_libraries_and_loads_beside_another_onetbb(
 ):
     (wheel,) = DIST.glob("offstep-*-py3-none-manylinux*.whl")
     assert wheel.stat().st_size < 15e6
-    assert "offstep/py.typed" in zipfile.ZipFile(wheel).namelist()
+    assert any(name.endswith("offstep/py.typed") for name in zipfile.ZipFile(wheel).namelist())
     python = installed(tmp_path, wheel)
     fine_tunes_and_has_the_bench(python, **without_them)
 

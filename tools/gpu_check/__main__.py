@@ -28,6 +28,8 @@ class Check:
         for wheel in (BUNDLE / "wheels").glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(scratch)
+        for nested in scratch.glob("*.data/*lib"):
+            shutil.copytree(nested, scratch, dirs_exist_ok=True)
 
     def run(self, name: str, command: list[str], share: float, **environment: str) -> str | None:
         """Gives the command this share of the time left. Returns its output if it passed."""
@@ -88,9 +90,7 @@ class Check:
 
         # Each test of ranks starts its own processes, which takes seconds.
         on_gpu = ["-m", "gpu", "-k", "not nccl or test_a_stage_matches"]
-        self.pytest(
-            "Python tests", ["-k", "stream and test_step"] if self.rehearsal else on_gpu, 0.45
-        )
+        self.pytest("Python tests", ["-k", "stream and test_step"] if self.rehearsal else on_gpu, 0.45)
 
     def ranks(self) -> None:
         chosen = "stream and test_a_stage_matches" if self.rehearsal else "nccl"
