@@ -92,7 +92,9 @@ def cpp() -> Tally:
     return run_cases([*cases, example_case(folder / "language_model")])
 
 
-def sanitized(name: str, sanitizers: str, programs: list[str], **environment: str) -> Tally:
+def sanitized(
+    name: str, sanitizers: str, programs: list[str], *filters: str, **environment: str
+) -> Tally:
     options = [
         f"-Db_sanitize={sanitizers}",
         "-Db_lundef=false",
@@ -102,7 +104,11 @@ def sanitized(name: str, sanitizers: str, programs: list[str], **environment: st
     folder = build(name, [f"test/{program}" for program in programs], *options)
     # Older sanitizers cannot cope with the address randomization of newer kernels.
     return run_cases(
-        [c for p in programs for c in doctest_cases("setarch", "-R", folder / p, **environment)]
+        [
+            c
+            for p in programs
+            for c in doctest_cases("setarch", "-R", folder / p, *filters, **environment)
+        ]
     )
 
 
@@ -117,7 +123,9 @@ def asan() -> Tally:
 
 def tsan() -> Tally:
     options = f"suppressions={ROOT / 'test/tsan.supp'} halt_on_error=1"
-    return sanitized("tsan", "thread", ["pipeline_tests"], TSAN_OPTIONS=options)
+    # These take minutes here, and run in the other two suites.
+    slow = "--test-case-exclude=*are gathered in place*,*lost in any collective*"
+    return sanitized("tsan", "thread", ["pipeline_tests"], slow, TSAN_OPTIONS=options)
 
 
 def qemu() -> Tally:

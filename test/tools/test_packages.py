@@ -26,7 +26,7 @@ for _ in range(3):
     losses[-1].backward()
     optimizer.step()
     optimizer.zero_grad()
-assert losses[2] < 0.9 * losses[0], losses
+assert losses[2] + 0.4 < losses[1] + 0.2 < losses[0], losses
 """
 
 

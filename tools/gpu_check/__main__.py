@@ -90,7 +90,9 @@ class Check:
 
         # Each test of ranks starts its own processes, which takes seconds.
         on_gpu = ["-m", "gpu", "-k", "not nccl or test_a_stage_matches"]
-        self.pytest("Python tests", ["-k", "stream and test_step"] if self.rehearsal else on_gpu, 0.45)
+        self.pytest(
+            "Python tests", ["-k", "stream and test_step"] if self.rehearsal else on_gpu, 0.45
+        )
 
     def ranks(self) -> None:
         chosen = "stream and test_a_stage_matches" if self.rehearsal else "nccl"
