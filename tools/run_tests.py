@@ -102,6 +102,7 @@ def sanitized(
         *QUICK_BUILD,
     ]
     folder = build(name, [f"test/{program}" for program in programs], *options)
+    environment["OFFSTEP_TEST_SAMPLE"] = "1"
     # Older sanitizers cannot cope with the address randomization of newer kernels.
     return run_cases(
         [

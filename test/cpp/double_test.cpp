@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 
 #include "test/cpp/trainer.h"
 #include "test/cuda_double/control.h"
@@ -95,13 +96,15 @@ bool survives_a_fault(const Setup& setup, const cuda_double::Settings& settings)
 TEST_SUITE_BEGIN("double");
 
 TEST_CASE("an error in any driver call is reported, with the state whole or known not to be") {
+  // Under a sanitizer each try takes long, so tools/dev test then asks for a sample.
+  const int stride = std::getenv("OFFSTEP_TEST_SAMPLE") != nullptr ? 7 : 1;
   for (const Mode mode : {Mode::at_step, Mode::offloaded, Mode::in_backward}) {
     for (const bool sticky : {false, true}) {
       const Setup setup{.route = kGpu, .mode = mode, .bucket_bytes = 1, .sizes = {9000, 10}};
       cuda_double::Settings settings{.most_delay_microseconds = 20, .failure_is_sticky = sticky};
       bool more = true;
       while (more) {
-        settings.seed = ++settings.failing_call;
+        settings.seed = settings.failing_call += stride;
         INFO("mode ", mode, ", sticky ", sticky, ", call ", settings.failing_call);
         more = survives_a_fault(setup, settings);
         require_clean();
