@@ -32,7 +32,7 @@ def test_text_is_read_as_people_save_it(tmp_path, encoding, mark, line_end):
         (TEXT.encode("utf-16")[:-1], "not UTF-16 text"),
         (TEXT.encode("utf-32-le"), "not .*text|not look like text"),
         (b"a\0\0b", "control character 0x00"),
-        (gzip.compress(b"text"), "gzip"),
+        (gzip.compress(b"text", mtime=0), "gzip"),
         (b"%PDF-1.7", "PDF"),
         (b"\xef\xbb\xbf \r\n", "empty"),
     ],
