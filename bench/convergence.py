@@ -1,10 +1,13 @@
-"""Fine-tunes a real model at a small learning rate, in three ways, and plots held-out loss."""
+"""Fine-tunes a real model with several optimizers, and compares their held-out loss."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
+import itertools
+import json
+import statistics
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from matplotlib.figure import Figure
@@ -13,36 +16,70 @@ import offstep
 from finetune.task import Task
 from finetune.text import default_text
 
-Make = Callable[..., torch.optim.Optimizer]
-RUNS: dict[str, tuple[torch.dtype, Make]] = {
-    "torch AdamW, fp32": (torch.float32, lambda p, lr: torch.optim.AdamW(p, lr, fused=True)),
-    "offstep, bf16": (torch.bfloat16, lambda p, lr: offstep.AdamW(p, lr, transfer="stream")),
-    "torch AdamW, bf16": (torch.bfloat16, lambda p, lr: torch.optim.AdamW(p, lr, fused=True)),
+LABELS = {
+    "torch-fp32": "torch AdamW, fp32",
+    "offstep": "offstep, bf16",
+    "offstep-int8": "offstep, bf16, int8 moments",
+    "torch-bf16": "torch AdamW, bf16",
 }
+Curve = list[tuple[int, float]]
 
 
-def curve(task: Task, name: str, lr: float, steps: int) -> dict[int, float]:
-    dtype, make = RUNS[name]
-    # Every run starts from the same values.
-    model = task.load_model(torch.bfloat16).to(dtype)
-    optimizer = make(model.parameters(), lr)
-    losses = {0: task.held_out_loss(model)}
-    for step, batch in enumerate(task.batches(steps), 1):
+class Run(NamedTuple):
+    model: str
+    steps: int
+    points: int  # at which the loss is taken, after the start
+    optimizer: str
+    lr: float
+    seed: int  # of the batches' order, and of rounding
+
+
+def train(task: Task, run: Run) -> Curve:
+    model = task.load_model(torch.bfloat16)  # every run starts from the same values
+    optimizer: torch.optim.Optimizer
+    if run.optimizer.startswith("torch"):
+        model = model.float() if run.optimizer == "torch-fp32" else model
+        optimizer = torch.optim.AdamW(model.parameters(), run.lr, fused=True)
+    else:
+        moments = "int8" if run.optimizer == "offstep-int8" else None
+        optimizer = offstep.AdamW(model.parameters(), run.lr, moments=moments, seed=run.seed)
+    curve = [(0, task.held_out_loss(model))]
+    for step, batch in enumerate(task.batches(run.steps, seed=run.seed), 1):
         task.backward(model, batch)
         optimizer.step()
         optimizer.zero_grad()
-        if step % max(1, steps // 6) == 0 or step == steps:
-            losses[step] = task.held_out_loss(model)
-            print(f"{name:<20} step {step:>4}   held-out loss {losses[step]:.4f}", flush=True)
-    return losses
+        if step % max(1, run.steps // run.points) == 0 or step == run.steps:
+            curve.append((step, task.held_out_loss(model)))
+            print(
+                f"{run.optimizer}, lr {run.lr:g}, seed {run.seed}, step {step}: {curve[-1][1]:.4f}",
+                flush=True,
+            )
+    return curve
 
 
-def plot(curves: dict[str, dict[int, float]], title: str, path: Path) -> None:
+def report(curves: dict[Run, Curve]) -> None:
+    """Compares each optimizer with the first, at the same learning rate."""
+    ends: dict[float, dict[str, list[float]]] = {}
+    for run, curve in curves.items():
+        ends.setdefault(run.lr, {}).setdefault(run.optimizer, []).append(curve[-1][1])
+    for lr, by_optimizer in ends.items():
+        print(f"\nlr {lr:g}: the last held-out loss for each seed, and their mean")
+        reference = statistics.mean(next(iter(by_optimizer.values())))
+        for name, losses in by_optimizer.items():
+            mean, each = statistics.mean(losses), " ".join(f"{loss:.4f}" for loss in losses)
+            print(f"{LABELS[name]:<30}{each}   {mean:.4f}   {mean / reference - 1:+.2%}")
+
+
+def plot(curves: dict[Run, Curve], path: Path) -> None:
+    first = next(iter(curves))
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.subplots()
-    for (name, losses), style in zip(curves.items(), ("k-", "C0o--", "C3s-"), strict=True):
-        axes.plot(list(losses), list(losses.values()), style, label=name, markersize=4)
-    axes.set(xlabel="step", ylabel="held-out loss", title=title)
+    styles = dict(zip(LABELS, ("k-", "C0o--", "C2^:", "C3s-"), strict=True))
+    for run, curve in curves.items():
+        if (run.lr, run.seed) == (first.lr, first.seed):
+            steps, losses = zip(*curve, strict=True)
+            axes.plot(steps, losses, styles[run.optimizer], label=LABELS[run.optimizer], ms=4)
+    axes.set(xlabel="step", ylabel="held-out loss", title=f"{first.model}, lr {first.lr:g}")
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)
@@ -52,20 +89,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev bench convergence", description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, default=120)
-    parser.add_argument("--lr", type=float, default=2e-5)
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="write the plot here")
+    parser.add_argument("--lr", type=float, nargs="+", default=[2e-5])
+    parser.add_argument("--seeds", type=int, default=1, metavar="N")
+    parser.add_argument("--optimizers", nargs="+", choices=LABELS, default=list(LABELS))
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="of the first lr and seed")
+    parser.add_argument(
+        "--log", type=Path, metavar="FILE", help="keeps finished runs, which are not run again"
+    )
     arguments = parser.parse_args()
+    if min(arguments.steps, arguments.seeds) < 1:
+        parser.error("--steps and --seeds must be at least 1")
 
+    log, points = arguments.log, 6 if arguments.plot else 1
+    lines = log.read_text().splitlines() if log and log.exists() else []
+    logged = {Run(*run): curve for run, curve in map(json.loads, lines)}
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     task = Task(arguments.model, default_text(), device)
-    curves = {name: curve(task, name, arguments.lr, arguments.steps) for name in RUNS}
-    gains = {name: losses[0] - losses[arguments.steps] for name, losses in curves.items()}
-    print(f"\n{'':<20} {'before':>8} {'after':>8}   share of fp32's gain")
-    for name, losses in curves.items():
-        share = gains[name] / gains["torch AdamW, fp32"]
-        print(f"{name:<20} {losses[0]:8.4f} {losses[arguments.steps]:8.4f}   {share:.1%}")
+    curves = {}
+    for setting in itertools.product(arguments.optimizers, arguments.lr, range(arguments.seeds)):
+        run = Run(arguments.model, arguments.steps, points, *setting)
+        curves[run] = logged.get(run) or train(task, run)
+        if log and run not in logged:
+            with log.open("a") as file:
+                print(json.dumps([run, curves[run]]), file=file)
+    report(curves)
     if arguments.plot:
-        plot(curves, f"{arguments.model}, lr {arguments.lr:g}", arguments.plot)
+        plot(curves, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ namespace offstep::gpu {
   X(cuGetErrorName)            \
   X(cuDeviceGet)               \
   X(cuDeviceGetPCIBusId)       \
+  X(cuDeviceTotalMem)          \
   X(cuDevicePrimaryCtxRetain)  \
   X(cuDevicePrimaryCtxRelease) \
   X(cuCtxPushCurrent)          \

@@ -23,7 +23,7 @@ class Registration final : public device::Pin {
 class Allocation final : public device::Buffer {
  public:
   Allocation(const Context& context, std::size_t bytes) : context_(context) {
-    context.must("allocate buffers for collectives (a smaller bucket_bytes needs less)",
+    context.must("allocate memory (for collectives, a smaller bucket_bytes needs less)",
                  &Driver::cuMemAlloc, &address_, bytes);
   }
   ~Allocation() override { context_.attempt(&Driver::cuMemFree, address_); }
@@ -63,6 +63,12 @@ class CudaDevice final : public device::Device {
     if (first.bytes_to_end > 0 && bytes > first.bytes_to_end)
       return "its allocation ends before the tensor does";
     return nullptr;
+  }
+
+  std::optional<std::int64_t> memory_bytes() const override {
+    std::size_t bytes = 0;
+    context_.check(context_.driver().cuDeviceTotalMem(&bytes, context_.device()), "give its size");
+    return static_cast<std::int64_t>(bytes);
   }
 
   std::optional<int> numa_node() const override {

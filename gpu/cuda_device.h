@@ -7,4 +7,8 @@ namespace offstep::gpu {
 // Loads the CUDA driver, and shares the GPU's primary context with the CUDA runtime.
 std::unique_ptr<device::Device> open_cuda(int ordinal);
 
+inline std::unique_ptr<device::Device> open_device(int number) {
+  return number == device::kHost ? device::open_host() : open_cuda(number);
+}
+
 }  // namespace offstep::gpu

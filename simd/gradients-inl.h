@@ -43,7 +43,7 @@ inline void accumulate_blocks(const SumSpans& spans, float kept, NoiseSource noi
   switch (spans.gradient_format) {
     case Format::bf16: return add_to_sum<Fp32, Mixed>(spans, kept, noise);
     case Format::fp16: return add_to_sum<Fp32, Fp16>(spans, kept, noise);
-    case Format::fp32: return add_to_sum<UnpairedFp32, UnpairedFp32>(spans, kept, noise);
+    default: return add_to_sum<UnpairedFp32, UnpairedFp32>(spans, kept, noise);
   }
 }
 
@@ -64,7 +64,6 @@ double sum_squares_in_double(const Values values, std::int64_t element_count) {
 // terms before it joins a float64 sum, which keeps the norm within 1e-6 of float64's.
 template <class Values>
 double sum_squares_of(const Values values, std::int64_t element_count) {
-  constexpr std::int64_t kRowElements = 64;
   constexpr std::int64_t kRunElements = 16 * kRowElements;
   constexpr std::int64_t kRowPairs = kRowElements / kPairElements;
   std::array<double, kRowElements / 2> totals{};
@@ -105,9 +104,8 @@ inline double sum_squares_blocks(Format format, const std::byte* data, std::int6
   switch (format) {
     case Format::bf16: return sum_squares_of(read_only<Bf16<Inputs::mixed>>(data), count);
     case Format::fp16: return sum_squares_of(read_only<Fp16>(data), count);
-    case Format::fp32: break;
+    default: return sum_squares_of(read_only<Fp32>(data), count);
   }
-  return sum_squares_of(read_only<Fp32>(data), count);
 }
 
 }  // namespace offstep::simd::HWY_NAMESPACE

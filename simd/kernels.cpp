@@ -112,6 +112,11 @@ void adamw(const Target& target, const StepScalars& scalars, const UpdateSpans& 
   const FlushDenormals mode;
   const std::int64_t weight_bytes = spans.weight_format == WeightFormat::fp32 ? 4 : 2;
   const std::int64_t moment_bytes = size_of(spans.moment_format);
+  // int8's blocks start where the span does, since a scale cannot be shared with another rank.
+  const std::int64_t offset = noise.first_element % kBlockElements;
+  if (spans.moment_format == Format::int8 && offset != 0) {
+    noise = {chain(noise.key, offset), noise.first_element - offset};
+  }
   for_each_part(noise.first_element, spans.element_count, [&](const Part& part) {
     const Blocks weights(spans.weights, weight_bytes, part);
     const Blocks master(spans.master, 2, part);
@@ -119,10 +124,12 @@ void adamw(const Target& target, const StepScalars& scalars, const UpdateSpans& 
     const Blocks exp_avg(spans.exp_avg, moment_bytes, part);
     const Blocks exp_avg_sq(spans.exp_avg_sq, moment_bytes, part);
     const Blocks max_exp_avg_sq(spans.max_exp_avg_sq, moment_bytes, part);
+    auto scales = spans.scales;
+    for (std::byte*& scale : scales) scale += scale != nullptr ? part.first / kBlockElements : 0;
     target.adamw(scalars,
                  {spans.weight_format, spans.gradient_format, spans.moment_format, weights.data(),
                   master.data(), gradient.data(), exp_avg.data(), exp_avg_sq.data(),
-                  max_exp_avg_sq.data(), part.padded_count()},
+                  max_exp_avg_sq.data(), part.padded_count(), scales},
                  advanced(noise, part));
   });
 }

@@ -1,7 +1,9 @@
-// Pure functions over spans. Every instruction set gives the same bits: there is no fused
-// multiply-add, division and square root are exact, and no result depends on the vector width.
+// Pure functions over spans. Every instruction set gives the same bits: no product is fused
+// unless it is exact, division and square root are exact, and no result depends on the vector
+// width.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -9,15 +11,17 @@
 
 namespace offstep::simd {
 
-enum class Format { bf16, fp16, fp32 };
+// int8 is for moments alone; simd/int8.h describes it.
+enum class Format { bf16, fp16, fp32, int8 };
 
 constexpr std::int64_t size_of(Format format) {
+  if (format == Format::int8) return 1;
   return format == Format::fp32 ? 4 : 2;
 }
 
 constexpr const char* name_of(Format format) {
-  if (format == Format::fp32) return "fp32";
-  return format == Format::bf16 ? "bf16" : "fp16";
+  constexpr std::array kNames = {"bf16", "fp16", "fp32", "int8"};
+  return kNames.at(static_cast<std::size_t>(format));
 }
 
 enum class WeightFormat {
@@ -30,6 +34,7 @@ enum class WeightFormat {
 // The vector loops take whole blocks, which start at multiples of this in the unsharded tensor.
 inline constexpr std::int64_t kBlockElements = 256;
 inline constexpr std::int64_t kLineElements = 32;  // bf16 values in a cache line
+inline constexpr std::int64_t kRowElements = 64;   // int8 values in one
 // Norms are summed over runs of this many elements, however the work is shared out.
 inline constexpr std::int64_t kNormElements = 8192;
 
@@ -74,7 +79,7 @@ struct StepScalars {
 struct UpdateSpans {
   WeightFormat weight_format;
   Format gradient_format;  // the weights' own, or fp32 where there are master weights
-  Format moment_format;    // bf16 or fp32; always fp32 for fp16 weights
+  Format moment_format;    // any but fp16; always fp32 for fp16 weights
   std::byte* weights;
   std::byte* master;  // the remainders; null in the other formats
   const std::byte* gradient;
@@ -82,6 +87,8 @@ struct UpdateSpans {
   std::byte* exp_avg_sq;
   std::byte* max_exp_avg_sq;  // null without amsgrad
   std::int64_t element_count;
+  // Of int8 moments, in the order above: a byte for each block, from the span's first element.
+  std::array<std::byte*, 3> scales = {};
 };
 
 struct SumSpans {
@@ -98,7 +105,8 @@ struct Target {
   void (*adamw)(const StepScalars&, const UpdateSpans&, NoiseSource);
   void (*accumulate)(const SumSpans&, float kept, NoiseSource);
   double (*sum_squares)(Format, const std::byte*, std::int64_t element_count);
-  // The memory traffic of the bf16 update with none of its arithmetic. Takes whole lines.
+  // The memory traffic of an update, and none of its arithmetic. Changes nothing. Knows of no
+  // amsgrad, and no gradient of another type than the weights'.
   void (*roof)(const UpdateSpans&);
 };
 

@@ -50,7 +50,18 @@ HWY_INLINE WordVec high_half(WordVec bits) {
   return hn::And(bits, word(0xFFFF0000));
 }
 
-// Arithmetic modulo 2^16 on lanes whose high halves are zero, and a blend of two lanes' halves.
+HWY_INLINE Pair unpack_halves(WordVec words) {
+  return {float_of(hn::ShiftLeft<16>(words)), float_of(high_half(words))};
+}
+HWY_INLINE Pair times(FloatVec factor, Pair pair) {
+  return {hn::Mul(factor, pair.even), hn::Mul(factor, pair.odd)};
+}
+HWY_INLINE Pair plus(Pair a, Pair b) {
+  return {hn::Add(a.even, b.even), hn::Add(a.odd, b.odd)};
+}
+
+// add16 and multiply16 work modulo 2^16 on lanes whose high halves are zero. The two that load
+// bytes give each a half.
 #if HWY_TARGET == HWY_SCALAR
 HWY_INLINE WordVec add16(WordVec a, WordVec b) {
   return low_half(hn::Add(a, b));
@@ -60,6 +71,23 @@ HWY_INLINE WordVec multiply16(WordVec a, WordVec b) {
 }
 HWY_INLINE WordVec join_halves(WordVec high, WordVec low) {
   return hn::Or(high_half(high), low_half(low));
+}
+HWY_INLINE WordVec max16(WordVec a, WordVec b) {
+  return join_halves(hn::Max(a, b), hn::Max(low_half(a), low_half(b)));
+}
+HWY_INLINE int largest_half(WordVec words) {
+  return static_cast<int>(hn::GetLane(hn::Max(low_half(words), hn::ShiftRight<16>(words))));
+}
+HWY_INLINE WordVec high_half_times_16(WordVec words) {
+  return hn::ShiftLeft<4>(high_half(words));
+}
+HWY_INLINE WordVec load_bytes(const std::byte* from) {
+  return word(std::to_integer<std::uint32_t>(from[0]) | std::to_integer<std::uint32_t>(from[1])
+                                                            << 16);
+}
+HWY_INLINE WordVec load_signed_bytes(const std::byte* from) {
+  const std::uint32_t bytes = hn::GetLane(load_bytes(from));
+  return word(bytes | (bytes & 0x00800080) * 0x1FE);
 }
 // A 16-bit array may start between two words, which a scalar word access must be told.
 HWY_INLINE WordVec load_words(const std::byte* from) {
@@ -84,6 +112,46 @@ HWY_INLINE WordVec join_halves(WordVec high, WordVec low) {
   return WordVec{_mm256_blend_epi16(high.raw, low.raw, 0x55)};  // Highway 1.0 uses a byte blend
 #else
   return hn::BitCast(Words(), hn::OddEven(hn::BitCast(Halves(), high), hn::BitCast(Halves(), low)));
+#endif
+}
+HWY_INLINE WordVec max16(WordVec a, WordVec b) {
+  return hn::BitCast(Words(), hn::Max(hn::BitCast(Halves(), a), hn::BitCast(Halves(), b)));
+}
+HWY_INLINE int largest_half(WordVec words) {
+  return static_cast<int>(
+      hn::GetLane(hn::MaxOfLanes(Words(), max16(words, hn::ShiftLeft<16>(words)))) >> 16);
+}
+HWY_INLINE WordVec high_half_times_16(WordVec words) {
+  return multiply16(words, word(16 << 16));
+}
+HWY_INLINE WordVec load_bytes(const std::byte* from) {
+  const auto bytes =
+      hn::LoadU(hn::Rebind<std::uint8_t, Halves>(), reinterpret_cast<const std::uint8_t*>(from));
+  return hn::BitCast(Words(), hn::PromoteTo(Halves(), bytes));
+}
+HWY_INLINE WordVec load_signed_bytes(const std::byte* from) {
+  const auto bytes =
+      hn::LoadU(hn::Rebind<std::int8_t, Halves>(), reinterpret_cast<const std::int8_t*>(from));
+  return hn::BitCast(Words(), hn::PromoteTo(hn::RebindToSigned<Halves>(), bytes));
+}
+// Two vectors of int16 to one of bytes, saturating, in an order that in_order() puts right.
+template <class Bytes, class ShortVec>
+HWY_INLINE hn::Vec<Bytes> narrow_two(Bytes bytes, ShortVec low, ShortVec high) {
+#if HWY_TARGET == HWY_AVX2  // Highway 1.0 narrows one vector at a time
+  constexpr bool kSigned = std::is_signed_v<hn::TFromD<Bytes> >;
+  const __m256i packed =
+      kSigned ? _mm256_packs_epi16(low.raw, high.raw) : _mm256_packus_epi16(low.raw, high.raw);
+  return hn::BitCast(bytes, WordVec{packed});
+#else
+  const hn::Half<Bytes> half;
+  return hn::Combine(bytes, hn::DemoteTo(half, high), hn::DemoteTo(half, low));
+#endif
+}
+HWY_INLINE WordVec in_order(WordVec narrowed) {
+#if HWY_TARGET == HWY_AVX2
+  return WordVec{_mm256_permute4x64_epi64(narrowed.raw, 0xD8)};
+#else
+  return narrowed;
 #endif
 }
 HWY_INLINE WordVec load_words(const std::byte* from) {

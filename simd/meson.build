@@ -1,6 +1,6 @@
 # Instrumented kernels take minutes to compile, and every target has the same source.
 sanitized = get_option('b_sanitize') != 'none'
-simd_library = static_library('simd', 'kernels.cpp', 'targets.cpp',
+simd_library = static_library('simd', 'int8.cpp', 'kernels.cpp', 'targets.cpp',
   cpp_args: sanitized ? ['-DOFFSTEP_FEW_TARGETS', '-fno-sanitize-address-use-after-scope',
                          '-fno-sanitize=null,alignment,pointer-overflow,object-size'] : [],
   override_options: sanitized ? ['optimization=1'] : [],

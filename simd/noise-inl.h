@@ -9,16 +9,24 @@
 
 #include <array>
 
-#include "simd/kernels.h"
+#include "simd/int8.h"
 
 namespace offstep::simd {
 
+using PairKeys = std::array<std::uint32_t, kBlockElements / 2>;
+
 // Keys differ in their low seven bits, so that a * (key[i] - key[j]) has uniform high bits.
 alignas(64) inline constexpr auto kPairKeys = [] {
-  std::array<std::uint32_t, kBlockElements / 2> keys{};
+  PairKeys keys{};
   for (std::uint32_t pair = 0; pair < keys.size(); ++pair) {
     keys[pair] = static_cast<std::uint32_t>(chain(0, pair) & 0xFF80) | pair;
   }
+  return keys;
+}();
+
+alignas(64) inline constexpr auto kWideKeys = [] {
+  PairKeys keys{};
+  for (std::uint32_t pair = 0; pair < keys.size(); ++pair) keys[pair] = chain(1, pair) >> 44;
   return keys;
 }();
 
@@ -50,15 +58,25 @@ class BlockNoise {
 
   // `at` counts elements from the start of the block.
   HWY_INLINE Dither value(std::int64_t at) const { return spread(value_, at); }
-  HWY_INLINE Dither exp_avg(std::int64_t at) const { return spread(exp_avg_, at); }
-  HWY_INLINE Dither exp_avg_sq(std::int64_t at) const { return spread(exp_avg_sq_, at); }
+
+  template <Moment kMoment>
+  HWY_INLINE Dither of(std::int64_t at) const {
+    constexpr int kFirst = kMoment == Moment::first ? 0 : 2;
+    return spread({field(moments_, kFirst), field(moments_, kFirst + 1)}, at);
+  }
+
+  // 20 bits, for int8 moments. They are new and uniform at every step, which is all that a moment
+  // needs, so both elements and both moments share them.
+  HWY_INLINE WordVec wide(std::int64_t at) const {
+    return hn::Xor(keys_at(kWideKeys, at), word(moments_ >> 44));
+  }
+
+  // One draw for the whole block, apart from wide()'s.
+  HWY_INLINE std::uint16_t spare() const { return static_cast<std::uint16_t>(moments_); }
 
  private:
   HWY_INLINE BlockNoise(std::uint64_t first, std::uint64_t second)
-      : multiplier_(field(first, 0)),
-        value_{field(first, 1), field(first, 2)},
-        exp_avg_{field(second, 0), field(second, 1)},
-        exp_avg_sq_{field(second, 2), field(second, 3)} {}
+      : multiplier_(field(first, 0)), value_{field(first, 1), field(first, 2)}, moments_(second) {}
 
   static HWY_INLINE std::uint64_t hash(NoiseSource source, std::int64_t block_start, int which) {
     const auto first_element = static_cast<std::uint64_t>(source.first_element + block_start);
@@ -69,13 +87,18 @@ class BlockNoise {
     return word(static_cast<std::uint16_t>(hash >> (16 * index)));
   }
 
-  HWY_INLINE Dither spread(const Dither& offsets, std::int64_t at) const {
-    const WordVec base = multiply16(multiplier_, hn::Load(Words(), kPairKeys.data() + (at >> 1)));
-    return {add16(base, offsets.even), add16(base, offsets.odd)};
+  static HWY_INLINE WordVec keys_at(const PairKeys& keys, std::int64_t at) {
+    return hn::Load(Words(), keys.data() + static_cast<std::size_t>(at) / 2);
+  }
+
+  HWY_INLINE Dither spread(const Dither& offset, std::int64_t at) const {
+    const WordVec base = multiply16(multiplier_, keys_at(kPairKeys, at));
+    return {add16(base, offset.even), add16(base, offset.odd)};
   }
 
   WordVec multiplier_;
-  Dither value_, exp_avg_, exp_avg_sq_;
+  Dither value_;
+  std::uint64_t moments_;
 };
 
 }  // namespace offstep::simd::HWY_NAMESPACE

@@ -30,10 +30,7 @@ struct Bf16 {
 
   HWY_INLINE void prefetch(std::int64_t at) const { prefetch_ahead<2>(data, at); }
 
-  HWY_INLINE Pair load(std::int64_t at) const {
-    const WordVec words = load_words(data + 2 * at);
-    return {float_of(hn::ShiftLeft<16>(words)), float_of(high_half(words))};
-  }
+  HWY_INLINE Pair load(std::int64_t at) const { return unpack_halves(load_words(data + 2 * at)); }
 
   HWY_INLINE void store(std::int64_t at, Pair value, Dither dither) const {
     const WordVec even = hn::Add(bits(value.even), dither.even);
@@ -69,7 +66,9 @@ struct UnpairedFp32 : Fp32 {
     return {hn::LoadU(Floats(), from), hn::LoadU(Floats(), from + kLanes)};
   }
 
-  HWY_INLINE void store(std::int64_t at, Pair value, Dither /*unused*/) const {
+  HWY_INLINE void store(std::int64_t at, Pair value, Dither /*unused*/) const { store(at, value); }
+
+  HWY_INLINE void store(std::int64_t at, Pair value) const {
     float* to = reinterpret_cast<float*>(data) + at;
     hn::StoreU(value.even, Floats(), to);
     hn::StoreU(value.odd, Floats(), to + kLanes);

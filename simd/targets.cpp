@@ -22,6 +22,7 @@
 
 #include "simd/adamw-inl.h"
 #include "simd/gradients-inl.h"
+#include "simd/roof-inl.h"
 
 namespace offstep::simd::HWY_NAMESPACE {
 

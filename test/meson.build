@@ -16,7 +16,7 @@ programs = [
   fuzzer,
   executable('unit_tests', 'cpp/kernels_test.cpp', 'cpp/rounding_test.cpp',
              'cpp/planning_test.cpp', 'cpp/host_test.cpp', 'cpp/slices_test.cpp',
-             'cpp/manifest_test.cpp',
+             'cpp/manifest_test.cpp', 'cpp/int8_kernels_test.cpp',
              dependencies: engine, link_whole: doctest_main, kwargs: quiet),
   executable('language_model', '../docs/examples/language_model.c',
              dependencies: [offstep, cpp.find_library('m')], c_args: '-pedantic-errors',

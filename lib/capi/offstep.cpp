@@ -9,6 +9,7 @@
 #include "gpu/nccl_transport.h"
 #include "lib/capi/open.h"
 #include "lib/checkpoint/checkpoint.h"
+#include "simd/int8.h"
 
 using offstep::Engine;
 using offstep::Fault;
@@ -19,6 +20,7 @@ using offstep::capi::or_empty;
 using offstep::capi::required;
 using offstep::capi::sized;
 using offstep::capi::to_c;
+using offstep::simd::Moment;
 
 struct offstep_optimizer {
   std::unique_ptr<Engine> engine;
@@ -184,6 +186,24 @@ offstep_status offstep_get_state(offstep_optimizer* optimizer, int32_t index,
                                  offstep_state* state) {
   return with_engine(optimizer,
                      [&](Engine& engine) { sized(state, "state") = to_c(engine.state(index)); });
+}
+
+offstep_status offstep_decode_int8(const void* array, size_t count, int32_t squared,
+                                   uint16_t* values) {
+  return guarded([&] {
+    const auto codes = required(static_cast<const std::byte*>(array), count, "array");
+    decode_int8(squared != 0 ? Moment::second : Moment::first, codes.data(), codes.data() + count,
+                0, required(values, count, "values"));
+  });
+}
+
+offstep_status offstep_encode_int8(void* array, size_t count, int32_t squared,
+                                   const uint16_t* values) {
+  return guarded([&] {
+    const auto codes = required(static_cast<std::byte*>(array), count, "array");
+    encode_int8(squared != 0 ? Moment::second : Moment::first, required(values, count, "values"),
+                codes.data(), codes.data() + count);
+  });
 }
 
 offstep_status offstep_get_step_counts(offstep_optimizer* optimizer, int64_t* steps, size_t count) {

@@ -9,6 +9,7 @@
 namespace offstep::capi {
 namespace {
 
+using gpu::open_device;
 using ranks::Collective;
 
 static_assert(ranks::Channel::kFlights <= OFFSTEP_COLLECTIVE_SLOTS);
@@ -74,10 +75,6 @@ std::unique_ptr<ranks::Transport> open_transport(const offstep_ranks& given,
   if (given.start != nullptr) return std::make_unique<CallersTransport>(given);
   return gpu::open_nccl(std::bit_cast<gpu::nccl::UniqueId>(*given.nccl_id),
                         {given.rank, given.world_size}, setup);
-}
-
-std::unique_ptr<device::Device> open_device(int device) {
-  return device == OFFSTEP_HOST ? device::open_host() : gpu::open_cuda(device);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "lib/capi/structs.h"
 
 #include <cstdio>
+#include <cstdlib>
 
 #include "lib/ranks/transport.h"
 
@@ -15,6 +16,18 @@ Format format_of(std::int32_t dtype, const std::string& subject) {
     default:
       fail(Fault::invalid_argument, subject, " is ", dtype,
            ", not OFFSTEP_BF16, OFFSTEP_FP16 or OFFSTEP_FP32");
+  }
+}
+
+std::optional<Format> moments_of(std::int32_t moments) {
+  switch (moments) {
+    case OFFSTEP_DEFAULT: return std::nullopt;
+    case OFFSTEP_BF16: return Format::bf16;
+    case OFFSTEP_FP32: return Format::fp32;
+    case OFFSTEP_INT8: return Format::int8;
+    default:
+      fail(Fault::invalid_argument,
+           "moments must be OFFSTEP_BF16, OFFSTEP_FP32 or OFFSTEP_INT8, not ", moments);
   }
 }
 
@@ -38,11 +51,12 @@ void warn_on_stderr(const char* message, void* /*context*/) {
 Options from_c(const offstep_config& config) {
   Options options;
   options.master_weights = config.master_weights != 0;
-  if (config.moments != OFFSTEP_DEFAULT) options.moments = format_of(config.moments, "moments");
+  options.moments = moments_of(config.moments);
   options.transfer = transfer_of(config.transfer);
   if (config.offload_gradients != 0) options.gradients = GradientMode::summed;
   if (config.step_in_backward != 0) options.gradients = GradientMode::step_in_backward;
   options.threads = config.threads;
+  options.trace_path = or_empty(std::getenv("OFFSTEP_TRACE"));
   if (config.bucket_bytes != 0) options.bucket_bytes = config.bucket_bytes;
   options.warn = [warn = config.warn != nullptr ? config.warn : warn_on_stderr,
                   context = config.warn_context](const std::string& message) {
@@ -86,8 +100,8 @@ StepRequest from_c(const offstep_step_options& options) {
 }
 
 std::int32_t to_c(Format format) {
-  if (format == Format::fp32) return OFFSTEP_FP32;
-  return format == Format::bf16 ? OFFSTEP_BF16 : OFFSTEP_FP16;
+  constexpr std::array kTypes = {OFFSTEP_BF16, OFFSTEP_FP16, OFFSTEP_FP32, OFFSTEP_INT8};
+  return kTypes.at(static_cast<std::size_t>(format));
 }
 
 offstep_group to_c(const Group& group) {

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "lib/base/numbers.h"
-#include "lib/checkpoint/checkpoint.h"
+#include "lib/checkpoint/convert.h"
 
 namespace offstep::checkpoint {
 namespace {
@@ -49,14 +49,9 @@ std::vector<HeldTensor*> match(const Path& path, const Manifest& manifest, State
 // A run of a shard that goes to one array.
 struct Transfer {
   Range in_file;
-  std::byte* to;
-  std::int64_t from_bytes, to_bytes;  // of an element
+  std::byte* to;  // null if it needs converting: it is then only verified here
 
   std::int64_t end() const { return in_file.end(); }
-  bool converts() const { return from_bytes != to_bytes; }
-  std::byte* target_of(Range part) const {
-    return to + (part.first - in_file.first) / from_bytes * to_bytes;
-  }
 };
 
 // A remainder is in units of its weight's last place, and so means nothing to another type.
@@ -73,40 +68,22 @@ std::vector<Transfer> plan(const Manifest& manifest, std::size_t shard,
     const HeldTensor& held = *takers[entry.tensor];
     const Range common = overlap(saved.parts[shard], held.part);
     if (common.count == 0 || !carries_over(saved, held.record, entry.array)) continue;
-    const std::int64_t from_bytes = element_bytes(saved, entry.array);
-    const std::int64_t to_bytes = element_bytes(held.record, entry.array);
-    const std::int64_t offset = manifest.shards[shard].header_bytes + entry.offset +
-                                (common.first - saved.parts[shard].first) * from_bytes;
-    transfers.push_back({{offset, common.count * from_bytes},
-                         held.arrays.at(entry.array) + (common.first - held.part.first) * to_bytes,
-                         from_bytes,
-                         to_bytes});
+    const std::int64_t start = manifest.shards[shard].header_bytes + entry.offset;
+    const std::int64_t width = element_bytes(saved, entry.array);
+    // int8's scales come last, so its part is taken whole.
+    const Range in_file = width == size_of(Format::int8)
+                              ? Range{start, entry.bytes}
+                              : Range{start + (common.first - saved.parts[shard].first) * width,
+                                      common.count * width};
+    transfers.push_back(
+        {in_file, needs_converting(saved, held, entry.array)
+                      ? nullptr
+                      : held.arrays.at(entry.array) + (common.first - held.part.first) * width});
   }
   return transfers;
 }
 
-// Between fp32 and bf16, to the nearest.
-void convert(const Transfer& transfer, std::byte* to, const std::byte* from, std::int64_t count) {
-  if (transfer.to_bytes == 4) {
-    for (std::int64_t i = 0; i < count; ++i) {
-      std::uint16_t half = 0;
-      std::memcpy(&half, from + 2 * i, 2);
-      const std::uint32_t bits = std::uint32_t{half} << 16;
-      std::memcpy(to + 4 * i, &bits, 4);
-    }
-  } else {
-    for (std::int64_t i = 0; i < count; ++i) {
-      std::uint32_t bits = 0;
-      std::memcpy(&bits, from + 4 * i, 4);
-      const bool is_nan = (bits & 0x7FFFFFFF) > 0x7F800000;
-      const auto half =
-          static_cast<std::uint16_t>(is_nan ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-      std::memcpy(to + 2 * i, &half, 2);
-    }
-  }
-}
-
-// Reads straight into the arrays where the types agree, and returns the chunk's checksum.
+// Reads straight into the arrays, and returns the chunk's checksum.
 std::uint64_t read_chunk(const File& file, Range chunk, std::span<const Transfer> transfers,
                          std::vector<std::byte>& scratch) {
   scratch.resize(chunk.count);
@@ -122,13 +99,10 @@ std::uint64_t read_chunk(const File& file, Range chunk, std::span<const Transfer
   };
   auto transfer = std::ranges::upper_bound(transfers, chunk.first, {}, &Transfer::end);
   for (; transfer != transfers.end() && transfer->in_file.first < chunk.end(); ++transfer) {
+    if (transfer->to == nullptr) continue;
     const Range part = overlap(chunk, transfer->in_file);
-    std::byte* target = transfer->target_of(part);
     read_to(part.first, in_scratch(done));
-    read_to(part.end(), transfer->converts() ? in_scratch(done) : target);
-    if (transfer->converts()) {
-      convert(*transfer, target, in_scratch(part.first), part.count / transfer->from_bytes);
-    }
+    read_to(part.end(), transfer->to + (part.first - transfer->in_file.first));
   }
   read_to(chunk.end(), in_scratch(done));
   return checksum_of_joined(parts);
@@ -170,13 +144,14 @@ void read_shards(const Path& folder, const Manifest& manifest, std::span<HeldTen
     read_shard(folder / shard_name(manifest.generation, shard), manifest.shards[shard],
                manifest.chunk_bytes, transfers, pass, threads);
   }
+  if (pass == Pass::apply) convert_moments(folder, manifest, takers, threads);
 }
 
 // Clears the arrays that `saved` does not fill; null fills none.
 void clear_beside(const TensorRecord* saved, const HeldTensor& held) {
   for (const StateArray array : kEveryArray) {
     if (saved != nullptr && carries_over(*saved, held.record, array)) continue;
-    std::fill_n(held.arrays.at(array), held.part.count * element_bytes(held.record, array),
+    std::fill_n(held.arrays.at(array), array_bytes(held.record, array, held.part.count),
                 std::byte{0});
   }
 }

@@ -76,7 +76,7 @@ bool flag_in(const Json& object, const char* key) {
 }
 
 Format format_in(const Json& object, const char* key) {
-  for (const Format format : {Format::bf16, Format::fp16, Format::fp32}) {
+  for (const Format format : {Format::bf16, Format::fp16, Format::fp32, Format::int8}) {
     if (string_in(object, key) == name_of(format)) return format;
   }
   refuse("its \"", key, "\" is no type that this version knows");
@@ -119,6 +119,7 @@ TensorRecord tensor_from(const Json& json, std::size_t shard_count) {
   const Json& firsts = field(json, "first", &Json::is_array);
   const Json& counts = field(json, "count", &Json::is_array);
   if (tensor.moments == Format::fp16) refuse("its \"moments\" are fp16");
+  if (tensor.format == Format::int8) refuse("its \"dtype\" is int8");
   if (firsts.size() != shard_count || counts.size() != shard_count) {
     refuse("tensor ", tensor.index, " does not have a part for each shard");
   }

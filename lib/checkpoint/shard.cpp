@@ -6,6 +6,7 @@
 
 #include "lib/base/error.h"
 #include "lib/base/numbers.h"
+#include "simd/int8.h"
 
 namespace offstep::checkpoint {
 namespace {
@@ -19,6 +20,7 @@ constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
 
 const char* type_name(const TensorRecord& tensor, StateArray array) {
   if (array == kMasterRemainder) return "I16";
+  if (tensor.moments == Format::int8) return "U8";
   return tensor.moments == Format::fp32 ? "F32" : "BF16";
 }
 
@@ -29,14 +31,19 @@ std::int64_t element_bytes(const TensorRecord& tensor, StateArray array) {
   return array != kMaxExpAvgSq || tensor.amsgrad ? size_of(tensor.moments) : 0;
 }
 
+std::int64_t array_bytes(const TensorRecord& tensor, StateArray array, std::int64_t element_count) {
+  const std::int64_t width = element_bytes(tensor, array);
+  return width == size_of(Format::int8) ? simd::int8_bytes(element_count) : width * element_count;
+}
+
 std::vector<Entry> entries_of(std::span<const TensorRecord> tensors, std::size_t shard) {
   std::vector<Entry> entries;
-  for (const std::int64_t width : {4, 2}) {
+  for (const std::int64_t width : {4, 2, 1}) {
     for (std::size_t at = 0; at < tensors.size(); ++at) {
       const std::int64_t count = tensors[at].parts[shard].count;
       for (const StateArray array : kEveryArray) {
         if (count == 0 || element_bytes(tensors[at], array) != width) continue;
-        entries.push_back({at, array, data_bytes(entries), count * width});
+        entries.push_back({at, array, data_bytes(entries), array_bytes(tensors[at], array, count)});
       }
     }
   }
@@ -56,8 +63,9 @@ std::string header_of(const Manifest& manifest, std::size_t shard, std::span<con
     if (entry.array == kExpAvg)
       metadata += text(",\"", tensor.index, R"(.first":")", part.first, '"');
     members += text(",\"", tensor.index, '.', kArrayNames.at(entry.array), R"(":{"dtype":")",
-                    type_name(tensor, entry.array), R"(","shape":[)", part.count,
-                    R"(],"data_offsets":[)", entry.offset, ',', entry.offset + entry.bytes, "]}");
+                    type_name(tensor, entry.array), R"(","shape":[)",
+                    entry.bytes / element_bytes(tensor, entry.array), R"(],"data_offsets":[)",
+                    entry.offset, ',', entry.offset + entry.bytes, "]}");
   }
   std::string header = std::string(kLengthBytes, '\0') + metadata + '}' + members + '}';
   header.resize(round_up(std::ssize(header), 8), ' ');

@@ -15,6 +15,8 @@ inline constexpr std::array kEveryArray = {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMa
 
 // 0 for an array that the tensor does not have.
 std::int64_t element_bytes(const TensorRecord& tensor, StateArray array);
+// With int8's scales.
+std::int64_t array_bytes(const TensorRecord& tensor, StateArray array, std::int64_t element_count);
 
 struct Entry {
   std::size_t tensor;  // its place in the manifest

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -63,6 +64,8 @@ class Device {
   virtual std::unique_ptr<Pin> pin(std::span<std::byte> memory) = 0;
   // Why this is not the device's memory, or null if it is.
   virtual const char* fault_in(const std::byte* memory, std::size_t bytes) = 0;
+  // A GPU's whole memory.
+  virtual std::optional<std::int64_t> memory_bytes() const = 0;
   // The system's number for the nearest NUMA node.
   virtual std::optional<int> numa_node() const = 0;
 };

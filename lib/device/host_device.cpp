@@ -155,6 +155,7 @@ class HostDevice final : public Device {
   const char* fault_in(const std::byte* /*memory*/, std::size_t /*bytes*/) override {
     return nullptr;
   }
+  std::optional<std::int64_t> memory_bytes() const override { return std::nullopt; }
   std::optional<int> numa_node() const override { return std::nullopt; }
 };
 

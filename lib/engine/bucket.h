@@ -14,6 +14,7 @@ struct Bucket final : host::Job {
   std::span<const Piece> pieces;
   std::byte* staging = nullptr;  // a staged bucket holds consecutive pieces of one tensor
   bool in_flight = false;        // guarded by Progress
+  double stage_start = 0;        // in seconds; kept only for a trace
 
   // Null in place.
   std::unique_ptr<device::Event> ready;  // the caller's work up to the bucket's submission

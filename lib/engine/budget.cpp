@@ -32,6 +32,7 @@ constexpr std::array kSavings = {
            [](Plan& plan) {
              for (TensorSpec& tensor : plan.tensors) tensor.format = Format::bf16;
            }},
+    Saving{"moments=\"int8\"", [](Plan& plan) { plan.options.moments = Format::int8; }},
     Saving{"amsgrad=False",
            [](Plan& plan) {
              for (TensorSpec& tensor : plan.tensors) tensor.amsgrad = false;

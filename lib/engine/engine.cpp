@@ -44,7 +44,7 @@ void Engine::admit(std::span<const TensorSpec> specs) {
 }
 
 void Engine::add_tensors(std::span<const TensorSpec> specs) {
-  const std::vector<TensorSpec> whole = placed(specs, std::nullopt);
+  const std::vector<TensorSpec> whole = placed(specs, options_, std::nullopt);
   admit(whole);
   tensors_.add(pipeline_.allocate(whole));
 }

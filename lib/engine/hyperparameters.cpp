@@ -41,7 +41,6 @@ void validate(const Options& options) {
   require(options.threads >= 0 && options.threads <= host::kMaxThreads, "threads",
           text("from 1 to ", host::kMaxThreads), options.threads);
   require(options.bucket_bytes > 0, "bucket_bytes", "positive", options.bucket_bytes);
-  require(options.moments != Format::fp16, "moments", "bf16 or fp32", "fp16");
 }
 
 void validate(const StepRequest& request) {

@@ -19,6 +19,7 @@ std::size_t bucket_length(std::span<const Piece> pieces, std::int64_t bucket_byt
 }
 
 void Bucket::run(std::int64_t task) noexcept {
+  if (task == 0) lane->progress_.begin_stage(*this);
   work_on(lane->target_, pieces[task], staged(pieces[task]));
 }
 
@@ -51,7 +52,7 @@ void Lane::make_room_for(const Tensor& tensor) {
     buckets_.push_back(std::move(bucket));
   }
   model_bytes += tensor.spec.bytes();
-  state_bytes += tensor.spec.element_count * tensor.precision.bytes_per_element();
+  state_bytes += tensor.precision.bytes_for(tensor.spec.element_count);
 }
 
 std::size_t Lane::submit(std::span<const Piece> pieces, void* caller_stream) {

@@ -80,6 +80,8 @@ void place_array(std::size_t array, std::span<const TensorSpec> tensors, Layout&
       add_range(layout.node_ranges, {{slab, end}, cut.count * element_bytes, cut.node});
       end += cut.count * element_bytes;
     }
+    end =
+        tensor.arrays[array].offset + tensor.precision.array_bytes(array, tensors[i].element_count);
   }
 }
 
@@ -148,7 +150,7 @@ std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Optio
 std::int64_t host_bytes_for(std::span<const TensorSpec> tensors, const Options& options) {
   std::int64_t bytes = kStagingSlots * staging_slot_bytes(tensors, options);
   for (const TensorSpec& tensor : tensors) {
-    bytes += tensor.element_count * choose_precision(tensor, options).bytes_per_element();
+    bytes += choose_precision(tensor, options).bytes_for(tensor.element_count);
   }
   return bytes;
 }

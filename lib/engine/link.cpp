@@ -153,6 +153,17 @@ void Link::send_down(Bucket& bucket, void* caller_stream) {
   }
 }
 
+// A copy is queued behind the caller's work, which a trace should not show as copying.
+void Link::skip_wait_in_trace(device::Stream& stream, Bucket& bucket) {
+  if (!progress_.traces()) return;
+  attempt(stream, [&] {
+    device::Event& ready = *bucket.ready;
+    if (ready.is_reached()) return;
+    ready.synchronize();
+    progress_.begin_stage(bucket);
+  });
+}
+
 // On its own thread, because it sleeps when the staging slots run out.
 void Link::issue_downloads() {
   while (Bucket* bucket = to_issue_.take()) {
@@ -160,6 +171,7 @@ void Link::issue_downloads() {
     attempt(*down_, [&] {
       // Backward may still be writing these gradients.
       down_->wait(*bucket->ready);
+      progress_.begin_stage(*bucket);
       progress_.count(copy_down(*down_, *bucket));
       down_->record(*bucket->landed);
     });
@@ -169,6 +181,7 @@ void Link::issue_downloads() {
 
 void Link::watch_downloads() {
   while (Bucket* bucket = landing_.take()) {
+    skip_wait_in_trace(*down_, *bucket);
     // The workers must not read a bucket before it has landed.
     if (attempt(*down_, [&] { bucket->landed->synchronize(); })) {
       progress_.landed(*bucket);
@@ -187,6 +200,7 @@ void Link::send_up(Bucket& bucket) {
   attempt(*up_, [&] {
     // Backward, or any other work of the caller's, may still be reading these weights.
     up_->wait(*bucket.ready);
+    progress_.begin_stage(bucket);
     progress_.count(copy_up(*up_, bucket));
     up_->record(*bucket.returned);
   });
@@ -195,6 +209,7 @@ void Link::send_up(Bucket& bucket) {
 
 void Link::watch_uploads() {
   while (Bucket* bucket = returning_.take()) {
+    skip_wait_in_trace(*up_, *bucket);
     // Forward must not start on weights that are still on their way.
     attempt(*up_, [&] { bucket->returned->synchronize(); });
     progress_.finished(*bucket);

@@ -49,6 +49,7 @@ class Link {
   void issue_downloads();
   void watch_downloads();
   void watch_uploads();
+  void skip_wait_in_trace(device::Stream& stream, Bucket& bucket);
   void release_staging(Bucket& bucket);
   template <class Action>
   bool attempt(device::Stream& stream, Action action);

@@ -60,6 +60,9 @@ Pipeline::~Pipeline() {
 
 std::vector<std::unique_ptr<Tensor>> Pipeline::allocate(std::span<const TensorSpec> specs) {
   if (const auto free = host::free_memory()) require_room(specs, options_, *free);
+  // Not earlier, so that an optimizer that never trains leaves the file alone.
+  if (!options_.trace_path.empty() && !progress_.traces())
+    progress_.start_trace(options_.trace_path);
   std::map<int, std::vector<TensorSpec>> by_device;
   for (const TensorSpec& spec : specs) by_device[spec.device].push_back(spec);
 

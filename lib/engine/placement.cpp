@@ -23,7 +23,7 @@ void require_inside(const TensorSpec& shard, bool has_ranks) {
 
 }  // namespace
 
-std::vector<TensorSpec> placed(std::span<const TensorSpec> specs,
+std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options& options,
                                std::optional<ranks::Place> place) {
   std::vector<TensorSpec> all(specs.begin(), specs.end());
   std::int64_t room = kMaxElements;
@@ -43,7 +43,8 @@ std::vector<TensorSpec> placed(std::span<const TensorSpec> specs,
     require_inside(spec, place.has_value());
     if (spec.shape.empty()) spec.shape = text("[", spec.total_elements, "]");
     if (whole && place) {
-      const ranks::Range slice = ranks::slice_of(spec.total_elements, *place);
+      const ranks::Range slice =
+          ranks::slice_of(spec.total_elements, *place, options.slices_whole_blocks());
       spec.first_element = slice.first;
       spec.element_count = slice.count;
       spec.sliced = true;

@@ -10,7 +10,7 @@ namespace offstep {
 
 // Checks the sizes, and fills in what the caller left out. With a place among ranks, tensors that
 // were given whole are sliced.
-std::vector<TensorSpec> placed(std::span<const TensorSpec> specs,
+std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options& options,
                                std::optional<ranks::Place> place);
 
 }  // namespace offstep

@@ -1,6 +1,6 @@
 #include "lib/engine/precision.h"
 
-#include <numeric>
+#include "simd/int8.h"
 
 namespace offstep {
 namespace {
@@ -15,8 +15,19 @@ WeightFormat weight_format(Format format, bool master_weights) {
 
 }  // namespace
 
-std::int64_t Precision::bytes_per_element() const {
-  return std::reduce(element_bytes.begin(), element_bytes.end());
+bool Precision::has_scales(std::size_t array) const {
+  return moments == Format::int8 && array >= kExpAvg && element_bytes[array] > 0;
+}
+
+std::int64_t Precision::array_bytes(std::size_t array, std::int64_t element_count) const {
+  return has_scales(array) ? simd::int8_bytes(element_count) : element_bytes[array] * element_count;
+}
+
+std::int64_t Precision::bytes_for(std::int64_t element_count) const {
+  std::int64_t bytes = 0;
+  for (std::size_t array = 0; array < kArrayCount; ++array)
+    bytes += array_bytes(array, element_count);
+  return bytes;
 }
 
 Precision choose_precision(const TensorSpec& tensor, const Options& options) {

@@ -19,7 +19,10 @@ struct Precision {
   Format moments;
   PerArray<std::int64_t> element_bytes;  // 0 for an array that is not kept
 
-  std::int64_t bytes_per_element() const;
+  // Whether the array's elements are followed by the scales of their blocks.
+  bool has_scales(std::size_t array) const;
+  std::int64_t array_bytes(std::size_t array, std::int64_t element_count) const;
+  std::int64_t bytes_for(std::int64_t element_count) const;
 };
 
 Precision choose_precision(const TensorSpec& tensor, const Options& options);

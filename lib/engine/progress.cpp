@@ -8,10 +8,15 @@
 namespace offstep {
 
 template <class Done>
-void Progress::wait(const void* subject, Done done) {
+void Progress::wait(const void* subject, const char* name, Done done) {
   std::unique_lock lock(mutex_);
   wanted_ = subject;
-  changed_.wait(lock, [&] { return buckets_in_flight_ == 0 || (!failed_ && done()); });
+  const auto is_over = [&] { return buckets_in_flight_ == 0 || (!failed_ && done()); };
+  if (!is_over()) {
+    const double start = now_seconds();
+    changed_.wait(lock, is_over);
+    if (trace_) trace_->add({Trace::Line::waits, 0, name, start, now_seconds()});
+  }
   if (failed_) fail(fault_, error_.data(), ". This optimizer cannot step again");
 }
 
@@ -35,19 +40,20 @@ void Progress::acquire(Bucket& bucket) {
 }
 
 void Progress::wait_read(const Tensor& tensor) {
-  wait(&tensor, [&] { return tensor.orders.gradient == nullptr || tensor.unread == 0; });
+  wait(&tensor, "wait for a gradient to be read",
+       [&] { return tensor.orders.gradient == nullptr || tensor.unread == 0; });
 }
 
 void Progress::wait_finished(const Tensor& tensor) {
-  wait(&tensor, [&] { return tensor.unfinished == 0; });
+  wait(&tensor, "wait for a tensor", [&] { return tensor.unfinished == 0; });
 }
 
 void Progress::wait_finished(const Batch& batch) {
-  wait(&batch, [&] { return batch.unfinished == 0; });
+  wait(&batch, "wait for a parcel", [&] { return batch.unfinished == 0; });
 }
 
 void Progress::wait_all() {
-  wait(nullptr, [&] { return buckets_in_flight_ == 0; });
+  wait(nullptr, "wait for everything", [&] { return buckets_in_flight_ == 0; });
 }
 
 void Progress::check() {
@@ -57,6 +63,29 @@ void Progress::check() {
 void Progress::quiesce() noexcept {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return buckets_in_flight_ == 0; });
+}
+
+void Progress::start_trace(const std::string& path) {
+  const std::lock_guard lock(mutex_);
+  trace_ = std::make_unique<Trace>(path);
+}
+
+std::string Progress::flush_trace() {
+  const std::lock_guard lock(mutex_);
+  return trace_ ? trace_->flush() : "";
+}
+
+void Progress::begin_stage(Bucket& bucket) const {
+  if (trace_) bucket.stage_start = now_seconds();
+}
+
+void Progress::trace_stage(Trace::Line line, const char* name, const Bucket& bucket) {
+  if (!trace_) return;
+  const TensorSpec& first = bucket.pieces.front().tensor->spec;
+  std::int64_t element_count = 0;
+  for (const Piece& piece : bucket.pieces) element_count += piece.count;
+  trace_->add({line, line == Trace::Line::workers ? bucket.node() : first.device, name,
+               bucket.stage_start, now_seconds(), first.name, element_count});
 }
 
 void Progress::begin_step() {
@@ -80,6 +109,7 @@ void Progress::set_measuring(bool measuring) {
 void Progress::end_step_call(double call_start) {
   const std::lock_guard lock(mutex_);
   times_.call_seconds = now_seconds() - call_start;
+  if (trace_) trace_->add({Trace::Line::calls, 0, "step", call_start, now_seconds()});
 }
 
 StepTimes Progress::times() {
@@ -108,6 +138,7 @@ void Progress::require_whole_state(bool step_is_open) {
 
 void Progress::landed(const Bucket& bucket) {
   const std::lock_guard lock(mutex_);
+  trace_stage(Trace::Line::to_host, "copy down", bucket);
   for (const Piece& piece : bucket.pieces) {
     if (--piece.tensor->unread == 0 && wanted_ == piece.tensor) changed_.notify_all();
   }
@@ -116,8 +147,10 @@ void Progress::landed(const Bucket& bucket) {
 }
 
 void Progress::worked(const Bucket& bucket) {
-  if (bucket.work() != Work::update) return;
+  constexpr std::array kWorkNames = {"first touch", "norm", "sum", "update"};
   const std::lock_guard lock(mutex_);
+  trace_stage(Trace::Line::workers, kWorkNames.at(static_cast<std::size_t>(bucket.work())), bucket);
+  if (bucket.work() != Work::update) return;
   for (const Piece& piece : bucket.pieces) {
     if (--piece.tensor->unworked == 0) ++piece.tensor->steps;
   }
@@ -129,6 +162,7 @@ void Progress::finished(Bucket& bucket) {
   const std::lock_guard lock(mutex_);
   if (bucket.work() == Work::update && bucket.returned) {
     times_.upload_seconds = now_seconds() - step_start_;
+    trace_stage(Trace::Line::to_device, "copy up", bucket);
   }
   end(bucket);
 }

@@ -10,6 +10,7 @@
 
 #include "lib/base/error.h"
 #include "lib/engine/bucket.h"
+#include "lib/engine/trace.h"
 
 namespace offstep {
 
@@ -26,6 +27,10 @@ class Progress {
   void quiesce() noexcept;  // wait_all(), keeping any error to itself
   void check();
 
+  void start_trace(const std::string& path);  // with nothing in flight
+  bool traces() const { return trace_ != nullptr; }
+  std::string flush_trace();  // returns a warning, if there is one
+
   void begin_step();
   void abandon_update();               // some of its pieces will never be started
   void set_measuring(bool measuring);  // brackets the step's norm pass
@@ -37,6 +42,7 @@ class Progress {
   void require_whole_state(bool step_is_open);
 
   // For the pipeline's threads. A bucket is worked and then finished, or else dropped.
+  void begin_stage(Bucket& bucket) const;
   void landed(const Bucket& bucket);
   void worked(const Bucket& bucket);
   void finished(Bucket& bucket);
@@ -48,7 +54,8 @@ class Progress {
 
  private:
   template <class Done>
-  void wait(const void* subject, Done done);
+  void wait(const void* subject, const char* name, Done done);
+  void trace_stage(Trace::Line line, const char* name, const Bucket& bucket);
   void end(Bucket& bucket);
 
   std::mutex mutex_;
@@ -64,6 +71,7 @@ class Progress {
   bool measuring_ = false;
   StepTimes times_;
   Traffic traffic_;
+  std::unique_ptr<Trace> trace_;
 };
 
 }  // namespace offstep

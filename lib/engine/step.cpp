@@ -109,6 +109,8 @@ void Engine::carry_out(const StepRequest& request, double start_seconds) {
     progress().wait_all();
   }
   progress().end_step_call(start_seconds);
+  if (const std::string warning = progress().flush_trace(); !warning.empty())
+    options_.warn(warning);
   if (skips_in_a_row_ > 0) report_skip();
 }
 

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "lib/base/numbers.h"
+
 namespace offstep {
 namespace {
 
@@ -11,6 +13,9 @@ void clear(const Piece& piece, Array array) {
   const Tensor& tensor = *piece.tensor;
   if (std::byte* data = tensor.host(array, piece.first)) {
     std::memset(data, 0, piece.count * tensor.precision.element_bytes[array]);
+  }
+  if (std::byte* scales = tensor.scale(array, piece.first)) {
+    std::memset(scales, 0, divide_up(piece.count, simd::kBlockElements));
   }
 }
 
@@ -46,17 +51,9 @@ void accumulate(const simd::Target& target, const Piece& piece, const std::byte*
 }
 
 void update(const simd::Target& target, const Piece& piece) {
-  const Tensor& tensor = *piece.tensor;
-  const Precision& precision = tensor.precision;
-  if (tensor.orders.zero_gradient) clear(piece, kGradient);
-  std::byte* weights =
-      precision.streamed ? tensor.host(kWeights, piece.first) : piece.caller_weights();
-  simd::adamw(
-      target, tensor.orders.scalars,
-      {precision.weights, precision.gradient, precision.moments, weights,
-       tensor.host(kMaster, piece.first), gradient_of(piece), tensor.host(kExpAvg, piece.first),
-       tensor.host(kExpAvgSq, piece.first), tensor.host(kMaxExpAvgSq, piece.first), piece.count},
-      noise_of(piece));
+  const Orders& orders = piece.tensor->orders;
+  if (orders.zero_gradient) clear(piece, kGradient);
+  simd::adamw(target, orders.scalars, piece.spans(), noise_of(piece));
 }
 
 }  // namespace
@@ -70,6 +67,22 @@ std::byte* Piece::caller_weights() const {
   return tensor->spec.weights + tensor->spec.caller_offset(first);
 }
 
+simd::UpdateSpans Piece::spans() const {
+  const Precision& precision = tensor->precision;
+  return {.weight_format = precision.weights,
+          .gradient_format = precision.gradient,
+          .moment_format = precision.moments,
+          .weights = precision.streamed ? tensor->host(kWeights, first) : caller_weights(),
+          .master = tensor->host(kMaster, first),
+          .gradient = gradient_of(*this),
+          .exp_avg = tensor->host(kExpAvg, first),
+          .exp_avg_sq = tensor->host(kExpAvgSq, first),
+          .max_exp_avg_sq = tensor->host(kMaxExpAvgSq, first),
+          .element_count = count,
+          .scales = {tensor->scale(kExpAvg, first), tensor->scale(kExpAvgSq, first),
+                     tensor->scale(kMaxExpAvgSq, first)}};
+}
+
 double Tensor::own_squares() const {
   return has_values() ? std::accumulate(block_squares.begin(), block_squares.end(), 0.0) : 0;
 }
@@ -81,6 +94,11 @@ double Tensor::scaled_squares() const {
 std::byte* Tensor::host(Array array, std::int64_t element) const {
   std::byte* start = arrays[array];
   return start != nullptr ? start + element * precision.element_bytes[array] : nullptr;
+}
+
+std::byte* Tensor::scale(Array array, std::int64_t element) const {
+  if (!precision.has_scales(array)) return nullptr;
+  return host(array, spec.element_count) + element / simd::kBlockElements;
 }
 
 void work_on(const simd::Target& target, const Piece& piece, const std::byte* staged) {

@@ -20,6 +20,8 @@ struct Piece : Cut {
   // On the tensor's device: what this pass reads, if anything, and the weights.
   const std::byte* incoming_gradient() const;
   std::byte* caller_weights() const;
+  // On the host: what its update reads and writes.
+  simd::UpdateSpans spans() const;
 };
 
 // Some of the pieces of a pass, which start together and can be waited for.
@@ -88,6 +90,7 @@ struct Tensor {
   double own_squares() const;
   double scaled_squares() const;
   std::byte* host(Array array, std::int64_t element) const;
+  std::byte* scale(Array array, std::int64_t element) const;  // null unless the array is int8
 };
 
 // `staged` is where this piece's gradient landed, if not in the tensor's own array.

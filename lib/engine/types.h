@@ -32,8 +32,11 @@ struct Options {
   int threads = 0;
   std::int64_t bucket_bytes = std::int64_t{16} << 20;
   bool reduce_gradients = true;
+  std::string trace_path = {};                      // empty: no trace
   std::optional<host::Share> share = std::nullopt;  // of the machine, if ranks have divided it
   std::function<void(const std::string&)> warn = [](const std::string&) {};
+
+  bool slices_whole_blocks() const { return moments == Format::int8; }
 };
 
 struct Group {

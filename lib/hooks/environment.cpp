@@ -42,7 +42,8 @@ void read_choice(const char* name, std::int32_t& chosen,
 
 void apply_environment(offstep_hooks_config& hooks, offstep_config& engine) {
   read_choice("OFFSTEP_MASTER_WEIGHTS", engine.master_weights, {{"0", 0}, {"1", 1}});
-  read_choice("OFFSTEP_MOMENTS", engine.moments, {{"bf16", OFFSTEP_BF16}, {"fp32", OFFSTEP_FP32}});
+  read_choice("OFFSTEP_MOMENTS", engine.moments,
+              {{"bf16", OFFSTEP_BF16}, {"fp32", OFFSTEP_FP32}, {"int8", OFFSTEP_INT8}});
   read_choice("OFFSTEP_TRANSFER", engine.transfer,
               {{"auto", OFFSTEP_TRANSFER_AUTO},
                {"stream", OFFSTEP_TRANSFER_STREAM},

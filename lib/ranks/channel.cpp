@@ -72,7 +72,7 @@ void Channel::await(Done done) {
 
 void Channel::reserve_slots(std::int64_t row_bytes) {
   if (parts_->slots) return;
-  parts_->slots = parts_->device->allocate(kSlots * (place_.rank_count + 1) * row_bytes);
+  parts_->slots = parts_->device->allocate(slots_bytes(place_.rank_count, row_bytes));
   row_bytes_ = row_bytes;
 }
 

@@ -19,6 +19,10 @@ class Channel {
   // One for each slot, one for messages, and the rest for the caller's own memory.
   static constexpr int kFlights = kSlots + 1 + 8;
 
+  static std::int64_t slots_bytes(int rank_count, std::int64_t row_bytes) {
+    return row_bytes * kSlots * (rank_count + 1);
+  }
+
   Channel(std::unique_ptr<Transport> transport, const Setup& setup, const device::Opener& open);
   ~Channel();
 

@@ -13,10 +13,11 @@ Range overlap(Range a, Range b) {
   return {first, std::max<std::int64_t>(0, std::min(a.end(), b.end()) - first)};
 }
 
-Range slice_of(std::int64_t element_count, Place place) {
+Range slice_of(std::int64_t element_count, Place place, bool whole_blocks) {
   std::int64_t length = divide_up(element_count, place.rank_count);
   // The kernels are fastest on whole blocks. This makes a slice 1.6% longer at most.
-  if (length >= 64 * simd::kBlockElements) length = round_up(length, simd::kBlockElements);
+  if (whole_blocks || length >= 64 * simd::kBlockElements)
+    length = round_up(length, simd::kBlockElements);
   const std::int64_t first = std::min(length * place.rank, element_count);
   return {first, std::min(length, element_count - first)};
 }
@@ -49,7 +50,7 @@ std::vector<Parcel> plan_parcels(std::span<const Cargo> tensors, int rank_count,
 
   for (const Cargo& tensor : tensors) {
     Parcel& parcel = open.try_emplace(tensor.format, Parcel{tensor.format}).first->second;
-    Range rest = slice_of(tensor.element_count, {0, rank_count});
+    Range rest = slice_of(tensor.element_count, {0, rank_count}, tensor.whole_blocks);
     while (true) {
       const std::int64_t room = most_row_bytes / size_of(tensor.format) - parcel.row_elements;
       const bool fits = rest.count <= room;

@@ -20,8 +20,9 @@ struct Range {
 // What `a` and `b` have in common; the count is 0 if that is nothing.
 Range overlap(Range a, Range b);
 
-// The last slices may be short, or empty.
-Range slice_of(std::int64_t element_count, Place place);
+// The last slices may be short, or empty. With `whole_blocks`, even a small tensor is cut only
+// between blocks, as int8 moments need if their results are not to depend on the number of ranks.
+Range slice_of(std::int64_t element_count, Place place, bool whole_blocks = false);
 
 // For each range, the first that equals it. Empty unless the different ones tile the tensor.
 std::vector<int> first_holders(std::span<const Range> ranges, std::int64_t element_count);
@@ -31,6 +32,7 @@ struct Cargo {
   simd::Format format;
   std::int64_t element_count;  // of the whole tensor
   std::int64_t cut_elements;   // a segment starts at a multiple of this, which a row must hold
+  bool whole_blocks = false;
 };
 
 struct Segment {

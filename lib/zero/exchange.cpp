@@ -11,22 +11,27 @@ using ranks::Collective;
 using ranks::Parcel;
 using ranks::Segment;
 
-Exchange::Exchange(Channel& channel, Pipeline& pipeline, const Registry& tensors,
-                   const Options& options)
-    : channel_(channel), pipeline_(pipeline), tensors_(tensors), options_(options) {
+std::int64_t parcel_row_bytes(const Options& options, int rank_count) {
   // So that a slot is one bucket. Larger collectives than these gain nothing.
   constexpr std::int64_t kMostSlotBytes = std::int64_t{256} << 20;
-  const std::int64_t share =
-      std::min(options.bucket_bytes, kMostSlotBytes) / (channel.place().rank_count + 1);
-  row_bytes_ = round_up(std::max(share, largest_cut_bytes(options)), ranks::kRowAlignment);
+  const std::int64_t share = std::min(options.bucket_bytes, kMostSlotBytes) / (rank_count + 1);
+  return round_up(std::max(share, largest_cut_bytes(options)), ranks::kRowAlignment);
 }
+
+Exchange::Exchange(Channel& channel, Pipeline& pipeline, const Registry& tensors,
+                   const Options& options)
+    : channel_(channel),
+      pipeline_(pipeline),
+      tensors_(tensors),
+      options_(options),
+      row_bytes_(parcel_row_bytes(options, channel.place().rank_count)) {}
 
 std::vector<Parcel> Exchange::plan(std::span<Tensor* const> tensors) const {
   std::vector<ranks::Cargo> cargo;
   for (const Tensor* tensor : tensors) {
     const TensorSpec& spec = tensor->spec;
-    cargo.push_back(
-        {spec.index, spec.format, spec.total_elements, cut_elements(spec.format, options_)});
+    cargo.push_back({spec.index, spec.format, spec.total_elements,
+                     cut_elements(spec.format, options_), options_.slices_whole_blocks()});
   }
   return ranks::plan_parcels(cargo, channel_.place().rank_count, row_bytes_);
 }
@@ -38,7 +43,8 @@ void Exchange::for_each_row(const Parcel& parcel, const Segment& segment, Visit 
   const std::int64_t size = size_of(parcel.format);
   const int rank_count = channel_.place().rank_count;
   for (int rank = 0; rank < rank_count; ++rank) {
-    const ranks::Range slice = ranks::slice_of(total, {rank, rank_count});
+    const ranks::Range slice =
+        ranks::slice_of(total, {rank, rank_count}, options_.slices_whole_blocks());
     const ranks::Range part = overlap(segment.in_slice, {0, slice.count});
     if (part.count == 0) break;
     visit(rank, (slice.first + part.first) * size, segment.in_row * size, part.count * size);

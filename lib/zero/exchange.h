@@ -7,6 +7,8 @@
 
 namespace offstep::zero {
 
+std::int64_t parcel_row_bytes(const Options& options, int rank_count);
+
 // A parcel, and this rank's pieces of it.
 struct Shipment {
   ranks::Parcel parcel;

@@ -53,11 +53,24 @@ struct Case {
   void update(const simd::Target& target, const Group& group, std::int64_t first,
               std::int64_t length, double scale = 1) {
     const auto at = [&](Bytes& array) {
-      return array.empty() ? nullptr : array.data() + first * std::ssize(array) / count;
+      return array.empty() ? nullptr : array.data() + first * (std::ssize(array) / count);
+    };
+    const auto scale_at = [&](Bytes& array) {
+      return array.empty() || formats.moments != Format::int8 ? nullptr
+                                                              : &array[count + first / 256];
     };
     simd::adamw(target, step_scalars(group, steps + 1, scale),
-                {formats.weights, formats.gradient, formats.moments, at(weights), at(master),
-                 at(gradient), at(m), at(v), at(peak), length},
+                {formats.weights,
+                 formats.gradient,
+                 formats.moments,
+                 at(weights),
+                 at(master),
+                 at(gradient),
+                 at(m),
+                 at(v),
+                 at(peak),
+                 length,
+                 {scale_at(m), scale_at(v), scale_at(peak)}},
                 {simd::noise_key(group.seed, 0, steps, 0), first});
   }
 

@@ -247,6 +247,17 @@ TEST_CASE("sums match float64, with the same bits on every target") {
   }
 }
 
+TEST_CASE("the roof leaves every array as it was") {
+  for (const simd::Target& target : simd::supported_targets()) {
+    Case tensor(kSplit, 1000);
+    const std::vector<Bytes> before = tensor.arrays();
+    target.roof({kSplit.weights, kSplit.gradient, kSplit.moments, tensor.weights.data(),
+                 tensor.master.data(), tensor.gradient.data(), tensor.m.data(), tensor.v.data(),
+                 nullptr, tensor.count});
+    CHECK(tensor.arrays() == before);
+  }
+}
+
 TEST_CASE("a cap picks the best target no wider than itself, and a wrong name is refused") {
   for (const simd::Target& target : simd::supported_targets()) {
     CHECK(simd::choose_target(target.name).name == target.name);

@@ -21,7 +21,8 @@ std::vector<TensorSpec> one_tensor(double count, Format format) {
 
 std::int64_t bytes_each(Format format, const Options& options, int device = 0) {
   return choose_precision({.name = "w", .format = format, .device = device}, options)
-      .bytes_per_element();
+             .bytes_for(1000) /
+         1000;
 }
 
 }  // namespace
@@ -32,6 +33,7 @@ TEST_CASE("each precision takes the bytes that the manual says") {
   CHECK(bytes_each(Format::bf16, {.master_weights = true, .moments = Format::fp32}) == 14);
   CHECK(bytes_each(Format::fp16, {.moments = Format::bf16}) == 14);
   CHECK(bytes_each(Format::fp32, {}) == 16);
+  CHECK(host_bytes_for(one_tensor(256, Format::bf16), {.moments = Format::int8}) == 6 * 256 + 2);
   CHECK(bytes_each(Format::bf16, {}, device::kHost) == 4);
   CHECK(bytes_each(Format::bf16, {.gradients = GradientMode::summed}) == 8);
   CHECK(bytes_each(Format::bf16, {.master_weights = true, .gradients = GradientMode::summed}) ==
@@ -134,6 +136,8 @@ TEST_CASE(
   CHECK_THROWS_WITH(require_room(one_tensor(6.5e9, Format::bf16),
                                  {.master_weights = true, .moments = Format::fp32}, free),
                     Contains("With the default moments they need 65 GB. That would fit."));
+  CHECK_THROWS_WITH(require_room(one_tensor(10e9, Format::bf16), {}, free),
+                    Contains("With moments=\"int8\" they need 60.1 GB. That would fit."));
   CHECK_THROWS_WITH(require_room(one_tensor(70e9, Format::bf16), {}, free),
-                    Contains("free. No option fits"));
+                    Contains("they need 421 GB. No option fits"));
 }

@@ -61,6 +61,20 @@ inline std::vector<double> decode(const Bytes& bytes, Format format) {
   return values;
 }
 
+// From the manual's description: `count` codes, then a scale for each 256.
+inline std::vector<double> decode_int8(const Bytes& bytes, std::size_t count, bool is_signed) {
+  std::vector<double> values(bytes.empty() ? 0 : count);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const int code = element<std::uint8_t>(bytes, i);
+    const int scale = element<std::uint8_t>(bytes, count + i / 256);
+    const int exponent = (is_signed ? code & 127 : code) >> 3;
+    const double size =
+        exponent == 0 ? 0 : std::ldexp(1 + (code & 7) / 8.0, exponent + scale - 127);
+    values[i] = scale == 255 ? NAN : is_signed && code > 127 ? -size : size;
+  }
+  return values;
+}
+
 // bf16 is truncated: this only makes inputs.
 inline Bytes encode(const std::vector<double>& values, Format format) {
   if (format == Format::fp32) return bytes_of(std::vector<float>(values.begin(), values.end()));

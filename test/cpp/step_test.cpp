@@ -13,6 +13,7 @@ const std::vector<Setup> kPrecisions = {
     {},
     {.master_weights = true},
     {.master_weights = true, .moments = OFFSTEP_FP32},
+    {.moments = OFFSTEP_INT8},
     {.format = Format::fp16},
     {.format = Format::fp32},
 };

@@ -92,7 +92,9 @@ Snapshot Trainer::host_state() const {
     const auto copy = [&](const void* array, std::int64_t dtype) {
       const auto* first = static_cast<const std::byte*>(array);
       if (first == nullptr) return Bytes();
-      return Bytes(first, first + state.element_count * (dtype == OFFSTEP_FP32 ? 4 : 2));
+      const std::int64_t count = state.element_count;
+      if (dtype == OFFSTEP_INT8) return Bytes(first, first + count + (count + 255) / 256);
+      return Bytes(first, first + count * (dtype == OFFSTEP_FP32 ? 4 : 2));
     };
     snapshot.exp_avg.push_back(copy(state.exp_avg, state.moment_dtype));
     snapshot.exp_avg_sq.push_back(copy(state.exp_avg_sq, state.moment_dtype));

@@ -125,6 +125,10 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   });
 }
 
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*device*/) {
+  return driver_call("cuDeviceTotalMem", [&](Call&) { *bytes = 24'000'000'000; });
+}
+
 CUresult cuDeviceGetPCIBusId(char* id, int length, CUdevice device) {
   return driver_call("cuDeviceGetPCIBusId",
                      [&](Call&) { std::snprintf(id, length, "0000:E%d:00.0", device); });

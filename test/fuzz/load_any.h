@@ -11,6 +11,7 @@ inline const std::filesystem::path kFixture = OFFSTEP_SOURCE_ROOT "/test/python/
 // Returns the refusal, or nothing if it loaded. Any other exception is a fault, and escapes.
 inline std::string load_any(std::string json, const Folder& folder) {
   using namespace offstep::checkpoint;
+  using offstep::Format;
   if (folder.names().empty()) std::filesystem::copy(kFixture, folder.path());
   seal(json);  // or no input would get past the checksum
   folder.write(kManifestName, json);
@@ -23,11 +24,11 @@ inline std::string load_any(std::string json, const Folder& folder) {
     const std::int64_t half = record.element_count / 2;
     HeldTensor& held =
         state.tensors.emplace_back(HeldTensor{record, {half, record.element_count - half}, {}});
-    held.record.moments = record.index % 2 == 0 ? offstep::Format::fp32 : offstep::Format::bf16;
+    held.record.moments = std::array{Format::fp32, Format::bf16, Format::int8}.at(record.index % 3);
     held.record.steps = 0;
     for (const StateArray array : kEveryArray) {
       held.arrays.at(array) =
-          arrays.emplace_back(held.part.count * element_bytes(held.record, array)).data();
+          arrays.emplace_back(array_bytes(held.record, array, held.part.count)).data();
     }
   }
   try {

@@ -17,6 +17,7 @@ PRECISIONS = {
     "bf16": (torch.bfloat16, {}),
     "bf16-master": (torch.bfloat16, {"master_weights": True}),
     "bf16-master-fp32": (torch.bfloat16, {"master_weights": True, "moments": "fp32"}),
+    "bf16-int8": (torch.bfloat16, {"moments": "int8"}),
     "fp16": (torch.float16, {}),
     "fp32": (torch.float32, {}),
 }

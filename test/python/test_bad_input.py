@@ -23,7 +23,7 @@ from support import IN_PLACE, Twin, give_gradients, private_zeros
         *(("threads", v) for v in (0, 1.5, 5000, 2**40)),
         *(("bucket_bytes", v) for v in (0, -1, "1MB")),
         *(("seed", v) for v in (-1, 2**64, None)),
-        *(("moments", v) for v in ("fp16", "int8", torch.float32)),
+        *(("moments", v) for v in ("fp16", "int4", torch.float32)),
         ("transfer", "inplace"),
         ("capturable", True),
         ("differentiable", True),

@@ -55,8 +55,12 @@ class Task:
         model = _pretrained(loader, self._model_name, dtype=dtype, **attention)
         return model.to(self._device).eval()  # no dropout, so that runs compare exactly
 
-    def batches(self, steps: int, steps_done: int = 0) -> Iterator[Tensor]:
-        rows = itertools.cycle(self.training_windows.roll(-steps_done * BATCH_WINDOWS, 0))
+    def batches(self, steps: int, steps_done: int = 0, seed: int = 0) -> Iterator[Tensor]:
+        windows = self.training_windows
+        if seed != 0:
+            generator = torch.Generator().manual_seed(seed)
+            windows = windows[torch.randperm(len(windows), generator=generator)]
+        rows = itertools.cycle(windows.roll(-steps_done * BATCH_WINDOWS, 0))
         for _ in range(steps):
             yield torch.stack(list(itertools.islice(rows, BATCH_WINDOWS)))
 

@@ -1,67 +1,157 @@
 // offload-bench's command line.
 #include <CLI/CLI.hpp>
-#include <cctype>
 #include <charconv>
-#include <cmath>
 #include <cstdio>
 
-#include "lib/base/error.h"
 #include "lib/host/arena.h"
-#include "tools/offload-bench/step.h"
+#include "tools/offload-bench/commands.h"
+#include "tools/offload-bench/model_files.h"
 
+namespace offstep::bench {
 namespace {
 
-// "8B", "1.5b", "350M", "7e9" or "134217728".
-std::int64_t parse_count(const std::string& word) {
-  double value = 0;
-  const char* end = word.data() + word.size();
-  const char* rest = std::from_chars(word.data(), end, value).ptr;
-  if (rest + 1 == end) {
-    const std::size_t power = std::string_view("kmbt").find(static_cast<char>(std::tolower(*rest)));
-    if (power != std::string_view::npos) {
-      value = std::round(value * std::pow(1000.0, power + 1));
-      ++rest;
-    }
-  }
-  if (rest != end || !(value >= 1 && value <= 1e15) || value != std::floor(value)) {
-    fail(offstep::Fault::invalid_argument,
-         "--params must be a count such as 350M, 1.5B or 7e9, not \"", word, "\"");
-  }
-  return static_cast<std::int64_t>(value);
+// CLI11's own range takes NaN, and names the type where a user wants the rule.
+CLI::Validator between(double least, double most, bool whole = true) {
+  const auto check = [=](const std::string& word) {
+    double value = 0;
+    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
+    const bool is_digits = word.find_first_not_of("0123456789") == std::string::npos &&
+                           (word == "0" || !word.starts_with('0'));
+    if (error == std::errc() && *end == 0 && value >= least && value <= most &&
+        (is_digits || !whole))
+      return std::string();
+    return text("must be a ", whole ? "whole " : "", "number from ", least, " to ", most,
+                ", not \"", word, '"');
+  };
+  return {check, ""};
+}
+
+template <class Value>
+CLI::Option* add_choice(CLI::App& command, const char* flag, Value& value,
+                        const std::map<std::string, Value>& choices, const char* help) {
+  const auto set = [&value, choices](const std::string& name) { value = choices.at(name); };
+  return command.add_option_function<std::string>(flag, set, help)
+      ->check(CLI::IsMember(choices))
+      ->type_name("");
+}
+
+// Returns the flags that choose a precision and a route.
+std::vector<CLI::Option*> add_workload(CLI::App& command, Workload& workload) {
+  const auto set_params = [&workload](const std::string& word) {
+    const auto count = parse_count(word);
+    if (!count)
+      fail(Fault::invalid_argument, "--params must be a count such as 350M, 1.5B or 7e9, not \"",
+           word, '"');
+    workload.params = *count;
+  };
+  command
+      .add_option_function<std::string>("--params", set_params,
+                                        "Such as 350M or 1.5B (default: 134M)")
+      ->type_name("COUNT");
+  command.add_option("--gpu", workload.device, "Keep the model on this GPU")
+      ->check(between(0, 1023));
+  Options& options = workload.options;
+  return {
+      add_choice(command, "--dtype", workload.dtype,
+                 {{"bf16", Format::bf16}, {"fp16", Format::fp16}, {"fp32", Format::fp32}},
+                 "Of the model (default: bf16)"),
+      command.add_flag("--master-weights", options.master_weights, "As in offstep.AdamW"),
+      add_choice(command, "--moments", options.moments,
+                 {{"bf16", Format::bf16}, {"fp32", Format::fp32}, {"int8", Format::int8}},
+                 "Default: the model's type"),
+      add_choice(command, "--transfer", options.transfer,
+                 {{"auto", Transfer::automatic},
+                  {"stream", Transfer::stream},
+                  {"in_place", Transfer::in_place}},
+                 "With stream, host memory goes through the pipeline too"),
+  };
 }
 
 int run(int argc, char** argv) {
   CLI::App app("Measures offstep's AdamW step on this machine.", "offload-bench");
   app.set_version_flag("--version", OFFSTEP_VERSION);
+  app.require_subcommand(0, 1);
+  Workload workload;
+  workload.options.warn = [](const std::string& message) {
+    std::fprintf(stderr, "offload-bench: %s\n", message.c_str());
+  };
 
-  offstep::bench::StepArguments arguments;
-  std::string params = std::to_string(arguments.params);
+  StepArguments stepping;
   CLI::App& step = *app.add_subcommand("step", "Time the step beside this machine's memory roof");
-  step.add_option("--params", params, "How many parameters, such as 350M or 1.5B (default: 134M)");
-  step.add_option("--threads", arguments.threads, "Worker threads (default: one for each core)")
-      ->check(CLI::Range(1, offstep::host::kMaxThreads));
-  step.add_option("--repeats", arguments.repeats, "Timed rounds (default: 15)")
-      ->check(CLI::Range(1, 100000));
-  step.add_flag("--json", arguments.json, "Print one JSON object");
+  std::vector<CLI::Option*> single = add_workload(step, workload);
+  step.add_option("--threads", workload.options.threads, "Default: one for each core")
+      ->check(between(1, host::kMaxThreads));
+  step.add_option("--bucket-bytes", workload.options.bucket_bytes,
+                  "Such as 4194304 or 4MiB (default: 16MiB)")
+      ->transform(CLI::AsSizeValue(true).description(""))
+      ->check(between(1, 1e15));
+  step.add_option("--repeats", stepping.repeats, "Timed rounds (default: 15)")
+      ->check(between(1, 100000));
+  single.push_back(step.add_option("--trace", workload.options.trace_path,
+                                   "Write a timeline for ui.perfetto.dev")
+                       ->type_name("FILE"));
+  CLI::Option* all = step.add_flag("--all", stepping.all, "Every precision, in place and streamed");
 
+  double seconds = 30;
+  CLI::App& tune = *app.add_subcommand(
+      "tune", "Search threads, NUMA placement and bucket size, on GPU 0 if there is one");
+  add_workload(tune, workload);
+  tune.add_option("--seconds", seconds, "The time budget (default: 30)")
+      ->check(between(0.1, 86400, false));
+
+  PlanArguments planning;
+  CLI::App& plan =
+      *app.add_subcommand("plan", "Say whether a model fits, and how long its step would take");
+  plan.add_option("--params,params", planning.model,
+                  "A count such as 8B, or a folder of safetensors files")
+      ->required()
+      ->type_name("MODEL");
+  plan.add_option("--ranks", planning.ranks, "GPUs, all in this machine (default: 1)")
+      ->check(between(1, 65536));
+  plan.add_option("--accumulation", planning.accumulation, "Micro-batches a step (default: 1)")
+      ->check(between(1, 100000));
+  plan.add_option("--link", planning.link_gigabytes,
+                  "GB/s each way (default: measured, or with no GPU 25)")
+      ->check(between(0.01, 100000, false));
+
+  bool json = false;
+  for (CLI::App* command : {&step, &tune, &plan}) command->add_flag("--json", json, "Print JSON");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
   }
-  if (!step) fail(offstep::Fault::invalid_argument, "name a command, such as \"step\"; see --help");
-  arguments.params = parse_count(params);
-  offstep::bench::run_step(arguments);
+  for (const CLI::Option* flag : single) {
+    if (*all && *flag)
+      fail(Fault::invalid_argument, "--all cannot be used with ", flag->get_name());
+  }
+
+  if (step) {
+    run_step(workload, stepping, json);
+  } else if (tune) {
+    if (tune.count("--gpu") == 0 && workload.options.transfer == Transfer::automatic &&
+        first_gpu_bytes())
+      workload.device = 0;
+    run_tune(workload, seconds, json);
+  } else if (plan) {
+    run_plan(planning, json);
+  } else {
+    fail(Fault::invalid_argument, "name a command: step, tune or plan. See --help");
+  }
+  if (std::fflush(stdout) != 0) fail(Fault::system, "cannot write the result");
   return 0;
 }
 
 }  // namespace
+}  // namespace offstep::bench
 
 int main(int argc, char** argv) {
   try {
-    return run(argc, argv);
+    return offstep::bench::run(argc, argv);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "offload-bench: %s\n", error.what());
+    std::string line = error.what();
+    std::ranges::replace(line, '\n', ' ');
+    std::fprintf(stderr, "offload-bench: %s\n", line.c_str());
     return 2;
   }
 }

@@ -1,3 +1,6 @@
 roof = declare_dependency(
   link_with: static_library('roof', 'roof.cpp', dependencies: engine), dependencies: engine)
-offload_bench = executable('offload-bench', 'main.cpp', 'step.cpp', dependencies: roof, install: true)
+# What is timed is in the libraries. CLI11 and the JSON library are slow to compile.
+offload_bench = executable('offload-bench',
+  'forecast.cpp', 'main.cpp', 'model_files.cpp', 'plan.cpp', 'step.cpp', 'tune.cpp', 'workload.cpp',
+  override_options: ['optimization=1', 'unity=on', 'unity_size=8'], dependencies: roof, install: true)

@@ -1,5 +1,6 @@
 #include "tools/offload-bench/roof.h"
 
+#include <cstring>
 #include <deque>
 #include <future>
 
@@ -10,29 +11,40 @@ namespace {
 
 struct RoofJob final : host::Job {
   const simd::Target* target = nullptr;
-  std::vector<simd::UpdateSpans> spans;
+  const std::byte* gradient = nullptr;
+  std::vector<const Piece*> pieces;
   std::promise<void> done;
 
-  std::int64_t task_count() const override { return std::ssize(spans); }
-  void run(std::int64_t task) noexcept override { target->roof(spans[task]); }
+  std::int64_t task_count() const override { return std::ssize(pieces); }
+
+  void run(std::int64_t task) noexcept override {
+    const Piece& piece = *pieces[task];
+    const Tensor& tensor = *piece.tensor;
+    const std::byte* incoming = gradient + tensor.spec.caller_offset(piece.first);
+    const std::size_t bytes = piece.count * size_of(tensor.spec.format);
+    const bool copies = tensor.precision.streamed && tensor.spec.device == device::kHost;
+    simd::UpdateSpans spans = piece.spans();
+    if (!tensor.precision.streamed) spans.gradient = incoming;
+    if (copies) std::memcpy(tensor.host(kGradient, piece.first), incoming, bytes);
+    target->roof(spans);
+    if (copies) std::memcpy(piece.caller_weights(), spans.weights, bytes);
+  }
+
   void finish() noexcept override { std::promise<void>(std::move(done)).set_value(); }
 };
 
-double time_pass(Engine& engine, const Tensor& tensor, const std::byte* gradient) {
+}  // namespace
+
+double roof_seconds(Engine& engine, int index, const std::byte* gradient) {
   std::deque<RoofJob> jobs(engine.pool().node_count());
-  for (const Piece& piece : tensor.pieces) {
-    jobs[piece.node].target = &engine.target();
-    jobs[piece.node].spans.push_back({simd::WeightFormat::bf16, Format::bf16, Format::bf16,
-                                      tensor.spec.weights + 2 * piece.first, nullptr,
-                                      gradient + 2 * piece.first, tensor.host(kExpAvg, piece.first),
-                                      tensor.host(kExpAvgSq, piece.first), nullptr,
-                                      piece.count / simd::kLineElements * simd::kLineElements});
-  }
+  for (const Piece& piece : engine.state(index).pieces) jobs[piece.node].pieces.push_back(&piece);
   std::vector<std::future<void>> running;
   running.reserve(jobs.size());
   const double start = now_seconds();
   for (int node = 0; node < std::ssize(jobs); ++node) {
-    if (jobs[node].spans.empty()) continue;
+    if (jobs[node].pieces.empty()) continue;
+    jobs[node].target = &engine.target();
+    jobs[node].gradient = gradient;
     running.push_back(jobs[node].done.get_future());
     engine.pool().submit(node, jobs[node]);
   }
@@ -40,11 +52,11 @@ double time_pass(Engine& engine, const Tensor& tensor, const std::byte* gradient
   return now_seconds() - start;
 }
 
-}  // namespace
-
-double roof_seconds(Engine& engine, int index, const std::byte* gradient) {
-  const Tensor& tensor = engine.state(index);
-  return (time_pass(engine, tensor, gradient) + time_pass(engine, tensor, gradient)) / 2;
+std::int64_t update_bytes(const Precision& precision, Format dtype, std::int64_t element_count) {
+  std::int64_t rewritten = size_of(dtype) * element_count;
+  for (const Array array : {kMaster, kExpAvg, kExpAvgSq})
+    rewritten += precision.array_bytes(array, element_count);
+  return size_of(precision.gradient) * element_count + 2 * rewritten;
 }
 
 }  // namespace offstep::bench

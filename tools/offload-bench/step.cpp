@@ -1,99 +1,128 @@
-#include "tools/offload-bench/step.h"
-
-#include <unistd.h>
-
-#include <algorithm>
-#include <cinttypes>
-#include <cstdio>
-
-#include "lib/base/error.h"
-#include "lib/base/numbers.h"
-#include "lib/host/limits.h"
+// Times the step beside the memory roof.
+#include "tools/offload-bench/commands.h"
+#include "tools/offload-bench/report.h"
 #include "tools/offload-bench/roof.h"
 
 namespace offstep::bench {
 namespace {
 
-constexpr std::int64_t kHeldBytes = 8;  // weight, gradient and two moments
-constexpr double kMovedBytes = 8 + 6;   // all four in, all but the gradient out
+struct Timing {
+  Workload workload;
+  Stats stats;
+  double step_seconds, roof_seconds;
 
-// Both signs, and magnitudes that span a factor of 16 from the given exponent.
-void fill_bf16(std::span<std::uint16_t> values, int exponent) {
-  std::uint64_t index = 0;
-  for (std::uint16_t& value : values) {
-    const auto bits = static_cast<std::uint16_t>(simd::chain(exponent, index++));
-    value = static_cast<std::uint16_t>((bits & 0x81FF) + ((127 + exponent) << 7));
+  // On the host backend a copy is a read and a write of host memory, and from a GPU one of the two.
+  double moved_bytes() const {
+    const Precision precision = choose_precision(workload.spec(), workload.options);
+    const int copied = !precision.streamed ? 0 : workload.device == device::kHost ? 4 : 2;
+    return static_cast<double>(update_bytes(precision, workload.dtype, workload.params) +
+                               copied * workload.spec().bytes());
   }
+};
+
+std::vector<Workload> every_precision(const Workload& given) {
+  std::vector<Workload> workloads;
+  for (const Transfer transfer : {Transfer::automatic, Transfer::stream}) {
+    if (given.device != device::kHost && transfer == Transfer::stream) break;
+    for (const NamedPrecision& precision : kPrecisions) {
+      workloads.push_back(
+          {given.params, precision.dtype, given.device, precision.applied_to(given.options)});
+      workloads.back().options.transfer = transfer;
+    }
+  }
+  return workloads;
 }
 
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
+Timing time_step(const Workload& workload, int repeats, const std::optional<LinkSpeed>& link,
+                 Status& status) {
+  status.show(workload.description() + ": setting up");
+  const Model model(workload);
+  Stepper stepper(model, workload.options);
+  std::vector<double> steps;
+  std::vector<double> roofs;
+  for (int round = 1; round <= repeats; ++round) {
+    status.show(text(workload.description(), ": round ", round, " of ", repeats));
+    steps.push_back(stepper.step_seconds());
+    roofs.push_back(stepper.roof_seconds());
+  }
+  const double copying = link ? static_cast<double>(model.spec().bytes()) / link->both : 0;
+  return {workload, stepper.stats(), median(steps), std::max(median(roofs), copying)};
 }
 
-void print(const StepArguments& arguments, const Stats& stats, double step, double roof) {
-  const auto params = static_cast<double>(arguments.params);
-  if (arguments.json) {
-    std::printf("{\"params\": %" PRId64
-                ", \"threads\": %d, \"numa_nodes\": %d, \"simd_target\": \"%s\", "
-                "\"step_seconds\": %.6g, \"roof_seconds\": %.6g, \"params_per_second\": %.6g, "
-                "\"roof_fraction\": %.4f}\n",
-                arguments.params, stats.threads, stats.numa_nodes, stats.simd_target, step, roof,
-                params / step, roof / step);
-    return;
+Json json_of(const Timing& timing, const std::optional<LinkSpeed>& link) {
+  const Workload& workload = timing.workload;
+  const Precision precision = choose_precision(workload.spec(), workload.options);
+  Json json = {{"params", workload.params},
+               {"dtype", name_of(workload.dtype)},
+               {"master_weights", precision.element_bytes[kMaster] > 0},
+               {"moments", name_of(precision.moments)},
+               {"transfer", precision.streamed ? "stream" : "in_place"},
+               {"backend", timing.stats.backend},
+               {"threads", timing.stats.threads},
+               {"numa_nodes", timing.stats.numa_nodes},
+               {"simd_target", timing.stats.simd_target},
+               {"bucket_bytes", timing.stats.bucket_bytes},
+               {"host_bytes", timing.stats.host_bytes},
+               {"step_seconds", timing.step_seconds},
+               {"roof_seconds", timing.roof_seconds},
+               {"params_per_second", static_cast<double>(workload.params) / timing.step_seconds},
+               {"roof_fraction", timing.roof_seconds / timing.step_seconds}};
+  if (link) {
+    json["link_bytes_per_second"] = {
+        {"to_host", link->to_host}, {"to_device", link->to_device}, {"both", link->both}};
   }
-  std::printf("%s bf16 parameters, in place; SIMD target %s, threads %d, NUMA nodes %d\n\n",
-              count_text(arguments.params).c_str(), stats.simd_target, stats.threads,
-              stats.numa_nodes);
-  std::printf("%-12s %10s %12s %8s\n", "", "ms", "Gparams/s", "GB/s");
-  for (const auto& [name, seconds] :
-       {std::pair("AdamW step", step), std::pair("memory roof", roof)}) {
-    std::printf("%-12s %10.3f %12.2f %8.1f\n", name, seconds * 1e3, params / seconds / 1e9,
-                params * kMovedBytes / seconds / 1e9);
+  return json;
+}
+
+void print_timings(const std::vector<Timing>& timings, int repeats,
+                   const std::optional<LinkSpeed>& link) {
+  const Stats& stats = timings.front().stats;
+  const std::int64_t params = timings.front().workload.params;
+  std::printf("%s parameters; SIMD target %s, threads %d, NUMA nodes %d; medians of %d\n\n",
+              count_text(params).c_str(), stats.simd_target, stats.threads, stats.numa_nodes,
+              repeats);
+  std::printf("%-42s %9s %9s %7s %9s %8s\n", "", "step ms", "Gparams/s", "GB/s", "roof ms",
+              "of roof");
+  for (const Timing& timing : timings) {
+    const double seconds = timing.step_seconds;
+    std::printf("%-42s %9.2f %9.2f %7.1f %9.2f %7.0f%%\n", timing.workload.description().c_str(),
+                seconds * 1e3, static_cast<double>(params) / seconds / 1e9,
+                timing.moved_bytes() / seconds / 1e9, timing.roof_seconds * 1e3,
+                100 * timing.roof_seconds / seconds);
   }
-  std::printf("\nThe step runs at %.0f%% of the roof (medians of %d, interleaved).\n",
-              100 * roof / step, arguments.repeats);
-  if (arguments.params < 50'000'000)
+  std::printf("\nThe roof is the same memory traffic with no arithmetic%s.\n",
+              link ? ", or the copies if they take longer" : "");
+  if (link) {
+    std::printf(
+        "The link carries %.1f GB/s to the host, %.1f to the GPU, and %.1f each way at once.\n",
+        link->to_host / 1e9, link->to_device / 1e9, link->both / 1e9);
+  }
+  if (params < 50'000'000) {
     std::puts(
         "At this size caches and wake-ups count for much: use 100M or more to measure memory.");
+  }
 }
 
 }  // namespace
 
-void run_step(const StepArguments& arguments) {
-  const std::int64_t count = arguments.params;
-  if (const auto free = host::free_memory(); free && count > free->bytes / kHeldBytes) {
-    fail(Fault::out_of_memory, count_text(count), " parameters need ",
-         bytes_text(count * kHeldBytes), " of host memory, but ", free->holder, " has ",
-         bytes_text(free->bytes), " free");
-  }
-  // One slab, with a gap that keeps the two arrays from sharing cache sets.
-  const std::int64_t gradient_start = round_up(count, 32) + 5 * 1024 + 32;
-  const host::Slab model(2 * (gradient_start + count));
-  auto* weights = reinterpret_cast<std::uint16_t*>(model.bytes().data());
-  fill_bf16({weights, weights + count}, -8);
-  fill_bf16({weights + gradient_start, weights + gradient_start + count}, -12);
-  const void* gradient = weights + gradient_start;
+void run_step(const Workload& workload, const StepArguments& arguments, bool json) {
+  const std::vector<Workload> workloads =
+      arguments.all ? every_precision(workload) : std::vector{workload};
+  std::ranges::max(workloads, {}, [](const Workload& one) {
+    return one.host_bytes();
+  }).require_room();
+  std::optional<LinkSpeed> link;
+  if (workload.device != device::kHost) link = measure_link(workload.device);
 
-  Engine engine({.threads = arguments.threads}, nullptr);
-  engine.set_group(0, {.lr = 1e-5});
-  const TensorSpec tensor{
-      .name = "weights", .weights = model.bytes().data(), .element_count = count};
-  engine.add_tensors({&tensor, 1});
-
-  std::vector<double> steps;
-  std::vector<double> roofs;
-  const bool shows_progress = isatty(STDERR_FILENO) != 0;
-  for (int round = 0; round <= arguments.repeats; ++round) {
-    if (shows_progress) std::fprintf(stderr, "\rround %d of %d", round, arguments.repeats);
-    const double start = now_seconds();
-    engine.step({.gradients = {&gradient, 1}});
-    if (round == 0) continue;  // warming up
-    steps.push_back(now_seconds() - start);
-    roofs.push_back(roof_seconds(engine, 0, static_cast<const std::byte*>(gradient)));
+  std::vector<Timing> timings;
+  timings.reserve(workloads.size());
+  for (Status status; const Workload& one : workloads) {
+    timings.push_back(time_step(one, arguments.repeats, link, status));
   }
-  if (shows_progress) std::fputs("\r\033[K", stderr);
-  print(arguments, engine.stats(), median(steps), median(roofs));
+  if (!json) return print_timings(timings, arguments.repeats, link);
+  Json all = Json::array();
+  for (const Timing& timing : timings) all.push_back(json_of(timing, link));
+  print_json(arguments.all ? all : all.front());
 }
 
 }  // namespace offstep::bench

@@ -5,8 +5,9 @@
  * CUDA stream, and null for host memory. One thread at a time may use a handle.
  *
  * These variables override the config, so that a built trainer can be tuned:
- *     OFFSTEP_MASTER_WEIGHTS=0|1   OFFSTEP_MOMENTS=bf16|fp32 OFFSTEP_TRANSFER=auto|stream|in_place
- *     OFFSTEP_MAX_GRAD_NORM=1.0    OFFSTEP_BUCKET_BYTES=N      OFFSTEP_SEED=N
+ *     OFFSTEP_MASTER_WEIGHTS=0|1   OFFSTEP_MOMENTS=bf16|fp32|int8
+ *     OFFSTEP_MAX_GRAD_NORM=1.0    OFFSTEP_TRANSFER=auto|stream|in_place
+ *     OFFSTEP_BUCKET_BYTES=N       OFFSTEP_SEED=N
  */
 #ifndef OFFSTEP_HOOKS_H
 #define OFFSTEP_HOOKS_H

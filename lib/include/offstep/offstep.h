@@ -39,8 +39,14 @@ typedef enum offstep_status {
   OFFSTEP_RANK_ERROR = 7 /* a collective failed or timed out, and so will every later one */
 } offstep_status;
 
-/* Element types. */
-enum { OFFSTEP_DEFAULT = 0, OFFSTEP_BF16 = 1, OFFSTEP_FP16 = 2, OFFSTEP_FP32 = 3 };
+/* Element types. OFFSTEP_INT8 is for moments alone. */
+enum {
+  OFFSTEP_DEFAULT = 0,
+  OFFSTEP_BF16 = 1,
+  OFFSTEP_FP16 = 2,
+  OFFSTEP_FP32 = 3,
+  OFFSTEP_INT8 = 4
+};
 
 /* Transfer modes. All give the same bits. */
 enum {
@@ -120,10 +126,10 @@ OFFSTEP_API void offstep_ranks_init(offstep_ranks* ranks, size_t size);
 
 typedef struct offstep_config {
   size_t size;
-  int32_t master_weights; /* keep bf16 weights to fp32 precision; fp16 ones always are */
-  int32_t moments;        /* OFFSTEP_BF16 or _FP32. Default: the tensor's type. fp16: always fp32 */
-  int32_t transfer;       /* OFFSTEP_TRANSFER_* */
-  int32_t threads;        /* 0: OFFSTEP_THREADS, or else one for each usable core */
+  int32_t master_weights;    /* keep bf16 weights to fp32 precision; fp16 ones always are */
+  int32_t moments;           /* OFFSTEP_BF16, _FP32 or _INT8. Default: the tensor's. fp16: fp32 */
+  int32_t transfer;          /* OFFSTEP_TRANSFER_* */
+  int32_t threads;           /* 0: OFFSTEP_THREADS, or else one for each usable core */
   int32_t offload_gradients; /* gradients come by offstep_gradient_ready, and the host sums them */
   int32_t step_in_backward;  /* gradients come by offstep_gradient_ready, which starts their step */
   int64_t bucket_bytes;      /* 0: the default. A bucket always has room for 8192 elements */
@@ -304,6 +310,13 @@ typedef struct offstep_state {
 /* Set state->size first; there is no other input. */
 OFFSTEP_API offstep_status offstep_get_state(offstep_optimizer* optimizer, int32_t index,
                                              offstep_state* state);
+/* An OFFSTEP_INT8 array of `count` elements is `count` codes, then a scale byte for each 256 of
+ * them. These convert a whole one to the bits of bf16 values, exactly, and from them, to the
+ * nearest. `squared` is 0 for exp_avg, and 1 for the other two. */
+OFFSTEP_API offstep_status offstep_decode_int8(const void* array, size_t count, int32_t squared,
+                                               uint16_t* values);
+OFFSTEP_API offstep_status offstep_encode_int8(void* array, size_t count, int32_t squared,
+                                               const uint16_t* values);
 /* For indices 0 to count - 1. An index with no tensor gets 0. */
 OFFSTEP_API offstep_status offstep_get_step_counts(offstep_optimizer* optimizer, int64_t* steps,
                                                    size_t count);

@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"offstep {offstep.__version__}")
     for name, meaning in _SWITCHES.items():
         parser.add_argument(f"--{name}", action="store_true", help=meaning)
-    parser.add_argument("--moments", metavar="TYPE", help="bf16 or fp32")
+    parser.add_argument("--moments", metavar="TYPE", help="bf16, fp32 or int8")
     parser.add_argument("--transfer", choices=["auto", "stream", "in_place"])
     parser.add_argument("--max-grad-norm", type=float, metavar="LIMIT", help="clip every step")
     for name in ("threads", "bucket-bytes", "seed"):

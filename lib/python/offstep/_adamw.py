@@ -19,6 +19,7 @@ from offstep import _checkpoint
 from offstep._binder import Binder, outside_autograd
 from offstep._engine import Engine
 from offstep._gather import gather_state
+from offstep._int8 import decoded
 from offstep._join import Follower
 from offstep._options import Options, norm_limit
 from offstep._ranks import reachable_device, require_shardable, start_from_rank_0
@@ -38,7 +39,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
     Args:
         master_weights: Keep bf16 weights to fp32 precision, and do not round them stochastically.
-        moments: "bf16" or "fp32". By default, each parameter's own type; always fp32 for fp16.
+        moments: "bf16", "fp32" or "int8". By default, each parameter's type; always fp32 for fp16.
         max_grad_norm: Clip every step by the global 2-norm.
         skip_nonfinite: Skip a step whose gradients are not all finite. Default: when clipping.
         offload_gradients: Move each gradient to the host during backward, and sum it there.
@@ -244,7 +245,8 @@ class AdamW(torch.optim.Optimizer, Joinable):
     def state_dict(self) -> dict[str, Any]:
         """torch.optim.AdamW's layout. The tensors are views of the live state, in host memory.
 
-        With a process group they are what consolidate_state_dict() has just gathered.
+        With a process group they are what consolidate_state_dict() has just gathered. int8 moments
+        come as bf16 copies.
         """
         self._runtime.make_state_readable()
         binding, gathered = self._binder.binding, self._runtime.gathered
@@ -257,7 +259,15 @@ class AdamW(torch.optim.Optimizer, Joinable):
                     "gathered here since the last step. Call save() on every rank; or call "
                     "consolidate_state_dict(to=rank) on every rank, and then state_dict() on that"
                 )
-            return super().state_dict()
+            # Another optimizer would step an int8 moment in place, and round it with a bias.
+            gathered = (
+                {
+                    param: {key: decoded(value) for key, value in entry.items()}
+                    for param, entry in self.state.items()
+                }
+                if self._options.moments == "int8"
+                else self.state
+            )
         live, self.state = self.state, defaultdict(dict, gathered)
         try:
             return super().state_dict()

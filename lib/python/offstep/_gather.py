@@ -10,6 +10,7 @@ from torch import Tensor
 
 from offstep._binding import Binding
 from offstep._collectives import Collectives
+from offstep._int8 import decoded
 from offstep._ranks import gather_json
 from offstep._slot import Slot
 from offstep._state import Entries
@@ -84,7 +85,11 @@ def gather_state(binding: Binding, entries: Entries, to: int) -> Entries | None:
             if sender[first, count] == rank:
                 yield slot, slice(first, first + count)
 
-    own = [as_flat(v) for slot, _ in held_by(collectives.rank) for v in state.views[slot].values()]
+    own = [
+        as_flat(decoded(v))
+        for slot, _ in held_by(collectives.rank)
+        for v in state.views[slot].values()
+    ]
     if collectives.rank != to:
         _send(own, to, collectives)
         return None

@@ -9,7 +9,7 @@ from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_ui
 from pathlib import Path
 from typing import Any
 
-DEFAULT, BF16, FP16, FP32 = range(4)
+DEFAULT, BF16, FP16, FP32, INT8 = range(5)
 TRANSFERS = {"auto": 0, "stream": 1, "in_place": 2}
 HOST = -1
 REDUCE_SCATTER, ALL_GATHER, BROADCAST = range(3)
@@ -167,6 +167,8 @@ def _load() -> ctypes.CDLL:
         getattr(loaded, f"offstep_{name}").argtypes = [c_void_p, *arguments]
     loaded.offstep_create.argtypes = [POINTER(Config), POINTER(c_void_p)]
     loaded.offstep_read_notes.argtypes = [c_char_p, POINTER(c_char_p)]
+    for convert in (loaded.offstep_decode_int8, loaded.offstep_encode_int8):
+        convert.argtypes = [c_void_p, c_size_t, c_int32, c_void_p]
     loaded.offstep_release_state.argtypes = [c_void_p]
     loaded.offstep_last_error.restype = loaded.offstep_version.restype = c_char_p
     return loaded

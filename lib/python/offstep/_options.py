@@ -9,7 +9,7 @@ from typing import Any
 
 from offstep import _native
 
-_MOMENTS = {None: _native.DEFAULT, "bf16": _native.BF16, "fp32": _native.FP32}
+_MOMENTS = {None: _native.DEFAULT, "bf16": _native.BF16, "fp32": _native.FP32, "int8": _native.INT8}
 
 
 def number(name: str, value: Any) -> float:

@@ -20,6 +20,7 @@ from offstep._dtensor import (
     sharded_like,
 )
 from offstep._engine import Engine, Lease
+from offstep._int8 import Int8Array, Int8Moment, address_of
 from offstep._options import number
 from offstep._roster import Place
 from offstep._slot import Slot
@@ -58,7 +59,7 @@ def require_loadable(entry: Any, place: Place | Slot, part: Part | None = None) 
     for key in entry.keys() & _ARRAYS:
         value = from_byte_pairs(entry[key], param)
         dense = isinstance(value, Tensor) and value.layout == torch.strided
-        dense = dense and is_plain(local_of(value))
+        dense = dense and (is_plain(local_of(value)) or isinstance(local_of(value), Int8Moment))
         if not dense or value.is_meta or (key in _MOMENTS and not value.is_floating_point()):
             raise TypeError(f"{subject} needs a dense floating-point tensor as {key!r}")
         if is_dtensor(value) and not (is_dtensor(param) and is_sharded_like(param, value)):
@@ -76,10 +77,15 @@ def require_loadable(entry: Any, place: Place | Slot, part: Part | None = None) 
             )
 
 
-def _view(address: int, dtype: torch.dtype, like: Tensor, part: Part, lease: Lease) -> Tensor:
+def _view(state: _native.State, key: str, like: Tensor, part: Part, lease: Lease) -> Tensor:
     shape, strides = ((part.length,), (1,)) if part.is_flat else (like.shape, like.stride())
+    moments = torch.float32 if state.moment_dtype == _native.FP32 else torch.bfloat16
+    address, dtype = getattr(state, key), moments if key in _MOMENTS else torch.int16
     if part.length == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
+    if key in _MOMENTS and state.moment_dtype == _native.INT8:
+        array = Int8Array(address, part.length, key != "exp_avg", lease)
+        return Int8Moment.of(array, shape, strides)
     buffer: Any = (ctypes.c_char * (part.length * dtype.itemsize)).from_address(address)
     buffer.lease = lease
     return torch.frombuffer(buffer, dtype=dtype).as_strided(shape, strides)
@@ -110,15 +116,12 @@ class StateViews:
         lease = Lease(self._engine)
         for slot in slots:
             state = self._engine.state_of(slot.index)
-            moments = torch.float32 if state.moment_dtype == _native.FP32 else torch.bfloat16
             part = Part(state.first_element, state.element_count, slot.sliced and has_peers)
             self.parts[slot] = part
             self.views[slot] = {
-                key: _view(
-                    address, moments if key in _MOMENTS else torch.int16, slot.local, part, lease
-                )
+                key: _view(state, key, slot.local, part, lease)
                 for key in _ARRAYS
-                if (address := getattr(state, key))
+                if getattr(state, key)
             }
         known = len(self._steps)
         if index_count > known:
@@ -171,7 +174,7 @@ class StateViews:
             return not entry
         try:
             for key, address in shown:
-                if (local_of(entry[key]) if slot.shard else entry[key]).data_ptr() != address:
+                if address_of(local_of(entry[key]) if slot.shard else entry[key]) != address:
                     return False
         except (KeyError, TypeError, AttributeError):
             return False
@@ -186,7 +189,7 @@ class StateViews:
                 view.zero_()
                 continue
             value = _own_part(value, slot, self.parts[slot])
-            if value.data_ptr() != view.data_ptr() or value.stride() != view.stride():
+            if address_of(value) != address_of(view) or value.stride() != view.stride():
                 view.copy_(value)
         self._engine.call("set_step_count", slot.index, int(entry.get("step", 0)))
 
@@ -201,4 +204,4 @@ class StateViews:
             for key in _ARRAYS:
                 entry.pop(key, None)
             entry.update(own)
-            self._shown[slot] = [(key, local_of(view).data_ptr()) for key, view in own.items()]
+            self._shown[slot] = [(key, address_of(local_of(view))) for key, view in own.items()]

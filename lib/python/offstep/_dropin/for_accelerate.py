@@ -26,10 +26,9 @@ def without_state(optimizers: list[Any], caller: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         skipping = functools.partial(unless_ours, module.save_fsdp_optimizer)
         stack.enter_context(routing.replaced(module, "save_fsdp_optimizer", skipping))
-        for index, optimizer in enumerate(map(unwrapped, optimizers)):
-            if isinstance(optimizer, AdamW):
-                stub = functools.partial(routing.marker, routing.folder_in("", index).name)
-                stack.enter_context(routing.replaced(optimizer, "state_dict", stub))
+        for index, optimizer in routing.ours_among(optimizers).items():
+            stub = functools.partial(routing.marker, routing.folder_in("", index).name)
+            stack.enter_context(routing.replaced(optimizer, "state_dict", stub))
         yield
 
 
@@ -56,8 +55,7 @@ class Accelerator(routing.Attached):
         return super().prepare_optimizer(optimizer, device_placement)  # type: ignore[misc]
 
     def _ours(self: Any) -> dict[int, AdamW]:
-        inner = enumerate(map(unwrapped, self._optimizers))
-        return {index: optimizer for index, optimizer in inner if isinstance(optimizer, AdamW)}
+        return routing.ours_among(self._optimizers)
 
     def no_sync(self: Any, model: Any) -> Any:
         # Without sync, FSDP2 keeps whole gradients on the GPU.

@@ -36,8 +36,7 @@ class Strategy(routing.Attached):
         return any(kind.__name__ in names for kind in type(self).__mro__)
 
     def _ours(self: Any) -> dict[int, AdamW]:
-        inner = enumerate(map(unwrapped, self.optimizers))
-        return {index: optimizer for index, optimizer in inner if isinstance(optimizer, AdamW)}
+        return routing.ours_among(self.optimizers)
 
     def setup(self: Any, trainer: Any) -> None:
         if self._is_a("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy"):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from offstep import _checkpoint
 from offstep._adamw import AdamW
-from offstep._dropin.adopt import is_sharded
+from offstep._dropin.adopt import is_sharded, unwrapped
 from offstep._dropin.settings import Settings
 
 
@@ -57,6 +57,11 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         del own[name]
         own.update(old)
+
+
+def ours_among(optimizers: Iterable[Any]) -> dict[int, AdamW]:
+    inner = enumerate(map(unwrapped, optimizers))
+    return {index: optimizer for index, optimizer in inner if isinstance(optimizer, AdamW)}
 
 
 def folder_in(checkpoint: str | os.PathLike[str], index: int = 0) -> Path:

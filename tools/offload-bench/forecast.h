@@ -1,0 +1,40 @@
+// What training a model would take. Memory is by the engine's own arithmetic. Pure.
+#pragma once
+
+#include "tools/offload-bench/workload.h"
+
+namespace offstep::bench {
+
+struct Job {
+  std::vector<std::int64_t> tensor_sizes;
+  int ranks;  // all on this machine
+  int accumulation;
+};
+
+// Of the whole machine, in one precision.
+struct Rates {
+  double params_per_second;  // of the update alone
+  double memory_bytes_per_second;
+  double link_bytes_per_second;  // each way, for each GPU
+};
+
+struct NamedMode {
+  const char* name;
+  GradientMode gradients;
+  bool fsdp;
+};
+
+// Those that the job can use.
+std::vector<NamedMode> modes_for(const Job& job);
+
+struct Forecast {
+  std::int64_t host_bytes, gpu_bytes;  // of one rank; the GPU's leave out activations
+  double step_seconds;
+  double backward_seconds;  // the work that gradients make in each backward
+  double seconds_to_hide;   // the compute that a whole iteration needs, for all of that to overlap
+};
+
+Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMode& mode,
+                  const Rates& rates);
+
+}  // namespace offstep::bench
