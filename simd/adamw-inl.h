@@ -8,6 +8,7 @@
 
 #include <array>
 
+#include "simd/fp16-inl.h"
 #include "simd/moments-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -138,8 +139,9 @@ inline void adamw_blocks(const StepScalars& s, const UpdateSpans& spans, NoiseSo
     }
     case WeightFormat::fp16_split: {
       const SplitFp16 weights{{spans.weights, spans.master}};
-      return wide_gradient ? update_as<Fp32, Plain<Fp32>>(s, weights, spans, noise)
-                           : update_as<Fp16, Plain<Fp32>>(s, weights, spans, noise);
+      using Moments = Plain<UnpairedFp32>;
+      return wide_gradient ? update_as<UnpairedFp32, Moments>(s, weights, spans, noise)
+                           : update_as<UnpairedFp16, Moments>(s, weights, spans, noise);
     }
     case WeightFormat::fp32:
       if (int8_moments) return update_as<Fp32, Int8>(s, Fp32{spans.weights}, spans, noise);

@@ -9,7 +9,7 @@
 #include <array>
 #include <cmath>
 
-#include "simd/storage-inl.h"
+#include "simd/fp16-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace offstep::simd::HWY_NAMESPACE {
@@ -42,7 +42,7 @@ inline void accumulate_blocks(const SumSpans& spans, float kept, NoiseSource noi
   if (spans.sum_format == Format::bf16) return add_to_sum<Mixed, Mixed>(spans, kept, noise);
   switch (spans.gradient_format) {
     case Format::bf16: return add_to_sum<Fp32, Mixed>(spans, kept, noise);
-    case Format::fp16: return add_to_sum<Fp32, Fp16>(spans, kept, noise);
+    case Format::fp16: return add_to_sum<UnpairedFp32, UnpairedFp16>(spans, kept, noise);
     default: return add_to_sum<UnpairedFp32, UnpairedFp32>(spans, kept, noise);
   }
 }

@@ -105,9 +105,11 @@ struct Target {
   void (*adamw)(const StepScalars&, const UpdateSpans&, NoiseSource);
   void (*accumulate)(const SumSpans&, float kept, NoiseSource);
   double (*sum_squares)(Format, const std::byte*, std::int64_t element_count);
+  // memcpy, for memory that will not be read soon: it goes round the caches. Takes any length.
+  void (*copy_far)(std::byte* to, const std::byte* from, std::size_t bytes);
   // The memory traffic of an update, and none of its arithmetic. Changes nothing. Knows of no
   // amsgrad, and no gradient of another type than the weights'.
-  void (*roof)(const UpdateSpans&);
+  void (*roof)(const UpdateSpans&, std::int64_t prefetch_bytes);
 };
 
 // What this CPU can run, best first. Never empty.

@@ -164,9 +164,10 @@ HWY_INLINE void store_words(WordVec words, std::byte* to) {
 
 // Asks for the lines that hold kLineElements values, some way ahead of element `at`.
 template <std::int64_t kElementBytes>
-HWY_INLINE void prefetch_ahead(const std::byte* array, std::int64_t at) {
+HWY_INLINE void prefetch_ahead(const std::byte* array, std::int64_t at,
+                               std::int64_t distance = kPrefetchBytes) {
   for (std::int64_t line = 0; line < kLineElements * kElementBytes; line += 64) {
-    hwy::Prefetch(array + at * kElementBytes + kPrefetchBytes + line);
+    hwy::Prefetch(array + at * kElementBytes + distance + line);
   }
 }
 

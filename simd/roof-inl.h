@@ -13,8 +13,9 @@ namespace offstep::simd::HWY_NAMESPACE {
 
 // Reads kLineElements values of an array, and writes them back.
 template <std::int64_t kElementBytes>
-HWY_INLINE void rewrite_line(std::byte* array, std::int64_t line, WordVec zero) {
-  prefetch_ahead<kElementBytes>(array, line);
+HWY_INLINE void rewrite_line(std::byte* array, std::int64_t line, WordVec zero,
+                             std::int64_t ahead) {
+  prefetch_ahead<kElementBytes>(array, line, ahead);
   std::byte* start = array + line * kElementBytes;
   for (std::int64_t byte = 0; byte < kLineElements * kElementBytes; byte += 4 * kLanes) {
     store_words(hn::Xor(load_words(start + byte), zero), start + byte);
@@ -22,12 +23,12 @@ HWY_INLINE void rewrite_line(std::byte* array, std::int64_t line, WordVec zero) 
 }
 
 template <std::int64_t kWeightBytes, std::int64_t kMomentBytes>
-void roof_as(const UpdateSpans spans) {
+void roof_as(const UpdateSpans spans, std::int64_t ahead) {
   const volatile std::uint32_t hidden = 0;  // or the compiler would drop the loads and the stores
   const WordVec mask = word(hidden);
   for (std::int64_t line = 0; line + kLineElements <= spans.element_count; line += kLineElements) {
     WordVec zero = word(0);
-    prefetch_ahead<kWeightBytes>(spans.gradient, line);
+    prefetch_ahead<kWeightBytes>(spans.gradient, line, ahead);
     for (std::int64_t byte = 0; byte < kLineElements * kWeightBytes; byte += 64) {
       zero = hn::Or(zero, hn::And(load_words(spans.gradient + line * kWeightBytes + byte), mask));
     }
@@ -35,22 +36,22 @@ void roof_as(const UpdateSpans spans) {
       const bool is_second = line % kRowElements != 0;
       if (line / kRowElements == spans.element_count / kRowElements) break;
       rewrite_line<2>(is_second ? spans.exp_avg_sq : spans.exp_avg,
-                      line / kRowElements * kLineElements, zero);
+                      line / kRowElements * kLineElements, zero, ahead);
     } else {
-      rewrite_line<kMomentBytes>(spans.exp_avg, line, zero);
-      rewrite_line<kMomentBytes>(spans.exp_avg_sq, line, zero);
+      rewrite_line<kMomentBytes>(spans.exp_avg, line, zero, ahead);
+      rewrite_line<kMomentBytes>(spans.exp_avg_sq, line, zero, ahead);
     }
-    rewrite_line<kWeightBytes>(spans.weights, line, zero);
-    if (spans.master != nullptr) rewrite_line<2>(spans.master, line, zero);
+    rewrite_line<kWeightBytes>(spans.weights, line, zero, ahead);
+    if (spans.master != nullptr) rewrite_line<2>(spans.master, line, zero, ahead);
   }
 }
 
-inline void roof_blocks(const UpdateSpans& spans) {
+inline void roof_blocks(const UpdateSpans& spans, std::int64_t ahead) {
   const bool wide = spans.weight_format == WeightFormat::fp32;
   switch (spans.moment_format) {
-    case Format::int8: return wide ? roof_as<4, 1>(spans) : roof_as<2, 1>(spans);
-    case Format::fp32: return wide ? roof_as<4, 4>(spans) : roof_as<2, 4>(spans);
-    default: return wide ? roof_as<4, 2>(spans) : roof_as<2, 2>(spans);
+    case Format::int8: return wide ? roof_as<4, 1>(spans, ahead) : roof_as<2, 1>(spans, ahead);
+    case Format::fp32: return wide ? roof_as<4, 4>(spans, ahead) : roof_as<2, 4>(spans, ahead);
+    default: return wide ? roof_as<4, 2>(spans, ahead) : roof_as<2, 2>(spans, ahead);
   }
 }
 

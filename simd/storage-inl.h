@@ -75,52 +75,6 @@ struct UnpairedFp32 : Fp32 {
   }
 };
 
-// Converted with integer operations: without F16C, Highway's own conversions lose infinities.
-struct Fp16 {
-  std::byte* data;
-
-  HWY_INLINE void prefetch(std::int64_t at) const { prefetch_ahead<2>(data, at); }
-
-  HWY_INLINE Pair load(std::int64_t at) const {
-    const WordVec words = load_words(data + 2 * at);
-    return {widen(hn::ShiftLeft<16>(words)), widen(high_half(words))};
-  }
-
-  // From the high half of each lane.
-  static HWY_INLINE FloatVec widen(WordVec half) {
-    const WordVec sign = hn::And(half, word(0x80000000));
-    const WordVec rebias = word((127 - 15) << 23);
-    const WordVec normal = hn::Add(hn::ShiftRight<3>(hn::Xor(half, sign)), rebias);
-    const FloatVec value = float_of(normal);
-    // A subnormal read as a normal number is half its value plus 2^-15.
-    const FloatVec subnormal = hn::Sub(hn::Add(value, value), splat(0x1p-14F));
-    const FloatVec special = float_of(hn::Add(normal, rebias));
-    const FloatVec magnitude =
-        hn::IfThenElse(hn::Lt(value, splat(0x1p-14F)), subnormal,
-                       hn::IfThenElse(hn::Lt(value, splat(0x1p16F)), value, special));
-    return float_of(hn::Or(bits_of(magnitude), sign));
-  }
-
-  // To the high half of each lane, rounding to nearest even.
-  static HWY_INLINE WordVec narrow(FloatVec value) {
-    const FloatVec magnitude = hn::Abs(value);
-    const WordVec bits = bits_of(magnitude);
-    const WordVec tie = hn::And(hn::ShiftRight<13>(bits), word(1));
-    const WordVec normal =
-        hn::ShiftRight<13>(hn::Add(hn::Sub(bits, word(((127 - 15) << 23) - 0xFFF)), tie));
-    // Adding 1/2 makes the adder round at 2^-24, the step between subnormals.
-    const WordVec subnormal = hn::Sub(bits_of(hn::Add(magnitude, splat(0.5F))), word(0x3F000000));
-    const WordVec special = select(hn::Eq(value, value), word(0x7C00), word(0x7E00));
-    const WordVec half = select(hn::Lt(magnitude, splat(0x1p-14F)), subnormal,
-                                select(hn::Lt(magnitude, splat(0x1p16F)), normal, special));
-    return hn::Or(hn::ShiftLeft<16>(half), hn::Xor(bits_of(value), bits));
-  }
-
-  static HWY_INLINE WordVec select(hn::Mask<Floats> mask, WordVec yes, WordVec no) {
-    return hn::IfThenElse(hn::RebindMask(Words(), mask), yes, no);
-  }
-};
-
 // A master weight, kept as the model's own weight and a signed 16-bit remainder.
 struct Split {
   std::byte* weights;
@@ -154,50 +108,6 @@ struct SplitBf16 : Split {
     const auto extended = hn::ShiftRight<16>(hn::BitCast(Ints(), remainder));
     const FloatVec value = float_of(hn::Add(weight, hn::BitCast(Words(), extended)));
     return hn::IfThenElse(hn::Eq(value, value), value, float_of(weight));
-  }
-};
-
-// The weight is the nearest fp16. The remainder counts in 2^-15 of the weight's last place, which
-// is exact wherever the weight is a normal number.
-struct SplitFp16 : Split {
-  HWY_INLINE Pair load(std::int64_t at) const {
-    const WordVec high = load_words(weights + 2 * at);
-    const WordVec low = load_words(remainders + 2 * at);
-    return {join(hn::ShiftLeft<16>(high), hn::ShiftLeft<16>(low)), join(high_half(high), low)};
-  }
-
-  HWY_INLINE void store(std::int64_t at, Pair value, Dither /*unused*/) const {
-    const WordVec even = Fp16::narrow(value.even);
-    const WordVec odd = Fp16::narrow(value.odd);
-    store_words(pack_high_halves(even, odd), weights + 2 * at);
-    store_words(
-        join_halves(hn::ShiftLeft<16>(remainder(value.odd, odd)), remainder(value.even, even)),
-        remainders + 2 * at);
-  }
-
-  // The bits of the power of two that one unit of the remainder is worth.
-  static HWY_INLINE WordVec unit(FloatVec weight) {
-    const FloatVec binade = float_of(hn::And(bits_of(weight), word(0x7F800000)));
-    return hn::Sub(bits_of(hn::Max(binade, splat(0x1p-14F))), word((10 + 15) << 23));
-  }
-
-  // Both come in the high half. After an edit, the old remainder may not suit the new weight.
-  static HWY_INLINE FloatVec join(WordVec half, WordVec remainder) {
-    const FloatVec weight = Fp16::widen(half);
-    const FloatVec units =
-        hn::ConvertTo(Floats(), hn::ShiftRight<16>(hn::BitCast(Ints(), remainder)));
-    const FloatVec value = hn::Add(weight, hn::Mul(units, float_of(unit(weight))));
-    return hn::IfThenElse(hn::RebindMask(Floats(), hn::Eq(Fp16::narrow(value), half)), value,
-                          weight);
-  }
-
-  static HWY_INLINE WordVec remainder(FloatVec value, WordVec half) {
-    const FloatVec weight = Fp16::widen(half);
-    const FloatVec reciprocal = float_of(hn::Sub(word(0x7F000000), unit(weight)));
-    const FloatVec units = hn::Mul(hn::Sub(value, weight), reciprocal);
-    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-    const FloatVec rounded = hn::Add(units, splat(0x1.8p23F));
-    return bits_of(hn::IfThenElseZero(hn::Lt(hn::Abs(weight), splat(0x1p16F)), rounded));
   }
 };
 

@@ -21,13 +21,14 @@
 #include <hwy/highway.h>
 
 #include "simd/adamw-inl.h"
+#include "simd/copy-inl.h"
 #include "simd/gradients-inl.h"
 #include "simd/roof-inl.h"
 
 namespace offstep::simd::HWY_NAMESPACE {
 
 inline Target target(std::string_view name) {
-  return {name, adamw_blocks, accumulate_blocks, sum_squares_blocks, roof_blocks};
+  return {name, adamw_blocks, accumulate_blocks, sum_squares_blocks, copy_far, roof_blocks};
 }
 
 }  // namespace offstep::simd::HWY_NAMESPACE

@@ -7,6 +7,7 @@
 #include "lib/base/thread.h"
 #include "lib/device/device.h"
 #include "lib/host/slab.h"
+#include "simd/kernels.h"
 
 namespace offstep::device {
 namespace {
@@ -96,13 +97,21 @@ class HostStream final : public Stream {
       const Operation operation = ring_[done_ % ring_.size()];
       lock.unlock();
       if (operation.after.stream != nullptr) operation.after.stream->reach(operation.after.count);
-      if (operation.bytes > 0) std::memcpy(operation.to, operation.from, operation.bytes);
+      if (operation.bytes >= kFarBytes) {
+        target_.copy_far(operation.to, operation.from, operation.bytes);
+      } else if (operation.bytes > 0) {
+        std::memcpy(operation.to, operation.from, operation.bytes);
+      }
       lock.lock();
       ++done_;
       progress_.notify_all();
     }
   }
 
+  // A copy this long would have left the caches before it is read.
+  static constexpr std::size_t kFarBytes = 1 << 20;
+
+  simd::Target target_ = simd::choose_target("");
   std::mutex mutex_;
   std::condition_variable work_, progress_;
   std::array<Operation, 1024> ring_{};

@@ -253,8 +253,22 @@ TEST_CASE("the roof leaves every array as it was") {
     const std::vector<Bytes> before = tensor.arrays();
     target.roof({kSplit.weights, kSplit.gradient, kSplit.moments, tensor.weights.data(),
                  tensor.master.data(), tensor.gradient.data(), tensor.m.data(), tensor.v.data(),
-                 nullptr, tensor.count});
+                 nullptr, tensor.count},
+                256);
     CHECK(tensor.arrays() == before);
+  }
+}
+
+TEST_CASE("a far copy is a copy, at any alignment and length") {
+  const Bytes from = random(200, Format::fp32, 1);
+  for (const simd::Target& target : simd::supported_targets()) {
+    for (std::size_t offset = 0; offset < 70; offset += 2) {
+      Bytes found(800);
+      Bytes expected(800);
+      std::copy_n(&from[2], offset * 9, &expected[offset]);
+      target.copy_far(&found[offset], &from[2], offset * 9);
+      REQUIRE(found == expected);
+    }
   }
 }
 

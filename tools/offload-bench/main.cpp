@@ -31,8 +31,9 @@ CLI::Option* add_choice(CLI::App& command, const char* flag, Value& value,
                         const std::map<std::string, Value>& choices, const char* help) {
   const auto set = [&value, choices](const std::string& name) { value = choices.at(name); };
   return command.add_option_function<std::string>(flag, set, help)
-      ->check(CLI::IsMember(choices))
-      ->type_name("");
+      ->check(CLI::IsMember(choices).description(""))
+      ->type_name(CLI::detail::join(
+          choices, [](const auto& choice) { return choice.first; }, "|"));
 }
 
 // Returns the flags that choose a precision and a route.

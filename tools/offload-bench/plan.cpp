@@ -56,11 +56,12 @@ Rates measure_rates(const NamedPrecision& precision, std::int64_t params, const 
     sample.params /= 2;
   const Model model(sample);
   Stepper stepper(model, sample.options);
+  const Roof roof = stepper.roof();
   std::vector<double> steps;
   std::vector<double> roofs;
   for (int round = 0; round < 3; ++round) {
     steps.push_back(stepper.step_seconds());
-    roofs.push_back(stepper.roof_seconds());
+    roofs.push_back(roof.seconds());
   }
   const std::int64_t bytes =
       update_bytes(choose_precision(sample.spec(), sample.options), sample.dtype, sample.params);

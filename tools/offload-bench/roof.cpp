@@ -12,6 +12,7 @@ namespace {
 struct RoofJob final : host::Job {
   const simd::Target* target = nullptr;
   const std::byte* gradient = nullptr;
+  std::int64_t prefetch_bytes = 0;
   std::vector<const Piece*> pieces;
   std::promise<void> done;
 
@@ -26,7 +27,7 @@ struct RoofJob final : host::Job {
     simd::UpdateSpans spans = piece.spans();
     if (!tensor.precision.streamed) spans.gradient = incoming;
     if (copies) std::memcpy(tensor.host(kGradient, piece.first), incoming, bytes);
-    target->roof(spans);
+    target->roof(spans, prefetch_bytes);
     if (copies) std::memcpy(piece.caller_weights(), spans.weights, bytes);
   }
 
@@ -35,18 +36,27 @@ struct RoofJob final : host::Job {
 
 }  // namespace
 
-double roof_seconds(Engine& engine, int index, const std::byte* gradient) {
-  std::deque<RoofJob> jobs(engine.pool().node_count());
-  for (const Piece& piece : engine.state(index).pieces) jobs[piece.node].pieces.push_back(&piece);
+Roof::Roof(Engine& engine, const std::byte* gradient) : engine_(engine), gradient_(gradient) {
+  constexpr std::int64_t kNear = 256;
+  constexpr std::int64_t kFar = 1024;
+  int near_wins = 0;
+  for (int round = 0; round < 3; ++round) near_wins += seconds_at(kNear) < seconds_at(kFar) ? 1 : 0;
+  prefetch_bytes_ = near_wins >= 2 ? kNear : kFar;
+}
+
+double Roof::seconds_at(std::int64_t prefetch_bytes) const {
+  std::deque<RoofJob> jobs(engine_.pool().node_count());
+  for (const Piece& piece : engine_.state(0).pieces) jobs[piece.node].pieces.push_back(&piece);
   std::vector<std::future<void>> running;
   running.reserve(jobs.size());
   const double start = now_seconds();
   for (int node = 0; node < std::ssize(jobs); ++node) {
     if (jobs[node].pieces.empty()) continue;
-    jobs[node].target = &engine.target();
-    jobs[node].gradient = gradient;
+    jobs[node].target = &engine_.target();
+    jobs[node].gradient = gradient_;
+    jobs[node].prefetch_bytes = prefetch_bytes;
     running.push_back(jobs[node].done.get_future());
-    engine.pool().submit(node, jobs[node]);
+    engine_.pool().submit(node, jobs[node]);
   }
   for (auto& job : running) job.wait();
   return now_seconds() - start;

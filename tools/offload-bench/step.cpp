@@ -38,12 +38,13 @@ Timing time_step(const Workload& workload, int repeats, const std::optional<Link
   status.show(workload.description() + ": setting up");
   const Model model(workload);
   Stepper stepper(model, workload.options);
+  const Roof roof = stepper.roof();
   std::vector<double> steps;
   std::vector<double> roofs;
   for (int round = 1; round <= repeats; ++round) {
     status.show(text(workload.description(), ": round ", round, " of ", repeats));
     steps.push_back(stepper.step_seconds());
-    roofs.push_back(stepper.roof_seconds());
+    roofs.push_back(roof.seconds());
   }
   const double copying = link ? static_cast<double>(model.spec().bytes()) / link->both : 0;
   return {workload, stepper.stats(), median(steps), std::max(median(roofs), copying)};

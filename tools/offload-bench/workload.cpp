@@ -5,7 +5,6 @@
 #include "gpu/cuda_device.h"
 #include "lib/host/limits.h"
 #include "tools/offload-bench/report.h"
-#include "tools/offload-bench/roof.h"
 
 namespace offstep::bench {
 namespace {
@@ -100,10 +99,6 @@ double Stepper::step_seconds() {
   const double start = now_seconds();
   engine_.step({.gradients = {&gradient, 1}});
   return now_seconds() - start;
-}
-
-double Stepper::roof_seconds() {
-  return bench::roof_seconds(engine_, 0, model_.gradient());
 }
 
 LinkSpeed measure_link(int gpu) {

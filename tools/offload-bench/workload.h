@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "lib/engine/engine.h"
+#include "tools/offload-bench/roof.h"
 
 namespace offstep::bench {
 
@@ -59,7 +59,7 @@ class Stepper {
   Stepper(const Model& model, const Options& options);
 
   double step_seconds();
-  double roof_seconds();
+  Roof roof() { return {engine_, model_.gradient()}; }
   Stats stats() { return engine_.stats(); }
 
  private:

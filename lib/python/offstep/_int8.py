@@ -42,7 +42,7 @@ class Int8Moment(Tensor):
             strides=layout.stride(),
             storage_offset=layout.storage_offset(),
             dtype=layout.dtype,
-            device="cpu",
+            device=torch.device("cpu"),
         )
         made.array = array
         return made
