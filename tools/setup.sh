@@ -99,3 +99,11 @@ install_package() {
     --config-settings=setup-args=-Dtests=true "$root"
   touch "$stamp"
 }
+
+# Kept out of .venv, where Transformers and Accelerate would find it and behave differently.
+need_deepspeed() {
+  need_python einops hjson msgpack psutil py-cpuinfo pydantic tqdm
+  compgen -G "$root/build/peers/deepspeed-*.dist-info" >/dev/null ||
+    quietly "Installing DeepSpeed into build/peers" \
+      "$python" -m pip install --no-deps --target "$root/build/peers" 'deepspeed>=0.20.3'
+}

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -114,6 +115,20 @@ def test_a_checkpoint_has_the_codes_as_the_manual_gives_them(tmp_path):
         exponents = (codes >> 3) + scales.repeat_interleave(256)[:350_000] - 127
         values = (1 + (codes & 7) / 8) * 2.0**exponents * (codes >= 8) * (1 - 2 * negative)
         assert_same_bits(values, optimizer.state[params[0]][key].float().flatten())
+
+
+@pytest.mark.parametrize("moments", ["int8", "fp32"])
+def test_a_checkpoint_of_version_1_opens(moments):
+    params = IN_PLACE.params(torch.bfloat16, [(300,), (3,)])
+    optimizer = IN_PLACE.adamw(params, moments=moments, amsgrad=True)
+    optimizer.load(Path(__file__).parent / "checkpoint-v1-int8")
+    for param in params:
+        index = torch.arange(param.numel())
+        gradient = (-1) ** index * 2.0 ** (index // 30) * 1.5  # of its one step
+        entry = optimizer.state[param]
+        assert (entry["step"], optimizer.param_groups[0]["betas"]) == (1, (0.5, 0.75))
+        found = [entry[key].float() for key in MOMENTS]
+        assert_same_bits(found, [gradient / 2, gradient**2 / 4, gradient**2 / 4])
 
 
 @pytest.mark.parametrize("other", ["bf16", "fp32"])

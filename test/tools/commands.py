@@ -1,9 +1,11 @@
+import json
 import os
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build/release"
+ON_THE_DOUBLE = {"LD_LIBRARY_PATH": BUILD / "test"}
 
 
 def attempt(*command, cwd=None, **environment):
@@ -22,3 +24,7 @@ def output_of(*command, **options):
     done = attempt(*command, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def bench_json(*arguments, **environment):
+    return json.loads(output_of("offload-bench", *arguments, "--json", **environment))

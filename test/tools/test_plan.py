@@ -1,0 +1,128 @@
+"""offload-bench plan."""
+
+import json
+import struct
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from commands import ON_THE_DOUBLE, attempt, bench_json, output_of
+
+TRAIN = """
+import json, re, sys, torch, offstep
+
+def resident():
+    return 1024 * int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+def train(params):
+    optimizer = offstep.AdamW(params, transfer="stream", **json.loads(sys.argv[1]))
+    sum(param[0] for param in params).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+def model(count):
+    return [torch.ones(count, dtype=torch.bfloat16, requires_grad=True) for _ in range(16)]
+
+train(model(1 << 20)).close()  # loads the code, and starts the threads
+params = model(10_000_000)
+before = resident()
+optimizer = train(params)
+print(resident() - before)
+"""
+
+
+def options_of(*arguments, **environment):
+    rows = bench_json("plan", *arguments, **environment)["options"]
+    return {(row["precision"], row["mode"]): row for row in rows}
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        (("default", "plain"), {}),
+        (("int8 moments", "plain"), {"moments": "int8"}),
+        (
+            ("master weights", "offload_gradients"),
+            {"master_weights": True, "offload_gradients": True},
+        ),
+    ],
+)
+def test_host_memory_is_what_the_kernel_charges_a_real_run(row, options):
+    options = json.dumps(options)
+    # So that malloc gives freed gradients back.
+    taken = int(output_of(sys.executable, "-c", TRAIN, options, MALLOC_MMAP_THRESHOLD_=65536))
+    assert options_of("160M")[row]["host_bytes"] == pytest.approx(taken, rel=0.05)
+
+
+def test_ranks_divide_memory_and_micro_batches_multiply_the_work_to_hide():
+    one, four = options_of("8B"), options_of("--params=8B", "--ranks=4", "--accumulation=3")
+    assert one["default", "plain"]["host_bytes"] == pytest.approx(64e9, rel=0.01)
+    assert one["int8 moments", "offload_gradients"]["host_bytes"] <= 6.2 * 8e9
+    assert four["default", "plain"]["host_bytes"] == pytest.approx(16e9, rel=0.02)
+    assert one["default", "plain"]["gpu_bytes"] == 32e9
+    assert 16e9 < one["default", "offload_gradients"]["gpu_bytes"] < 18e9
+    assert four["default", "FSDP2"]["gpu_bytes"] < 11e9
+    row = four["default", "offload_gradients"]
+    assert row["seconds_to_hide"] == pytest.approx(
+        row["step_seconds"] + 3 * row["backward_seconds"]
+    )
+    assert not any("step_in_backward" in mode for _, mode in four)
+
+
+def test_a_slow_link_sets_the_time():
+    row = options_of("1B", "--link=0.01")["default", "offload_gradients"]
+    assert (row["step_seconds"], row["backward_seconds"]) == pytest.approx((200, 200))
+
+
+def test_it_fits_only_within_the_hosts_memory_and_the_gpus():
+    assert (bench_json("plan", "1M")["fits"], bench_json("plan", "100T")["fits"]) == (True, False)
+    assert "It does not fit" in output_of("offload-bench", "plan", "100T")
+    result = bench_json("plan", "1M", **ON_THE_DOUBLE)
+    assert (result["total_gpu_bytes"], result["link_source"]) == (24e9, "measured")
+    table = output_of("offload-bench", "plan", "100T", **ON_THE_DOUBLE)
+    assert "no: both" in table
+
+
+def test_a_folder_counts_each_trained_tensor_once(tmp_path):
+    first = {"embedding": torch.zeros(50, 8), "mask.bias": torch.ones(1, 1, 9, 9)}
+    second = {"scale": torch.zeros((), dtype=torch.bfloat16), "ids": torch.arange(9)}
+    save_file(first, tmp_path / "a.safetensors", metadata={"format": "pt"})
+    save_file(second, tmp_path / "b.safetensors")
+    assert bench_json("plan", tmp_path)["params"] == 401
+    assert bench_json("plan", tmp_path / "a.safetensors")["params"] == 400
+
+    save_file({"the same, under another name": torch.zeros(401)}, tmp_path / "whole.safetensors")
+    index = {"weight_map": {"embedding": "a.safetensors", "scale": "b.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert bench_json("plan", tmp_path)["params"] == 401
+
+
+def with_header(header):
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "cause"),
+    [
+        ("pytorch_model.bin", b"", "no .safetensors file"),
+        ("model.safetensors", b"", "cut short"),
+        ("model.safetensors", with_header({"w": {}})[:-1], "cut short"),
+        ("model.safetensors", b"version https://", "Git LFS"),
+        ("model.safetensors", with_header([1]), "not a JSON object"),
+        ("model.safetensors", with_header({}), "no parameters"),
+        ("model.safetensors", with_header({"w": {"dtype": "F32", "shape": [-1]}}), "no valid"),
+        ("model.safetensors", with_header({"w": {"dtype": "F32", "shape": [2**40] * 2}}), "large"),
+        ("model.safetensors", with_header({"w": {"dtype": "U8", "shape": [9]}}), "quantized"),
+        ("model.safetensors.index.json", b"{", "weight_map"),
+        ("model.safetensors.index.json", b'{"weight_map": {"w": "gone"}}', "gone"),
+    ],
+)
+def test_a_bad_folder_gets_one_line_with_the_cause(tmp_path, name, contents, cause):
+    (tmp_path / name).write_bytes(contents)
+    done = attempt("offload-bench", "plan", tmp_path)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert cause in done.stderr.replace(str(tmp_path), "")
