@@ -43,8 +43,9 @@ void encode_int8(Moment moment, std::span<const std::uint16_t> values, std::byte
     const int scale = scale_for(moment, largest);
     *scales++ = static_cast<std::byte>(scale);
     // Code 0 would be half of the least code.
+    const int threshold = moment == Moment::first ? 0 : kLeastCode;
     for (std::int64_t i = 0; i < count; ++i)
-      codes[first + i] = std::byte{code_for(moment, bits[i], scale, 0)};
+      codes[first + i] = std::byte{code_for(moment, bits[i], scale, threshold)};
   }
 }
 

@@ -15,7 +15,10 @@ namespace offstep::simd {
 
 enum class Moment { first, second };
 
-inline constexpr int kLeastCode = 8;         // of those that are not zero
+inline constexpr int kLeastCode = 8;  // of those that are not zero
+// The update keeps second moments at or above this code. The least first moment over its root is
+// then no more than the block's largest first moment over the root of its largest second one.
+inline constexpr int kFloorCode = 32;
 inline constexpr int kNotFiniteScale = 255;  // every element of the block is NaN
 
 // An array of n elements is their n codes, and then their scales.
@@ -35,13 +38,14 @@ constexpr int scale_for(Moment moment, int largest_magnitude) {
   return std::max(0, exponent - (moment == Moment::first ? 15 : 31));
 }
 
-// A second moment that is too small for its block becomes the least code, since zero would blow the
-// update up. A first moment does if its code would have been above `threshold`, and else is zero.
+// A second moment's code is raised to `threshold`, since zero would blow the update up. A first
+// moment that is too small for its block becomes the least code if its own would have been above
+// `threshold`, and else zero.
 constexpr std::uint8_t code_for(Moment moment, std::uint16_t bits, int scale, int threshold) {
   const int unscaled = magnitude_of(moment, bits) >> 4;
   const int code = unscaled - 8 * scale;
   if (scale == kNotFiniteScale) return 0;
-  if (moment == Moment::second) return std::max(code, std::min(unscaled, kLeastCode));
+  if (moment == Moment::second) return std::max(code, std::min(unscaled, threshold));
   return (bits >> 8 & 0x80) | (code > threshold ? std::max(code, kLeastCode) : 0);
 }
 

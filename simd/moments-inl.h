@@ -136,7 +136,7 @@ struct Int8 {
       scale_ = scale_for(kMoment, largest_half(largest_));
       *scale_byte_ = static_cast<std::byte>(scale_);
       if (HWY_UNLIKELY(scale_ == kNotFiniteScale)) std::fill_n(unscaled_, kBlockElements, 0);
-      threshold_ = random_threshold(noise.spare(), scale_);
+      threshold_ = kMoment == Moment::first ? random_threshold(noise.spare(), scale_) : kFloorCode;
     }
 
 #if HWY_TARGET == HWY_SCALAR
@@ -152,7 +152,7 @@ struct Int8 {
           hn::Repartition<std::conditional_t<kMoment == Moment::first, std::int8_t, std::uint8_t>,
                           Words>;
       const auto base = hn::Set(Shorts(), static_cast<std::int16_t>(8 * scale_));
-      const auto least = hn::Set(Codes(), kLeastCode);
+      const auto least = hn::Set(Codes(), kMoment == Moment::first ? kLeastCode : kFloorCode);
       HWY_UNROLL(4)
       for (std::int64_t in_row = 0; in_row < kRowElements; in_row += 2 * kPairElements) {
         const std::int64_t at = row + in_row;

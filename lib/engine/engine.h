@@ -97,6 +97,7 @@ class Engine {
   void report_skip();
 
   bool stepping_in_backward_ = false;
+  bool warned_of_amsgrad_ = false;
   std::optional<double> grad_norm_;
   std::int64_t skipped_steps_ = 0;
   std::int64_t skips_in_a_row_ = 0;

@@ -142,8 +142,8 @@ std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Optio
     streamed_bytes += tensor.bytes();
   }
   if (!streams) return 0;
-  // Together the slots stay under 3% of the state, and each holds any cut.
-  const std::int64_t share = std::min(streamed_bytes / (10 * kStagingSlots), options.bucket_bytes);
+  // Together the slots take under 0.2 bytes for each bf16 parameter, and each holds any cut.
+  const std::int64_t share = std::min(streamed_bytes / (11 * kStagingSlots), options.bucket_bytes);
   return round_up(std::max(share, largest_cut_bytes(options)), 64);
 }
 

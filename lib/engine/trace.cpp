@@ -7,6 +7,8 @@
 #include <array>
 #include <cerrno>
 #include <filesystem>
+#include <mutex>
+#include <set>
 #include <system_error>
 
 #include "lib/base/error.h"
@@ -25,6 +27,10 @@ std::string numbered(std::filesystem::path path, int number) {
   if (number == 0) return path;
   return path.replace_filename(text(path.stem().string(), '-', number, path.extension().string()));
 }
+
+// The files that this process has traced to. A later engine must not erase an earlier one's.
+std::mutex used_mutex;
+std::set<std::filesystem::path> used_paths;
 
 // Names may be in any encoding, and the file must be UTF-8.
 std::string plain(std::string name) {
@@ -56,8 +62,10 @@ bool write_at(int descriptor, std::int64_t offset, std::string_view bytes) {
 }  // namespace
 
 Trace::Trace(const std::string& path) {
+  const std::lock_guard lock(used_mutex);
   for (int number = 0; descriptor_ < 0; ++number) {
     path_ = numbered(path, number);
+    if (used_paths.contains(std::filesystem::absolute(path_))) continue;
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
     if (descriptor_ < 0)
       fail(Fault::system, "cannot write a trace to ", path_, ": ", last_reason());
@@ -69,6 +77,7 @@ Trace::Trace(const std::string& path) {
     close(descriptor_);
     fail(Fault::system, "cannot write a trace to ", path_, ": it is not a regular file");
   }
+  used_paths.insert(std::filesystem::absolute(path_));
 }
 
 Trace::~Trace() {

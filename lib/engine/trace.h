@@ -20,7 +20,8 @@ class Trace {
     std::int64_t element_count = 0;
   };
 
-  // If another optimizer is writing to `path`, a number is added to the name.
+  // If another engine is writing to `path`, or one of this process has, a number is added to the
+  // name.
   explicit Trace(const std::string& path);
   ~Trace();
   Trace(const Trace&) = delete;

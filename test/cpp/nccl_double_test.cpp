@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <latch>
 
 #include "gpu/nccl_abi.h"
 #include "test/cpp/world.h"
@@ -53,6 +54,7 @@ bool survives_a_loss(Mode mode, std::int64_t collective, bool reported) {
   });
 
   std::atomic<bool> failed = false;
+  std::latch first_step(2);  // or the loss could reach a rank that is still in it
   cuda_double::configure({.most_delay_microseconds = 0,
                           .lost_rank = 1,
                           .lost_at_collective = in_first_step + collective,
@@ -61,6 +63,7 @@ bool survives_a_loss(Mode mode, std::int64_t collective, bool reported) {
     if (!reported) ranks.timeout_seconds = 2;
     Trainer trainer(setup);
     trainer.train(1);
+    first_step.arrive_and_wait();
     offstep_status status = OFFSTEP_OK;
     for (int i = 1; i >= 0 && status == OFFSTEP_OK; --i)
       status = trainer.give(i, trainer.gradient(i, 0));

@@ -107,7 +107,7 @@ def test_a_model_too_large_is_refused_before_any_memory_is_touched():
     huge, gradient = (torch.frombuffer(private_zeros(2**42), dtype=torch.float32) for _ in range(2))
     huge.grad = gradient
     optimizer = offstep.AdamW([huge], transfer="stream")
-    with pytest.raises(MemoryError, match=r"1\.1T parameters need 17\.6 TB .* free.* in bf16"):
+    with pytest.raises(MemoryError, match=r"1\.1T parameters need 17\.6 TB .* free.*int8"):
         optimizer.step()
     assert optimizer.stats()["host_bytes"] == 0
     assert not optimizer.state

@@ -94,6 +94,8 @@ def test_a_checkpoint_is_converted_to_any_other_precision(source, tmp_path):
     saved.save(tmp_path)
     expected = saved.state_dict()["state"][0]
     for other_dtype, other_options in PRECISIONS.values():
+        if other_options.get("moments") == "int8" != options.get("moments"):
+            continue  # that rounds, as test_int8.py checks
         loaded = stepped(Route("cpu", "stream"), 1, other_dtype, **other_options)
         loaded.load(tmp_path)
         for key, value in loaded.state_dict()["state"][0].items():

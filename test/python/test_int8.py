@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import offstep
 from ranks import Net, World, build, run_on_ranks, train_steps, whole_state
 from support import IN_PLACE, Twin, assert_same_bits, give_gradients, run, snapshot
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*amsgrad with int8")
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
@@ -41,16 +44,15 @@ def test_a_run_stays_near_torchs(route):
 
 
 def test_it_holds_just_over_6_bytes_a_parameter(streamed):
-    params = streamed.params(torch.bfloat16, [(1000, 1000)] * 4)
+    params = streamed.params(torch.bfloat16, [(2000, 2000)] * 4)
     optimizer = streamed.adamw(params, moments="int8", offload_gradients=True)
     sum(param.sum() for param in params).backward()
     optimizer.step()
-    assert 6 < optimizer.stats()["host_bytes"] / 4e6 < 6.3
+    assert 6 < optimizer.stats()["host_bytes"] / 16e6 <= 6.2
 
 
 def test_a_state_dict_has_plain_copies_that_torch_can_step():
     params, optimizer = stepped()
-    before = snapshot(optimizer)[1]
     state = optimizer.state_dict()
     assert {type(value) for entry in state["state"].values() for value in entry.values()} == {
         torch.Tensor
@@ -58,8 +60,53 @@ def test_a_state_dict_has_plain_copies_that_torch_can_step():
     theirs = torch.optim.AdamW(params, amsgrad=True)
     theirs.load_state_dict(state)
     run(theirs, params, [3])
-    for index, entry in snapshot(optimizer)[1].items():
-        assert_same_bits([entry[key] for key in MOMENTS], [before[index][key] for key in MOMENTS])
+    assert theirs.state[params[0]]["step"] == 4
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is ")
+@pytest.mark.parametrize("keeps_the_dict", [False, True])
+def test_loading_into_a_state_dict_in_place_counts(keeps_the_dict, tmp_path):
+    params, optimizer = stepped()
+    dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+    other_params, other = stepped(steps=1)
+    for param, other_param in zip(params, other_params, strict=True):
+        other_param.data.copy_(param)
+    state = other.state_dict()
+    other.state_dict()  # a later one, which is not edited
+    dcp.load(state, checkpoint_id=tmp_path)
+    if not keeps_the_dict:
+        del state
+    run(optimizer, params, [3])
+    run(other, other_params, [3])
+    assert_same_bits(snapshot(other), snapshot(optimizer))
+
+
+def test_a_state_dicts_copies_are_not_kept_and_go_stale_with_a_step():
+    params, optimizer = stepped()
+    dropped = StorageWeakRef(optimizer.state_dict()["state"][0]["exp_avg"].untyped_storage())
+    assert dropped.expired()
+    stale = optimizer.state_dict()["state"][0]["exp_avg"]
+    run(optimizer, params, [3])
+    before = snapshot(optimizer)
+    stale.zero_()
+    assert_same_bits(snapshot(optimizer), before)
+
+
+def test_a_moment_can_be_read_under_inference_mode():
+    (param, *_), optimizer = stepped()
+    moment = optimizer.state[param]["exp_avg"]
+    uses = [torch.Tensor.float, torch.Tensor.cpu, lambda m: m[1, 2], lambda m: m.chunk(2)[1]]
+    uses += [lambda m: m.t().reshape(-1), lambda m: m.t().contiguous(), torch.Tensor.norm]
+    expected = [use(moment.clone()) for use in uses]
+    with torch.inference_mode():
+        assert_same_bits([use(moment).clone() for use in uses], expected)
+        assert_same_bits(optimizer.state_dict()["state"][0]["exp_avg"], expected[1])
+
+
+def test_amsgrad_gets_one_warning_of_its_bias():
+    with pytest.warns(RuntimeWarning, match="amsgrad with int8") as warned:
+        stepped()
+    assert len(warned) == 1
 
 
 def test_an_edit_of_a_moment_counts_even_through_a_view():
@@ -161,6 +208,11 @@ def on_three(world, folder):
         _, call, optimizer = build(world, stage, torch.bfloat16, moments="int8")
         train_steps(world, call, optimizer, range(3))
         optimizer.save(folder / stage)
+        if stage == "zero2":
+            with pytest.raises(RuntimeError, match="a collective needs a clone"):
+                torch.distributed.broadcast(next(iter(optimizer.state.values()))["exp_avg"], 0)
+        else:
+            dcp.save(optimizer.state_dict(), checkpoint_id=folder / "dcp")
         expected = whole_state(optimizer)[1]
         if world.rank == 0:
             torch.save(expected, folder / f"{stage}.pt")
@@ -170,6 +222,9 @@ def on_three(world, folder):
         groups = [{**resumed.param_groups[0], "params": list(expected)}]
         resumed.load_state_dict({"param_groups": groups, "state": expected})
         assert_same_bits(whole_state(resumed)[1], expected)
+    train_steps(world, call, optimizer, [3])
+    dcp.load(optimizer.state_dict(), checkpoint_id=folder / "dcp")
+    assert_same_bits(whole_state(optimizer)[1], expected)
 
 
 def test_what_ranks_saved_loads_in_one_process(tmp_path):

@@ -80,3 +80,14 @@ def test_a_full_disk_ends_the_trace_whole_and_training_goes_on(tmp_path, monkeyp
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (len(warned), optimizer.state[params[0]]["step"]) == (1, 40)
     assert 0 < len(spans_by_track(tmp_path / "trace.json")["calls"]) < 40
+
+
+def test_a_rebuilt_engine_leaves_the_earlier_trace(tmp_path, monkeypatch):
+    monkeypatch.setenv("OFFSTEP_TRACE", str(tmp_path / "trace.json"))
+    params = IN_PLACE.params(shapes=[(5,)])
+    optimizer = IN_PLACE.adamw(params)
+    run(optimizer, params, range(3))
+    params[0].grad, params[0].data = None, params[0].data.bfloat16()
+    run(optimizer, params, [3])
+    found = {path.name: len(spans_by_track(path)["calls"]) for path in tmp_path.iterdir()}
+    assert found == {"trace.json": 3, "trace-1.json": 1}

@@ -110,4 +110,5 @@ def test_gpu_check_rehearses_from_a_bundle_that_needs_no_system_libraries(withou
     bundle = shutil.copytree(BUILD.parent / "bundle", tmp_path / "bundle")
     printed = output_of(sys.executable, bundle / "gpu_check", "--rehearse", **without_them)
     assert "The rehearsal passed" in printed
+    assert "The link carries" in printed
     assert len(re.findall(r"^offstep.* \d+\.\d+$", printed, re.MULTILINE)) == 6

@@ -104,6 +104,18 @@ class Check:
         if output := self.run(name, command, share, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):
             print(f"{name}:", output.splitlines()[-1], flush=True)
 
+    def step_and_link(self) -> None:
+        # The wheel also has a script of this name, which starts the program.
+        program = max(self.scratch.rglob("offload-bench"), key=lambda path: path.stat().st_size)
+        program.chmod(0o755)
+        size, driver = "1B", {}
+        if self.rehearsal:
+            search = [str(BUNDLE / "double"), os.getenv("LD_LIBRARY_PATH", "")]
+            size, driver = "1M", {"LD_LIBRARY_PATH": ":".join(filter(None, search))}
+        command = [str(program), "step", "--gpu=0", f"--params={size}", "--repeats=5"]
+        if output := self.run("offload-bench", command, 0.15, **driver):
+            print(f"\n{output.strip()}", flush=True)
+
     def timings(self, names: list[str], options: list[str]) -> None:
         headings = ("iter s", "ratio", "step s", "GPU GB", "host GB", "loss")
         print(f"\n{'':<46}" + "".join(f"{heading:>9}" for heading in headings))
@@ -169,6 +181,7 @@ def main() -> None:
         if arguments.only == "ranks":
             check.ranks()
         if arguments.only in (None, "timings"):
+            check.step_and_link()
             check.timings(found["contenders"], options)
     if check.failures:
         sys.exit(f"\nFAILED: {'; '.join(check.failures)}")

@@ -19,7 +19,6 @@ from offstep import _checkpoint
 from offstep._binder import Binder, outside_autograd
 from offstep._engine import Engine
 from offstep._gather import gather_state
-from offstep._int8 import decoded
 from offstep._join import Follower
 from offstep._options import Options, norm_limit
 from offstep._ranks import reachable_device, require_shardable, start_from_rank_0
@@ -137,6 +136,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         if binder := self.__dict__.get("_binder"):
             if (options, process_group) == (self._options, binder.process_group):
                 return
+            binder.int8_copies.write_back()
             binder.close()
         self._options = options
         self._start(process_group)
@@ -246,7 +246,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         """torch.optim.AdamW's layout. The tensors are views of the live state, in host memory.
 
         With a process group they are what consolidate_state_dict() has just gathered. int8 moments
-        come as bf16 copies.
+        come as bf16 copies, whose edits count until training goes on.
         """
         self._runtime.make_state_readable()
         binding, gathered = self._binder.binding, self._runtime.gathered
@@ -262,7 +262,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
             # Another optimizer would step an int8 moment in place, and round it with a bias.
             gathered = (
                 {
-                    param: {key: decoded(value) for key, value in entry.items()}
+                    param: {key: self._binder.int8_copies.of(value) for key, value in entry.items()}
                     for param, entry in self.state.items()
                 }
                 if self._options.moments == "int8"

@@ -17,6 +17,7 @@ from offstep._binding import Binding
 from offstep._collectives import Collectives
 from offstep._dtensor import is_dtensor
 from offstep._hooks import GradientHooks, refuse_ddp, weakly
+from offstep._int8 import Copies
 from offstep._offload import Offloader
 from offstep._options import Options
 from offstep._overlap import Overlap
@@ -45,6 +46,7 @@ class Binder:
         self._entries: Callable[[], Entries] = lambda: getattr(reference(), "state", {})
         self.roster = Roster()
         self.replicas = Replicas()
+        self.int8_copies = Copies()
         self.binding: Binding | None = None
         self.offloader: Offloader | None = None
         self.overlap: Overlap | None = None
@@ -173,6 +175,7 @@ class Binder:
             self._hooks.training_started()
             self.look_at_parameters()
         binding = self.bind(self.optimizer.param_groups, self.optimizer.state, self._trains)
+        self.int8_copies.forget()
         with outside_autograd():
             self.replicas.before_training(binding)
         return binding
@@ -214,6 +217,7 @@ class Binder:
             ]
 
         with outside_autograd():
+            self.int8_copies.write_back()
             roster.refresh(groups)
             new = wanted_beside(binding.slots)
             needs_ranks = not binding.collectives and any(map(self._is_shared, new))
@@ -257,6 +261,7 @@ class Binder:
             for part in (self.overlap, self._hooks):
                 if part:
                     part.close()
+            self.int8_copies.forget()
             self._release_engine()
             self.overlap = self._hooks = self.on_collective = None
             self.roster = Roster()

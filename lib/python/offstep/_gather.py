@@ -10,7 +10,7 @@ from torch import Tensor
 
 from offstep._binding import Binding
 from offstep._collectives import Collectives
-from offstep._int8 import decoded
+from offstep._int8 import Int8Moment
 from offstep._ranks import gather_json
 from offstep._slot import Slot
 from offstep._state import Entries
@@ -86,7 +86,7 @@ def gather_state(binding: Binding, entries: Entries, to: int) -> Entries | None:
                 yield slot, slice(first, first + count)
 
     own = [
-        as_flat(decoded(v))
+        as_flat(v.decoded() if isinstance(v, Int8Moment) else v)
         for slot, _ in held_by(collectives.rank)
         for v in state.views[slot].values()
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -88,11 +89,19 @@ class Int8Moment(Tensor):
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in func.tags:
             raise RuntimeError(f'offstep: with moments="int8", {func} cannot be used on a moment')
+        if func.namespace == "c10d":  # these write later, and do not say where
+            raise RuntimeError(
+                'offstep: with moments="int8" a collective needs a clone() of a moment'
+            )
+        # Under inference_mode, operations such as to() and reshape() come here whole.
+        if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         if func.is_view and isinstance(source := args[0], cls):
             views = func(source._within(_stand_in(source.array)), *args[1:], **kwargs)
-            if all(view.dtype == source.dtype for view in tree_leaves(views)):
+            if any(view.dtype != source.dtype for view in tree_leaves(views)):
+                raise RuntimeError('offstep: with moments="int8" a moment has no bits. Use clone()')
+            with torch.inference_mode(source.is_inference()):
                 return tree_map_only(Tensor, lambda view: cls(source.array, view), views)
-            raise RuntimeError('offstep: with moments="int8" a moment has no bits. Use clone()')
 
         moments = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
         values = {array: array.decode() for array in {moment.array for moment in moments}}
@@ -117,10 +126,51 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
     )
 
 
-def decoded(value: Any) -> Any:
-    """A plain copy of an int8 moment, sharded as it was. Anything else stays as it is."""
-    local = local_of(value)
-    return sharded_like(value, local.decoded()) if isinstance(local, Int8Moment) else value
+class Copies:
+    """The plain copies in state dicts. Until the next step, an edit of one counts.
+
+    It does with any other precision, and torch.distributed.checkpoint loads by such edits.
+    """
+
+    def __init__(self) -> None:
+        self._watched: list[weakref.finalize[Any, Tensor]] = []
+        self._edited: list[tuple[Int8Moment, Tensor]] = []
+
+    def of(self, value: Any) -> Any:
+        """A copy of an int8 moment, sharded as it was. Anything else stays as it is."""
+        local = local_of(value)
+        if not isinstance(local, Int8Moment):
+            return value
+        with torch.inference_mode(False):  # or it would not count its edits
+            copy = local.decoded().detach()
+            self._watch(local, copy)
+            return sharded_like(value, copy)
+
+    def _watch(self, moment: Int8Moment, copy: Tensor) -> None:
+        # The alias shares the copy's count of edits, and outlives it only if there was one.
+        arguments = (self._edited, moment, copy.detach(), copy._version)
+        self._watched.append(weakref.finalize(copy, _note_edit, *arguments))
+
+    def write_back(self) -> None:
+        for copy, arguments in self._stop_watching():
+            _note_edit(*arguments)
+            self._watch(arguments[1], copy)
+        while self._edited:
+            moment, values = self._edited.pop(0)
+            moment.copy_(values)
+
+    def forget(self) -> None:
+        self._stop_watching()
+        self._edited.clear()
+
+    def _stop_watching(self) -> list[tuple[Tensor, tuple[Any, ...]]]:
+        watched, self._watched = self._watched, []
+        return [(alive[0], alive[2]) for one in watched if (alive := one.detach())]
+
+
+def _note_edit(edited: list[Any], moment: Int8Moment, alias: Tensor, version: int) -> None:
+    if alias._version != version:
+        edited.append((moment, alias))
 
 
 def address_of(tensor: Tensor) -> int:

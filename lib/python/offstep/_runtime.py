@@ -199,6 +199,7 @@ class Runtime:
             with contextlib.suppress(RuntimeError):
                 self.binder.wait()
             binding.check_state()
+            self.binder.int8_copies.write_back()
 
     def stats(self) -> dict[str, Any]:
         native = self.binder.open().engine.stats()
