@@ -16,21 +16,20 @@ import json, re, sys, torch, offstep
 def resident():
     return 1024 * int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
-def train(params):
-    optimizer = offstep.AdamW(params, transfer="stream", **json.loads(sys.argv[1]))
+def taken(count, options):
+    params = [torch.ones(count, dtype=torch.bfloat16, requires_grad=True) for _ in range(16)]
+    before = resident()
+    optimizer = offstep.AdamW(params, transfer="stream", **options)
     sum(param[0] for param in params).backward()
     optimizer.step()
     optimizer.zero_grad()
-    return optimizer
+    grown = resident() - before
+    optimizer.close()
+    return grown
 
-def model(count):
-    return [torch.ones(count, dtype=torch.bfloat16, requires_grad=True) for _ in range(16)]
-
-train(model(1 << 20)).close()  # loads the code, and starts the threads
-params = model(10_000_000)
-before = resident()
-optimizer = train(params)
-print(resident() - before)
+runs = json.loads(sys.argv[1])
+taken(1000, runs[-1])  # loads the code, and starts the threads
+print([taken(6_250_000, options) for options in runs])
 """
 
 
@@ -39,22 +38,21 @@ def options_of(*arguments, **environment):
     return {(row["precision"], row["mode"]): row for row in rows}
 
 
-@pytest.mark.parametrize(
-    ("row", "options"),
-    [
-        (("default", "plain"), {}),
-        (("int8 moments", "plain"), {"moments": "int8"}),
-        (
-            ("master weights", "offload_gradients"),
-            {"master_weights": True, "offload_gradients": True},
-        ),
-    ],
-)
-def test_host_memory_is_what_the_kernel_charges_a_real_run(row, options):
-    options = json.dumps(options)
-    # So that malloc gives freed gradients back.
-    taken = int(output_of(sys.executable, "-c", TRAIN, options, MALLOC_MMAP_THRESHOLD_=65536))
-    assert options_of("160M")[row]["host_bytes"] == pytest.approx(taken, rel=0.05)
+def test_host_memory_is_what_the_kernel_charges_a_real_run():
+    runs = {
+        ("default", "plain"): {},
+        ("int8 moments", "plain"): {"moments": "int8"},
+        ("master weights", "offload_gradients"): {
+            "master_weights": True,
+            "offload_gradients": True,
+        },
+    }
+    frees = {"MALLOC_MMAP_THRESHOLD_": 65536}  # so that malloc gives the gradients back
+    taken = output_of(sys.executable, "-c", TRAIN, json.dumps(list(runs.values())), **frees)
+    planned = options_of("100M")
+    assert [planned[row]["host_bytes"] for row in runs] == pytest.approx(
+        json.loads(taken), rel=0.05
+    )
 
 
 def test_ranks_divide_memory_and_micro_batches_multiply_the_work_to_hide():
@@ -79,11 +77,11 @@ def test_a_slow_link_sets_the_time():
 
 def test_it_fits_only_within_the_hosts_memory_and_the_gpus():
     assert (bench_json("plan", "1M")["fits"], bench_json("plan", "100T")["fits"]) == (True, False)
-    assert "It does not fit" in output_of("offload-bench", "plan", "100T")
     result = bench_json("plan", "1M", **ON_THE_DOUBLE)
     assert (result["total_gpu_bytes"], result["link_source"]) == (24e9, "measured")
     table = output_of("offload-bench", "plan", "100T", **ON_THE_DOUBLE)
     assert "no: both" in table
+    assert "It does not fit" in table
 
 
 def test_a_folder_counts_each_trained_tensor_once(tmp_path):
