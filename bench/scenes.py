@@ -17,6 +17,7 @@ class Scene(NamedTuple):
     sizes: Callable[[int], list[int]]  # of the tensors, given --params
     pairs: list[Pair]
     environment: tuple[tuple[str, str], ...] = ()
+    share_of_rounds: float = 1
 
 
 class Comparison(TypedDict):
@@ -58,6 +59,7 @@ SCENES = {
     "tenfold": Scene(
         lambda params: [10 * params],
         [ROOF, ("offstep", "offstep, in tenths"), INT8, *against_peers("", ", mixed")],
+        share_of_rounds=1 / 3,
     ),
     "tiny": Scene(lambda _: 1000 * [256], against_peers("")),
     "avx2": Scene(

@@ -41,16 +41,16 @@ def run_scene(name: str, arguments: argparse.Namespace, room: float) -> dict[str
         pair for pair in SCENES[name].pairs if arguments.deepspeed or "DeepSpeed" not in pair[1]
     ]
     heats = heats_of(pairs, params, room)
+    repeats = max(1, round(arguments.repeats * SCENES[name].share_of_rounds))
     comparisons = [
         comparison
         for number, heat in enumerate(heats, 1)
-        for comparison in run_heat(
-            f"{name}, heat {number} of {len(heats)}", sizes, heat, arguments.repeats
-        )
+        for comparison in run_heat(f"{name}, heat {number} of {len(heats)}", sizes, heat, repeats)
     ]
     return {
         "params": params,
         "tensors": len(sizes),
+        "repeats": repeats,
         "comparisons": sorted(comparisons, key=lambda c: pairs.index((c["ours"], c["theirs"]))),
         "left_out": [
             {"ours": pair[0], "theirs": pair[1], "bytes": bytes_for([pair], params)}
@@ -126,7 +126,6 @@ def main() -> None:
         "cpu": cpu[1] if cpu else os.uname().machine,
         "simd_target": target,
         "threads": arguments.threads,
-        "repeats": arguments.repeats,
         "versions": {package: version(package) for package in packages},
         "scenes": {},
     }

@@ -164,7 +164,8 @@ class GradientTable:
             gradient = slot.param.grad
             if gradient is None:
                 continue
-            gradient = laid_out_like(slot.local, slot.local_gradient(gradient))
+            if not slot.takes_as_it_is(gradient):
+                gradient = laid_out_like(slot.local, slot.local_gradient(gradient))
             self._tensors.append(gradient)
             if slot.packed_gradient is not None:
                 unpacked.append(gradient)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from offstep import _cuda, _native
@@ -46,6 +47,16 @@ class Slot:
             gradient = local_gradient(self.param, gradient, self.name)
         require_gradient_of(self.local, gradient, self.name)
         return gradient
+
+    def takes_as_it_is(self, gradient: Tensor) -> bool:
+        """A quick test for the usual gradient, which needs no other check, and no copy."""
+        return (
+            type(gradient) is Tensor
+            and self.shard is None
+            and gradient.layout is torch.strided
+            and _form(gradient) == self._form
+            and not (gradient.is_neg() or gradient._is_zerotensor())
+        )
 
     def still_fits(self, place: Place | None, on_any_device: bool = False) -> bool:
         """Whether the engine's record holds, if perhaps for the address."""

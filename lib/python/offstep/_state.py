@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,18 @@ class Part(NamedTuple):
     first: int
     length: int
     is_flat: bool  # it has no shape of its own
+
+
+class _Shown(NamedTuple):
+    """How to tell that an entry is still the engine's own. Every step asks, for every tensor."""
+
+    values_of: Callable[[Any], tuple[Tensor, ...]]
+    address_of: Callable[[Tensor], int]
+    addresses: list[int]
+
+
+def _local_address(value: Tensor) -> int:
+    return address_of(local_of(value))
 
 
 def require_loadable(entry: Any, place: Place | Slot, part: Part | None = None) -> None:
@@ -108,7 +121,7 @@ class StateViews:
         self._engine = engine
         self.views: dict[Slot, dict[str, Tensor]] = {}
         self.parts: dict[Slot, Part] = {}
-        self._shown: dict[Slot, list[tuple[str, int]]] = {}  # the addresses that an entry has
+        self._shown: dict[Slot, _Shown] = {}
         self._exact_steps = torch.zeros(0, dtype=torch.int64, device="cpu")
         self._steps = self._exact_steps.float()  # torch's type; entries view its elements
 
@@ -172,13 +185,11 @@ class StateViews:
         shown = self._shown.get(slot)
         if shown is None:
             return not entry
+        values_of, address, addresses = shown
         try:
-            for key, address in shown:
-                if address_of(local_of(entry[key]) if slot.shard else entry[key]) != address:
-                    return False
-        except (KeyError, TypeError, AttributeError):
+            return [*map(address, values_of(entry))] == addresses
+        except (KeyError, TypeError, AttributeError, RuntimeError):
             return False
-        return True
 
     def _load(self, slot: Slot, entry: Mapping[str, Any]) -> None:
         self._shown.pop(slot, None)
@@ -204,4 +215,6 @@ class StateViews:
             for key in _ARRAYS:
                 entry.pop(key, None)
             entry.update(own)
-            self._shown[slot] = [(key, address_of(local_of(view))) for key, view in own.items()]
+            is_usual = all(type(value) is Tensor for value in own.values())
+            address = Tensor.data_ptr if is_usual else _local_address
+            self._shown[slot] = _Shown(itemgetter(*own), address, [*map(address, own.values())])
