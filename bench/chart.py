@@ -31,7 +31,7 @@ def draw(comparisons: list[Comparison], title: str, path: Path) -> None:
             color = ("#1a7f5a", "#8a94a0", "#c3c9d0")[place]
             bar = axes.barh(row + 0.27 * (place - 1), our_time * ratio, 0.25, color=color)
             axes.bar_label(bar, [f"{ratio:.1f}x" if place else f"{our_time:.0f} ms"], padding=3)
-            legend[label] = bar
+            legend[label] = bar[0]
     axes.set_yticks(range(len(ROWS)), list(ROWS.values()))
     axes.set_xlabel("milliseconds a step (shorter is better)")
     axes.set_title(title, fontsize=10)
