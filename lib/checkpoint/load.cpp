@@ -170,6 +170,10 @@ void adopt(const Manifest& manifest, std::span<HeldTensor* const> takers, State&
 }  // namespace
 
 Manifest read_manifest(const Path& folder) {
+  if (std::error_code unknown; is_regular_file(folder, unknown)) {
+    fail(Fault::system, folder.string(),
+         " is a file, but a checkpoint is a folder. What torch.save wrote goes to load_state_dict");
+  }
   const Path path = folder / kManifestName;
   const File file(path, File::read);
   if (file.size() > kMostManifestBytes) {

@@ -41,13 +41,20 @@ void Engine::admit(std::span<const TensorSpec> specs) {
   }
   tensors_.admit(specs, options_);
   selected_.reserve(tensors_.by_index().size() + specs.size());
-  const auto is_biased = [&](const TensorSpec& spec) {
-    return spec.amsgrad && choose_precision(spec, options_).moments == Format::int8;
-  };
-  if (std::ranges::any_of(specs, is_biased) && !std::exchange(warned_of_amsgrad_, true)) {
-    options_.warn(
-        "amsgrad with int8 moments keeps the top of their rounding noise, which in a long run at "
-        "beta2 = 0.999 makes steps about 13% too small. bf16 moments avoid most of that");
+  if (options_.moments == Format::int8) warn_of_int8(specs);
+}
+
+void Engine::warn_of_int8(std::span<const TensorSpec> specs) {
+  for (const TensorSpec& spec : specs) {
+    if (spec.format == Format::fp16) {
+      if (std::exchange(warned_of_fp16_, true)) continue;
+      options_.warn(text(spec.name, " is fp16, so its moments stay fp32. To get int8 ones, ",
+                         "load the model in bf16"));
+    } else if (spec.amsgrad && !std::exchange(warned_of_amsgrad_, true)) {
+      options_.warn(
+          "amsgrad with int8 moments keeps the top of their rounding noise, which in a long run at "
+          "beta2 = 0.999 makes steps about 13% too small. bf16 moments avoid most of that");
+    }
   }
 }
 

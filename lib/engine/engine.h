@@ -88,6 +88,7 @@ class Engine {
   Pipeline pipeline_;              // after the tensors, so that it stops before they go
 
  private:
+  void warn_of_int8(std::span<const TensorSpec> specs);
   void settle_state();
   void require_gradient(const Tensor& tensor, const std::byte* gradient);
   Tensor& sum_at_rest(int index);
@@ -97,7 +98,7 @@ class Engine {
   void report_skip();
 
   bool stepping_in_backward_ = false;
-  bool warned_of_amsgrad_ = false;
+  bool warned_of_amsgrad_ = false, warned_of_fp16_ = false;
   std::optional<double> grad_norm_;
   std::int64_t skipped_steps_ = 0;
   std::int64_t skips_in_a_row_ = 0;

@@ -389,3 +389,10 @@ def test_optimizers_that_save_to_one_folder_take_turns(tmp_path):
         thread.join()
     assert not errors
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_saved_state_dict_is_sent_to_load_state_dict(tmp_path):
+    optimizer = stepped(shapes=[(3,)])
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    with pytest.raises(OSError, match=r"is a file.* load_state_dict"):
+        optimizer.load(tmp_path / "optimizer.pt")

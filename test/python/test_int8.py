@@ -109,6 +109,14 @@ def test_amsgrad_gets_one_warning_of_its_bias():
     assert len(warned) == 1
 
 
+def test_fp16_tensors_get_one_warning_that_their_moments_stay_fp32():
+    params = IN_PLACE.params(torch.float16)
+    optimizer = IN_PLACE.adamw(params, moments="int8")
+    with pytest.warns(RuntimeWarning, match="is fp16, so its moments stay fp32") as warned:
+        run(optimizer, params, range(2))
+    assert (len(warned), optimizer.state[params[0]]["exp_avg"].dtype) == (1, torch.float32)
+
+
 def test_an_edit_of_a_moment_counts_even_through_a_view():
     (param, *_), optimizer = stepped()
     entry = optimizer.state[param]

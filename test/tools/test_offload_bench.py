@@ -25,7 +25,7 @@ def test_step_reports_its_speed_beside_the_roof(word, count):
 
 
 def test_step_covers_every_precision_in_place_and_streamed():
-    rows = bench_json("step", "--all", "--params=20M", "--repeats=1")
+    rows = bench_json("step", "20M", "--all", "--repeats=1")
     found = {
         (row["dtype"], row["master_weights"], row["moments"], row["transfer"]): row["host_bytes"]
         for row in rows
@@ -102,7 +102,10 @@ def test_tune_says_what_it_had_no_time_for():
         (["step", "--bucket-bytes", "big"], "--bucket-bytes"),
         (["step", "--all", "--moments", "int8"], "--all cannot be used with --moments"),
         (["step", "--params=1", "--trace", "/no/such/folder/trace"], "cannot write a trace"),
-        (["step", "--fast"], "--fast"),
+        (["step", "--bucket-bytes", "4"], "--bucket-bytes"),
+        (["step", "--fast"], '"--fast" is not an argument of step'),
+        (["plan", "7B", "--moments", "int8"], '"--moments" is not an argument of plan'),
+        (["pln", "7B"], '"pln" is not a command'),
         (["tune", "--seconds", "nan"], "--seconds"),
         (["plan"], "--params"),
         (["plan", "1B", "--ranks", "0"], "--ranks"),

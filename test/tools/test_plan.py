@@ -11,13 +11,14 @@ from safetensors.torch import save_file
 from commands import ON_THE_DOUBLE, attempt, bench_json, output_of
 
 TRAIN = """
-import json, re, sys, torch, offstep
+import gc, json, re, sys, torch, offstep
 
 def resident():
     return 1024 * int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 def taken(count, options):
     params = [torch.ones(count, dtype=torch.bfloat16, requires_grad=True) for _ in range(16)]
+    gc.collect()  # the last run
     before = resident()
     optimizer = offstep.AdamW(params, transfer="stream", **options)
     sum(param[0] for param in params).backward()
@@ -98,6 +99,15 @@ def test_a_folder_counts_each_trained_tensor_once(tmp_path):
     assert bench_json("plan", tmp_path)["params"] == 401
 
 
+def test_a_folder_of_hugging_faces_cache_is_followed(tmp_path):
+    for revision, count in (("old", 5), ("new", 7)):
+        (tmp_path / "snapshots" / revision).mkdir(parents=True)
+        save_file({"w": torch.zeros(count)}, tmp_path / f"snapshots/{revision}/model.safetensors")
+    (tmp_path / "refs").mkdir()
+    (tmp_path / "refs/main").write_text("new")
+    assert bench_json("plan", tmp_path)["params"] == 7
+
+
 def with_header(header):
     text = json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text
@@ -115,6 +125,7 @@ def with_header(header):
         ("model.safetensors", with_header({"w": {"dtype": "F32", "shape": [-1]}}), "no valid"),
         ("model.safetensors", with_header({"w": {"dtype": "F32", "shape": [2**40] * 2}}), "large"),
         ("model.safetensors", with_header({"w": {"dtype": "U8", "shape": [9]}}), "quantized"),
+        ("model-00002-of-00002.safetensors", b"", "only 1 of a model's 2 shards"),
         ("model.safetensors.index.json", b"{", "weight_map"),
         ("model.safetensors.index.json", b'{"weight_map": {"w": "gone"}}', "gone"),
     ],

@@ -46,7 +46,7 @@ std::vector<CLI::Option*> add_workload(CLI::App& command, Workload& workload) {
     workload.params = *count;
   };
   command
-      .add_option_function<std::string>("--params", set_params,
+      .add_option_function<std::string>("--params,params", set_params,
                                         "Such as 350M or 1.5B (default: 134M)")
       ->type_name("COUNT");
   command.add_option("--gpu", workload.device, "Keep the model on this GPU")
@@ -85,7 +85,7 @@ int run(int argc, char** argv) {
   step.add_option("--bucket-bytes", workload.options.bucket_bytes,
                   "Such as 4194304 or 4MiB (default: 16MiB)")
       ->transform(CLI::AsSizeValue(true).description(""))
-      ->check(between(1, 1e15));
+      ->check(between(16384, 1e15));
   step.add_option("--repeats", stepping.repeats, "Timed rounds (default: 15)")
       ->check(between(1, 100000));
   single.push_back(step.add_option("--trace", workload.options.trace_path,
@@ -121,6 +121,12 @@ int run(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
+  } catch (const CLI::ExtrasError&) {  // whose own message has the words backwards
+    const auto given = app.get_subcommands();
+    fail(Fault::invalid_argument, '"', app.remaining(true).at(0), "\" is not ",
+         given.empty() ? "a command: use step, tune or plan"
+                       : text("an argument of ", given.front()->get_name()),
+         ". See --help");
   }
   for (const CLI::Option* flag : single) {
     if (*all && *flag)

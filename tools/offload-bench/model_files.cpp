@@ -32,6 +32,10 @@ nlohmann::json parse_shallow(const std::string& json) {
 
 // A folder may hold the same weights twice, such as a consolidated file beside its shards.
 std::set<fs::path> files_in(const fs::path& folder) {
+  if (const fs::path latest = folder / "refs/main"; exists(latest)) {  // in Hugging Face's cache
+    const std::string revision = File(latest, File::read).read_start(100);
+    return files_in(folder / "snapshots" / revision.substr(0, revision.find_first_of(" \r\n/")));
+  }
   if (is_regular_file(folder / "model.safetensors")) return {folder / "model.safetensors"};
   std::set<fs::path> files;
   if (const fs::path path = folder / "model.safetensors.index.json"; exists(path)) {
@@ -51,6 +55,21 @@ std::set<fs::path> files_in(const fs::path& folder) {
   }
   if (files.empty()) refuse(folder, "it has no .safetensors file. Give a parameter count instead");
   return files;
+}
+
+// Shards are named like model-00001-of-00004.safetensors.
+void require_every_shard(const fs::path& path, const std::set<fs::path>& files) {
+  for (const fs::path& file : files) {
+    const std::string name = file.stem();
+    const std::size_t at = name.rfind("-of-");
+    if (at == std::string::npos) continue;
+    std::size_t shards = 0;
+    std::from_chars(name.data() + at + 4, name.data() + name.size(), shards);
+    if (files.size() < shards) {
+      refuse(path, "it is only ", files.size(), " of a model's ", shards,
+             " shards. Give a folder that has them all");
+    }
+  }
 }
 
 nlohmann::json header_of(const fs::path& path) {
@@ -102,7 +121,9 @@ std::vector<std::int64_t> read_tensor_sizes(const std::string& path) {
   std::map<std::string, std::int64_t> sizes;
   double trained = 0;
   double untrainable = 0;
-  for (const fs::path& file : fs::is_directory(path) ? files_in(path) : std::set<fs::path>{path}) {
+  const auto files = fs::is_directory(path) ? files_in(path) : std::set<fs::path>{path};
+  require_every_shard(path, files);
+  for (const fs::path& file : files) {
     const nlohmann::json header = header_of(file);
     for (const auto& [name, tensor] : header.items()) {
       const auto is_count = [](const nlohmann::json& value) { return value.is_number_unsigned(); };

@@ -42,9 +42,9 @@ std::vector<std::int64_t> sizes_of(const std::string& model) {
   }
   if (!std::filesystem::exists(model)) {
     fail(Fault::invalid_argument,
-         "--params must be a count such as 350M, 1.5B or 7e9, or a model's folder, "
-         "and there is no folder \"",
-         model, '"');
+         "the model (--params) must be a count such as 350M, 1.5B or 7e9, or a folder, and there "
+         "is no folder \"",
+         model, "\". Hugging Face keeps its downloads in ~/.cache/huggingface/hub");
   }
   return read_tensor_sizes(model);
 }
@@ -120,6 +120,29 @@ std::string time_text(double seconds) {
   return seconds == 0 ? "-" : scaled_text(seconds * 1e3, {" ms", " s"});
 }
 
+void print_verdict(const Job& job, const Machine& machine, const std::vector<Row>& rows) {
+  const auto host_need = [&](const Row& row) {
+    return text(bytes_text(row.forecast.host_bytes * job.ranks), " of host memory",
+                job.ranks > 1 ? " for all the ranks" : "");
+  };
+  std::string verdict;
+  if (const Row* best = advised(rows)) {
+    verdict =
+        text("It fits with ", best->is_default() ? "the default precision" : "moments=\"int8\"",
+             ", in ", host_need(*best), ". ",
+             machine.gpu_bytes ? text("The first mode that fits the GPU is ", best->mode.name)
+                               : "Choose a mode by your GPU's memory");
+  } else if (std::ranges::any_of(rows, &Row::fits_host)) {
+    verdict = "It does not fit the GPU. Add GPUs (--ranks)";
+  } else {
+    const auto host_bytes = [](const Row& row) { return row.forecast.host_bytes; };
+    verdict = text("It does not fit: even with int8 moments it needs ",
+                   host_need(std::ranges::min(rows, {}, host_bytes)),
+                   ".\nFreeze some parameters, or add memory or machines");
+  }
+  std::puts((verdict + '.').c_str());
+}
+
 void print_plan(const Job& job, std::int64_t params, const Machine& machine,
                 const std::vector<Row>& rows) {
   std::puts(text(count_text(params), " parameters on ", job.ranks,
@@ -153,15 +176,8 @@ void print_plan(const Job& job, std::int64_t params, const Machine& machine,
       "micro-batch's\n"
       "gradients, and \"to hide\" the compute that an iteration needs for all the work to "
       "overlap.\n");
-  const char* where = machine.gpu_bytes ? "" : " in host memory";
-  if (const Row* best = advised(rows)) {
-    std::printf("It fits%s: %s, %s.\n", where,
-                best->is_default() ? "default precision" : "moments=\"int8\"", best->mode.name);
-  } else {
-    std::printf(
-        "It does not fit%s. Freeze some parameters, or add %s.\n", where,
-        std::ranges::any_of(rows, &Row::fits_host) ? "GPUs (--ranks)" : "memory or machines");
-  }
+  print_verdict(job, machine, rows);
+  if (params < 1000) std::puts(text("For billions of parameters, write ", params, "B.").c_str());
 }
 
 }  // namespace

@@ -24,6 +24,11 @@ inline void print_json(const Json& json) {
   std::puts(json.dump().c_str());
 }
 
+inline void warn_if_small(std::int64_t params) {
+  if (params >= 50'000'000) return;
+  std::puts("At this size caches and wake-ups count for much: use 100M or more to measure memory.");
+}
+
 // On a terminal, one line that is rewritten. In a log, a line every few seconds.
 class Status {
  public:

@@ -98,10 +98,7 @@ void print_timings(const std::vector<Timing>& timings, int repeats,
         "The link carries %.1f GB/s to the host, %.1f to the GPU, and %.1f each way at once.\n",
         link->to_host / 1e9, link->to_device / 1e9, link->both / 1e9);
   }
-  if (params < 50'000'000) {
-    std::puts(
-        "At this size caches and wake-ups count for much: use 100M or more to measure memory.");
-  }
+  warn_if_small(params);
 }
 
 }  // namespace

@@ -92,7 +92,7 @@ Json json_of(const Trial& trial) {
 }
 
 void print_trials(const Workload& workload, const std::vector<Trial>& trials, std::size_t untried,
-                  const Trial& chosen, bool is_default) {
+                  const Trial& chosen, std::optional<double> last_check) {
   std::printf("%s parameters: %s\n\n%8s %11s %11s %9s   %s\n", count_text(workload.params).c_str(),
               workload.description().c_str(), "threads", "bucket MiB", "NUMA nodes", "step ms",
               "speed against the best so far");
@@ -103,11 +103,17 @@ void print_trials(const Workload& workload, const std::vector<Trial>& trials, st
                 nodes.empty() ? "any" : nodes.c_str(), trial.step_seconds * 1e3, trial.speedup);
   }
   if (untried > 0) std::printf("Time ran out with %zu untried; give it more --seconds.\n", untried);
-  if (is_default) {
+  warn_if_small(workload.params);
+  if (!last_check) {
     std::printf("\nNothing beat the defaults (%.2f ms) by more than 3%%. They are:\n",
                 chosen.step_seconds * 1e3);
+  } else if (*last_check < kLeastGain) {
+    std::printf(
+        "\nThe gain did not repeat: in a last check the winner was %.2fx as fast as the "
+        "defaults.\nThe machine may be busy. The defaults (%.2f ms) are:\n",
+        *last_check, chosen.step_seconds * 1e3);
   } else {
-    std::printf("\nThese are %.2fx as fast as the defaults:\n", chosen.speedup);
+    std::printf("\nIn a last check, these were %.2fx as fast as the defaults:\n", *last_check);
   }
   const int threads = chosen.stats.threads;
   const std::int64_t bucket = chosen.stats.bucket_bytes;
@@ -135,7 +141,8 @@ void run_tune(const Workload& workload, double seconds, bool json) {
     changes.insert(changes.end(), more.begin(), more.end());
   }
   Candidate best = defaults;
-  bool is_default = true;
+  bool has_winner = false;
+  std::optional<double> last_check;  // its speed against the defaults
   std::vector<Trial> trials;
   Trial chosen{};
   {
@@ -151,12 +158,14 @@ void run_tune(const Workload& workload, double seconds, bool json) {
       trials.push_back(duel(model, candidate, best, now_seconds() + left / shares));
       if (trials.back().speedup < kLeastGain) continue;
       best = candidate;
-      is_default = false;
+      has_winner = true;
     }
     status.show("checking against the defaults");
-    if (!is_default) chosen = duel(model, best, defaults, start + seconds);
-    is_default = chosen.speedup < kLeastGain;
-    if (is_default) {
+    if (has_winner) {
+      chosen = duel(model, best, defaults, start + seconds);
+      last_check = chosen.speedup;
+    }
+    if (last_check.value_or(1) < kLeastGain) {
       Stepper stepper(model, defaults.options);
       const double step =
           median({stepper.step_seconds(), stepper.step_seconds(), stepper.step_seconds()});
@@ -165,7 +174,7 @@ void run_tune(const Workload& workload, double seconds, bool json) {
   }
 
   const std::size_t untried = changes.size() - trials.size();
-  if (!json) return print_trials(workload, trials, untried, chosen, is_default);
+  if (!json) return print_trials(workload, trials, untried, chosen, last_check);
   Json result = json_of(chosen);
   result["untried"] = untried;
   for (const Trial& trial : trials) result["trials"].push_back(json_of(trial));
