@@ -67,13 +67,14 @@ HWY_NOINLINE void update(const StepScalars s, const Weights weights, const Updat
         }
         const Pair m = exp_avg.decayed_plus(at, times(splat(s.gain1), g));
         Pair v = exp_avg_sq.decayed_plus(at, squared(times(splat(s.root_gain2), g)));
-        exp_avg.store(at, m, noise);
-        exp_avg_sq.store(at, v, noise);
+        const MomentNoise dither = noise.moments(at);
+        exp_avg.store(at, m, dither);
+        exp_avg_sq.store(at, v, dither);
         if (amsgrad) {
           const Pair peak = max_exp_avg_sq.decayed(at);
           v = {larger(peak.even, v.even), larger(peak.odd, v.odd)};
           // The same noise keeps the stored peak at or above the stored moment.
-          max_exp_avg_sq.store(at, v, noise);
+          max_exp_avg_sq.store(at, v, dither);
         }
         new_m.store(at, m);
         root_v.store(at, {hn::Sqrt(v.even), hn::Sqrt(v.odd)});

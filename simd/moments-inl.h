@@ -77,8 +77,8 @@ struct Plain {
       return plus(decayed(at), term);
     }
 
-    HWY_INLINE void store(std::int64_t at, Pair value, const BlockNoise& noise) const {
-      storage_.store(start_ + at, value, noise.of<kMoment>(at));
+    HWY_INLINE void store(std::int64_t at, Pair value, const MomentNoise& noise) const {
+      storage_.store(start_ + at, value, kMoment == Moment::first ? noise.first : noise.second);
     }
 
     HWY_INLINE void settle(const BlockNoise& /*unused*/) const {}
@@ -124,10 +124,9 @@ struct Int8 {
     }
 
     // The noise can carry a NaN's payload away. The weight is NaN all the same.
-    HWY_INLINE void store(std::int64_t at, Pair value, const BlockNoise& noise) {
-      const WordVec dither = noise.wide(at);
-      const WordVec words = pack_high_halves(hn::Add(bits_of(value.even), dither),
-                                             hn::Add(bits_of(value.odd), dither));
+    HWY_INLINE void store(std::int64_t at, Pair value, const MomentNoise& noise) {
+      const WordVec words = pack_high_halves(hn::Add(bits_of(value.even), noise.wide),
+                                             hn::Add(bits_of(value.odd), noise.wide));
       store_words(words, reinterpret_cast<std::byte*>(unscaled_ + at));
       largest_ = max16(largest_, magnitudes(words));
     }

@@ -50,6 +50,13 @@ struct Dither {
   WordVec even, odd;
 };
 
+struct MomentNoise {
+  Dither first, second;
+  // 20 bits, for int8 moments. They are new and uniform at every step, which is all that a moment
+  // needs, so both elements and both moments share them.
+  WordVec wide;
+};
+
 class BlockNoise {
  public:
   // For the block that starts `block_start` elements into the span.
@@ -57,21 +64,17 @@ class BlockNoise {
       : BlockNoise(hash(source, block_start, 0), hash(source, block_start, 1)) {}
 
   // `at` counts elements from the start of the block.
-  HWY_INLINE Dither value(std::int64_t at) const { return spread(value_, at); }
+  HWY_INLINE Dither value(std::int64_t at) const { return spread(base_at(at), value_); }
 
-  template <Moment kMoment>
-  HWY_INLINE Dither of(std::int64_t at) const {
-    constexpr int kFirst = kMoment == Moment::first ? 0 : 2;
-    return spread({field(moments_, kFirst), field(moments_, kFirst + 1)}, at);
+  // All at once, since after a store the compiler would load and multiply the keys again.
+  HWY_INLINE MomentNoise moments(std::int64_t at) const {
+    const WordVec base = base_at(at);
+    return {spread(base, {field(moments_, 0), field(moments_, 1)}),
+            spread(base, {field(moments_, 2), field(moments_, 3)}),
+            hn::Xor(keys_at(kWideKeys, at), word(moments_ >> 44))};
   }
 
-  // 20 bits, for int8 moments. They are new and uniform at every step, which is all that a moment
-  // needs, so both elements and both moments share them.
-  HWY_INLINE WordVec wide(std::int64_t at) const {
-    return hn::Xor(keys_at(kWideKeys, at), word(moments_ >> 44));
-  }
-
-  // One draw for the whole block, apart from wide()'s.
+  // One draw for the whole block, apart from the wide one.
   HWY_INLINE std::uint16_t spare() const { return static_cast<std::uint16_t>(moments_); }
 
  private:
@@ -88,11 +91,14 @@ class BlockNoise {
   }
 
   static HWY_INLINE WordVec keys_at(const PairKeys& keys, std::int64_t at) {
-    return hn::Load(Words(), keys.data() + static_cast<std::size_t>(at) / 2);
+    return load_words(reinterpret_cast<const std::byte*>(keys.data()) + 2 * at);
   }
 
-  HWY_INLINE Dither spread(const Dither& offset, std::int64_t at) const {
-    const WordVec base = multiply16(multiplier_, keys_at(kPairKeys, at));
+  HWY_INLINE WordVec base_at(std::int64_t at) const {
+    return multiply16(multiplier_, keys_at(kPairKeys, at));
+  }
+
+  static HWY_INLINE Dither spread(WordVec base, const Dither& offset) {
     return {add16(base, offset.even), add16(base, offset.odd)};
   }
 
