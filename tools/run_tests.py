@@ -147,7 +147,7 @@ def qemu() -> Tally:
     cross_file, emulator = aarch64.prepare(BUILD / "aarch64-root")
     targets = ["test/unit_tests", "test/language_model"]
     folder = build(
-        "aarch64", targets, f"--cross-file={cross_file}", "-Dcuda=false", *QUICK_BUILD[1:]
+        "aarch64", targets, f"--cross-file={cross_file}", "-Dcuda=false", *QUICK_BUILD
     )
     cases.append(example_case(*emulator, folder / "language_model", target="neon"))
     kernels = "--source-file=*kernels_test*,*rounding_test*"
@@ -167,7 +167,9 @@ def pytest(folder: str) -> Tally:
             f"--junitxml={report}",
             folder,
         ]
-        status = subprocess.run(command, cwd=ROOT).returncode
+        # The workers fill the cores already, and OpenMP's threads would spin on them.
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        status = subprocess.run(command, cwd=ROOT, env=environment).returncode
         tally: Tally = Counter()
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
             marks = {child.tag for child in case}

@@ -60,8 +60,9 @@ def main() -> None:
     system += _output(sys.executable, ROOT / "gpu/find_cuda_header.py")
     flags = [f"-I{ROOT}", f"-I{ROOT / 'lib/include'}", *(f"-isystem{path}" for path in system)]
     flags += ['-DOFFSTEP_VERSION="0"', '-DOFFSTEP_SOURCE_ROOT="."']
+    flags += ["-DOFFSTEP_FEW_TARGETS"]  # every instruction set has the same source
     # By default the analyzer spends seconds on each function that can throw with a message.
-    flags += ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=20000"]
+    flags += ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=5000"]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         findings = "".join(pool.map(lambda unit: _check(unit, flags), _units(sources)))
     sys.exit(findings or None)

@@ -180,7 +180,7 @@ def test_stepping_leaves_modes_affinity_and_signals_alone_and_loads_no_cuda():
 
 def test_threads_follow_the_affinity_mask_and_not_openmp():
     script = "import offstep, torch; print(offstep.AdamW([torch.ones(1)]).stats()['threads'])"
-    assert python(script, OMP_NUM_THREADS="1") == python(script)
+    assert python(script, OMP_NUM_THREADS="1") == python(script, OMP_NUM_THREADS="3")
     one_cpu = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); "
     assert python(one_cpu + script) == "1\n"
 

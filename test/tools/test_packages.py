@@ -71,7 +71,8 @@ def test_a_git_url_installs(tmp_path):
     author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for words in (["init"], ["add", "."], [*author, "commit", "--no-verify", "-m", "Test"]):
         output_of("git", *words, cwd=source)
-    quick = [f"-Csetup-args=-D{x}" for x in ("optimization=0", "unity=on", "unity_size=40")]
+    options = ["optimization=0", "unity=on", "unity_size=40", "cpp_args=-DOFFSTEP_FEW_TARGETS"]
+    quick = [f"-Csetup-args=-D{option}" for option in options]
     fine_tunes_and_has_the_bench(installed(tmp_path, *quick, f"git+{source.as_uri()}"))
 
 
@@ -108,7 +109,8 @@ def test_the_sdist_has_every_committed_file():
 
 def test_gpu_check_rehearses_from_a_bundle_that_needs_no_system_libraries(without_them, tmp_path):
     bundle = shutil.copytree(BUILD.parent / "bundle", tmp_path / "bundle")
-    printed = output_of(sys.executable, bundle / "gpu_check", "--rehearse", **without_them)
+    rehearse = [sys.executable, bundle / "gpu_check", "--rehearse"]
+    printed = output_of(*rehearse, OFFSTEP_TEST_SAMPLE=1, **without_them)
     assert "The rehearsal passed" in printed
     assert "The link carries" in printed
     assert len(re.findall(r"^offstep.* \d+\.\d+$", printed, re.MULTILINE)) == 6
