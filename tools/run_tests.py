@@ -146,9 +146,7 @@ def qemu() -> Tally:
     ]
     cross_file, emulator = aarch64.prepare(BUILD / "aarch64-root")
     targets = ["test/unit_tests", "test/language_model"]
-    folder = build(
-        "aarch64", targets, f"--cross-file={cross_file}", "-Dcuda=false", *QUICK_BUILD
-    )
+    folder = build("aarch64", targets, f"--cross-file={cross_file}", "-Dcuda=false", *QUICK_BUILD)
     cases.append(example_case(*emulator, folder / "language_model", target="neon"))
     kernels = "--source-file=*kernels_test*,*rounding_test*"
     return run_cases([*cases, *doctest_cases(*emulator, folder / "unit_tests", kernels)])
