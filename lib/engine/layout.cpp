@@ -143,7 +143,8 @@ std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Optio
   }
   if (!streams) return 0;
   // Together the slots take under 0.2 bytes for each bf16 parameter, and each holds any cut.
-  const std::int64_t share = std::min(streamed_bytes / (11 * kStagingSlots), options.bucket_bytes);
+  const std::int64_t share =
+      std::min(3 * streamed_bytes / (32 * kStagingSlots), options.bucket_bytes);
   return round_up(std::max(share, largest_cut_bytes(options)), 64);
 }
 

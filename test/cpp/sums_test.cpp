@@ -134,7 +134,7 @@ TEST_CASE("a large tensor that is added after a small one still lands in large c
   for (int batch = 0; batch < 2; ++batch)
     OK(offstep_gradient_ready(trainer.optimizer, 1, gradient, nullptr));
   OK(offstep_wait(trainer.optimizer));
-  CHECK(trainer.stats().copies < 60);
+  CHECK(trainer.stats().copies < 50);
 }
 
 TEST_CASE("step_in_backward refuses whatever needs to look ahead") {
