@@ -32,7 +32,8 @@ endif
 if get_option('cuda')
   # Named like the driver, so that programs linked to it hand it to offstep's dlopen.
   cuda_double = shared_library('cuda',
-    'cuda_double/contexts.cpp', 'cuda_double/memory.cpp', 'cuda_double/streams.cpp',
+    'cuda_double/capture.cpp', 'cuda_double/contexts.cpp',
+    'cuda_double/memory.cpp', 'cuda_double/streams.cpp',
     soversion: '1', dependencies: [cuda_header, dependency('threads')], kwargs: quiet)
   nccl_double = shared_library('nccl', 'cuda_double/nccl.cpp', soversion: '2',
     link_with: cuda_double, dependencies: cuda_header, kwargs: quiet)

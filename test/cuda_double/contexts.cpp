@@ -11,6 +11,11 @@ State& state() {
   return *only;
 }
 
+std::string& last_complaint() {
+  thread_local std::string complaint;
+  return complaint;
+}
+
 std::vector<CUcontext>& context_stack() {
   thread_local std::vector<CUcontext> stack;
   return stack;
@@ -22,6 +27,7 @@ bool& inside_host_function() {
 }
 
 Call::Call(const char* name) : lock(state().mutex), name_(name) {
+  if (state().forked) throw Refusal{CUDA_ERROR_NOT_INITIALIZED};
   if (inside_host_function()) violation("called from a host function", CUDA_ERROR_NOT_PERMITTED);
   const Settings& settings = state().settings;
   if (settings.failing_name.empty() || settings.failing_name == name) {
@@ -42,7 +48,7 @@ void Call::fail_if_told() const {
 }
 
 void Call::violation(const std::string& what, CUresult result) const {
-  state().violations.push_back(std::string(name_) + ": " + what);
+  state().violations.push_back(last_complaint() = std::string(name_) + ": " + what);
   throw Refusal{result};
 }
 
@@ -82,6 +88,7 @@ std::vector<std::string> leaks() {
   };
   note(state().streams.size(), "streams");
   note(state().events.size(), "events");
+  note(state().graphs.size(), "graphs");
   note(state().device_memory.size(), "device allocations");
   note(state().pinned_memory.size(), "pinned ranges");
   note(state().communicators, "communicators");
@@ -107,18 +114,20 @@ CUresult cuGetErrorName(CUresult result, const char** name) {
   switch (result) {
     case CUDA_ERROR_ILLEGAL_ADDRESS: *name = "CUDA_ERROR_ILLEGAL_ADDRESS"; return CUDA_SUCCESS;
     case CUDA_ERROR_INVALID_DEVICE: *name = "CUDA_ERROR_INVALID_DEVICE"; return CUDA_SUCCESS;
+    case CUDA_ERROR_OUT_OF_MEMORY: *name = "CUDA_ERROR_OUT_OF_MEMORY"; return CUDA_SUCCESS;
+    case CUDA_ERROR_NOT_SUPPORTED: *name = "CUDA_ERROR_NOT_SUPPORTED"; return CUDA_SUCCESS;
     default: *name = nullptr; return CUDA_ERROR_INVALID_VALUE;
   }
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  return driver_call("cuDeviceGetCount", [&](Call&) { *count = cuda_double::kDeviceCount; });
+  return driver_call("cuDeviceGetCount", [&](Call&) { *count = state().settings.device_count; });
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return driver_call("cuDeviceGet", [&](Call& call) {
     call.require(state().initialised, "called before cuInit");
-    if (ordinal < 0 || ordinal >= cuda_double::kDeviceCount) {
+    if (ordinal < 0 || ordinal >= state().settings.device_count) {
       throw cuda_double::Refusal{CUDA_ERROR_INVALID_DEVICE};
     }
     *device = ordinal;
@@ -126,7 +135,7 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 }
 
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*device*/) {
-  return driver_call("cuDeviceTotalMem", [&](Call&) { *bytes = 24'000'000'000; });
+  return driver_call("cuDeviceTotalMem", [&](Call&) { *bytes = state().settings.device_bytes; });
 }
 
 CUresult cuDeviceGetPCIBusId(char* id, int length, CUdevice device) {

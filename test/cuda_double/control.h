@@ -2,19 +2,25 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <string>
 #include <vector>
 
 namespace cuda_double {
 
-inline constexpr int kDeviceCount = 3;
+inline constexpr int kMostDevices = 8;
+inline constexpr std::size_t kNoLimit = std::numeric_limits<std::size_t>::max();
 
 struct Settings {
   std::uint64_t seed = 0;
   int most_delay_microseconds = 300;  // each operation of a stream first waits up to this long
   double link_bytes_per_second = 0;   // each way; 0 is as fast as memcpy
   bool moves_data = true;             // false: asynchronous copies take time but, like DMA, no CPU
-  bool refuses_to_pin = false;
+
+  int device_count = 3;
+  std::size_t device_bytes = 24'000'000'000;
+  std::size_t most_pinned_bytes = kNoLimit;           // in all, as under Windows
+  std::size_t largest_registration_bytes = kNoLimit;  // in one call, as with some drivers
 
   // Makes one call fail: the one with this number, from 1, among those named (or among all).
   std::int64_t failing_call = 0;

@@ -14,26 +14,40 @@ std::uintptr_t address_of(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer);
 }
 
-// Addresses that fault when touched. Allocations follow each other with no gap, as real ones can.
-std::uintptr_t take_device_addresses(std::size_t bytes) {
-  constexpr std::size_t kSpace = std::size_t{1} << 35;
-  static std::uintptr_t next = address_of(
-      mmap(nullptr, kSpace, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-  return std::exchange(next, next + (bytes + 255) / 256 * 256);
+void* map_lazily(std::size_t bytes, int protection) {
+  void* memory =
+      mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+  return memory;
 }
 
-Regions::iterator find(Regions& regions, std::uintptr_t address) {
-  auto after = regions.upper_bound(address);
-  if (after == regions.begin()) return regions.end();
-  --after;
-  return address < after->first + after->second->bytes ? after : regions.end();
+// Addresses that fault when touched. Allocations follow each other with no gap, as real ones can.
+// They go round the space, so that a freed address comes back as late as it can.
+std::uintptr_t take_device_addresses(std::size_t bytes) {
+  constexpr std::size_t kSpace = std::size_t{1} << 38;
+  static const std::uintptr_t start = address_of(map_lazily(kSpace, PROT_NONE));
+  static std::uintptr_t next = start;
+  const auto end_of = [](std::uintptr_t address, std::size_t length) {
+    return address + (length + 255) / 256 * 256;
+  };
+  const Regions& live = state().device_memory;
+  for (std::uintptr_t address : {next, start}) {
+    auto above = live.lower_bound(address);
+    for (; above != live.end() && above->first < end_of(address, bytes); ++above) {
+      address = end_of(above->first, above->second->bytes);
+    }
+    if (end_of(address, bytes) > start + kSpace) continue;
+    next = end_of(address, bytes);
+    return address;
+  }
+  throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
 }
 
 Span pinned(const Call& call, const void* pointer, std::size_t bytes) {
-  const auto found = find(state().pinned_memory, address_of(pointer));
-  call.require(found != state().pinned_memory.end() &&
-                   address_of(pointer) + bytes <= found->first + found->second->bytes,
-               "an asynchronous copy of memory that is not pinned");
+  const auto* found = region_at(state().pinned_memory, address_of(pointer));
+  if (found == nullptr) call.violation("an asynchronous copy of memory that is not pinned");
+  call.require(address_of(pointer) + bytes <= found->first + found->second->bytes,
+               "the copy leaves its pinned range");
   call.require(found->second->context == call.context(), "pinned for another context");
   return {found->second, static_cast<std::byte*>(const_cast<void*>(pointer))};
 }
@@ -41,11 +55,10 @@ Span pinned(const Call& call, const void* pointer, std::size_t bytes) {
 void queue_copy(const Call& call, CUstream stream, const Span& to, const Span& from,
                 std::size_t bytes) {
   const Settings& settings = state().settings;
-  const double rate = settings.link_bytes_per_second;
   call.stream(stream).push({
       .work = [to = to.data, from = from.data,
                moved = settings.moves_data ? bytes : 0] { std::memcpy(to, from, moved); },
-      .seconds = rate > 0 ? static_cast<double>(bytes) / rate : 0,
+      .seconds = link_seconds(bytes),
       .uses = {to.region, from.region},
   });
 }
@@ -57,23 +70,30 @@ void release(const Call& call, Regions& regions, std::uintptr_t address) {
   regions.erase(found);
   call.require(region->context == call.context(), "the memory belongs to another context");
   call.require(region->copies_in_flight == 0, "memory freed under a copy");
+  call.require_no_capture();
+}
+
+void require_room_to_pin(const Call& call, std::size_t bytes) {
+  call.require_no_capture();
+  if (bytes_in(state().pinned_memory) + bytes > state().settings.most_pinned_bytes) {
+    throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+  }
 }
 
 void pin(const Call& call, const void* memory, std::size_t bytes) {
   Regions& regions = state().pinned_memory;
   const auto next = regions.lower_bound(address_of(memory));
-  call.require(find(regions, address_of(memory)) == regions.end() &&
+  call.require(region_at(regions, address_of(memory)) == nullptr &&
                    (next == regions.end() || next->first >= address_of(memory) + bytes),
                "pinned twice");
   regions[address_of(memory)] = std::make_shared<Region>(Region{bytes, call.context()});
 }
 
 void answer(CUpointer_attribute question, void* answer, std::uintptr_t address, const Call& call) {
-  const auto device = find(state().device_memory, address);
-  const auto host = find(state().pinned_memory, address);
-  const bool is_device = device != state().device_memory.end();
-  const bool known = is_device || host != state().pinned_memory.end();
-  const auto found = is_device ? device : host;
+  const auto* found = region_at(state().device_memory, address);
+  const bool is_device = found != nullptr;
+  if (!is_device) found = region_at(state().pinned_memory, address);
+  const bool known = found != nullptr;
   switch (question) {
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
       *static_cast<unsigned*>(answer) = is_device ? CU_MEMORYTYPE_DEVICE
@@ -95,13 +115,33 @@ void answer(CUpointer_attribute question, void* answer, std::uintptr_t address, 
 
 }  // namespace
 
+Regions::value_type* region_at(Regions& regions, std::uintptr_t address) {
+  auto found = regions.upper_bound(address);
+  if (found == regions.begin()) return nullptr;
+  --found;
+  return address < found->first + found->second->bytes ? &*found : nullptr;
+}
+
+std::size_t bytes_in(const Regions& regions, CUcontext context) {
+  std::size_t bytes = 0;
+  for (const auto& [address, region] : regions) {
+    if (context == nullptr || region->context == context) bytes += region->bytes;
+  }
+  return bytes;
+}
+
+double link_seconds(std::size_t bytes) {
+  const double rate = state().settings.link_bytes_per_second;
+  return rate > 0 ? static_cast<double>(bytes) / rate : 0;
+}
+
 Span on_device(const Call& call, CUdeviceptr address, std::size_t bytes) {
-  const auto found = find(state().device_memory, address);
-  call.require(found != state().device_memory.end(), "not device memory");
+  const auto* found = region_at(state().device_memory, address);
+  if (found == nullptr) call.violation("not device memory");
   Region& region = *found->second;
   call.require(address + bytes <= found->first + region.bytes, "the copy leaves its allocation");
   call.require(region.context == call.context(), "the memory belongs to another context");
-  return {found->second, region.contents.data() + (address - found->first)};
+  return {found->second, region.contents.get() + (address - found->first)};
 }
 
 }  // namespace cuda_double
@@ -112,9 +152,16 @@ using namespace cuda_double;
 CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
   return driver_call("cuMemAlloc", [&](Call& call) {
     call.require(bytes > 0, "an empty allocation");
+    call.require_no_capture();
+    if (bytes_in(state().device_memory, call.context()) + bytes > state().settings.device_bytes) {
+      throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+    }
+    const std::shared_ptr<std::byte> contents(
+        static_cast<std::byte*>(map_lazily(bytes, PROT_READ | PROT_WRITE)),
+        [bytes](std::byte* memory) { munmap(memory, bytes); });
     *address = take_device_addresses(bytes);
     state().device_memory[*address] =
-        std::make_shared<Region>(Region{bytes, call.context(), std::vector<std::byte>(bytes)});
+        std::make_shared<Region>(Region{bytes, call.context(), contents});
   });
 }
 
@@ -126,6 +173,7 @@ CUresult cuMemFree(CUdeviceptr address) {
 CUresult cuMemHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {
   return driver_call("cuMemHostAlloc", [&](Call& call) {
     call.context();
+    require_room_to_pin(call, bytes);
     pin(call, *memory = std::calloc(bytes, 1), bytes);
   });
 }
@@ -141,7 +189,9 @@ CUresult cuMemHostRegister(void* memory, std::size_t bytes, unsigned /*flags*/) 
   return driver_call("cuMemHostRegister", [&](Call& call) {
     call.require(state().collectives_in_flight[call.context()->ordinal] == 0,
                  "pinning while a collective is in flight can deadlock");
-    if (state().settings.refuses_to_pin) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+    require_room_to_pin(call, bytes);
+    if (bytes > state().settings.largest_registration_bytes)
+      throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
     pin(call, memory, bytes);
   });
 }

@@ -1,4 +1,6 @@
 // Streams, each a thread with seeded random delays, and events.
+#include <utility>
+
 #include "test/cuda_double/state.h"
 
 using cuda_double::Call;
@@ -9,8 +11,8 @@ using cuda_double::Operation;
 using cuda_double::releasing_call;
 using cuda_double::state;
 
-CUstream_st::CUstream_st(CUcontext context, std::uint64_t seed)
-    : context(context), random_(seed), thread_([this] { run(); }) {}
+CUstream_st::CUstream_st(CUcontext context, std::uint64_t number)
+    : context(context), number_(number), thread_([this] { run(); }) {}
 
 CUstream_st::~CUstream_st() {
   {
@@ -22,15 +24,26 @@ CUstream_st::~CUstream_st() {
 }
 
 void CUstream_st::push(Operation operation) {
+  if (capture) return capture->operations.push_back(std::move(operation));
+  ++unfinished_;
   for (const auto& region : operation.uses) ++region->copies_in_flight;
   queue_.push_back(std::move(operation));
   wake_.notify_one();
 }
 
 void CUstream_st::drain(Lock& lock) {
-  const auto mark = std::make_shared<bool>(false);
+  if (is_idle()) return;
+  const cuda_double::Mark mark = cuda_double::make_mark();
   push({.reaches = mark});
   state().progress.wait(lock, [&] { return *mark; });
+}
+
+std::chrono::microseconds CUstream_st::next_delay() {
+  const cuda_double::Settings& settings = state().settings;
+  if (std::exchange(seed_, settings.seed) != settings.seed) {
+    random_.seed(settings.seed * 1000 + number_);
+  }
+  return std::chrono::microseconds(random_() % (settings.most_delay_microseconds + 1));
 }
 
 void CUstream_st::run() {
@@ -47,9 +60,9 @@ void CUstream_st::run() {
     if (idled) busy_until = Clock::now();
 
     if (operation.work && !context->lost) {
-      const auto delay = random_() % (state().settings.most_delay_microseconds + 1);
+      const auto delay = next_delay();
       lock.unlock();
-      std::this_thread::sleep_for(std::chrono::microseconds(delay));
+      std::this_thread::sleep_for(delay);
       operation.work();
       busy_until += std::chrono::duration_cast<Clock::duration>(
           std::chrono::duration<double>(operation.seconds));
@@ -57,8 +70,9 @@ void CUstream_st::run() {
       lock.lock();
     }
     for (const auto& region : operation.uses) --region->copies_in_flight;
+    --unfinished_;
     if (operation.reaches) {
-      *operation.reaches = true;
+      *operation.reaches = Clock::now();
       state().progress.notify_all();
     }
   }
@@ -68,8 +82,7 @@ namespace cuda_double {
 namespace {
 
 std::shared_ptr<CUstream_st> make_stream(CUcontext context) {
-  return std::make_shared<CUstream_st>(context,
-                                       state().settings.seed * 1000 + state().streams_made++);
+  return std::make_shared<CUstream_st>(context, state().streams_made++);
 }
 
 }  // namespace
@@ -112,14 +125,16 @@ CUresult cuStreamDestroy(CUstream handle) {
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
-  return releasing_call("cuStreamSynchronize",
-                        [&](Call& call) { call.stream(handle).drain(call.lock); });
+  return releasing_call("cuStreamSynchronize", [&](Call& call) {
+    call.require_not_captured(call.stream(handle).capture);
+    call.require_no_capture();
+    call.stream(handle).drain(call.lock);
+  });
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
-  return driver_call("cuStreamWaitEvent", [&](Call& call) {
-    call.stream(stream).push({.awaits = call.event(event).mark});
-  });
+  return driver_call("cuStreamWaitEvent",
+                     [&](Call& call) { call.wait(call.stream(stream), call.event(event)); });
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
@@ -149,12 +164,14 @@ CUresult cuEventDestroy(CUevent handle) {
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   return driver_call("cuEventRecord", [&](Call& call) {
     CUstream_st& target = call.stream(stream);
-    target.push({.reaches = call.event(event).mark = std::make_shared<bool>(false)});
+    call.record(call.event(event), target);
   });
 }
 
 CUresult cuEventQuery(CUevent handle) {
   return driver_call("cuEventQuery", [&](Call& call) {
+    call.require_not_captured(call.event(handle).capture);
+    call.require_no_capture();
     const cuda_double::Mark& mark = call.event(handle).mark;
     if (mark && !*mark) throw cuda_double::Refusal{CUDA_ERROR_NOT_READY};
   });
@@ -164,6 +181,8 @@ CUresult cuEventSynchronize(CUevent handle) {
   return driver_call("cuEventSynchronize", [&](Call& call) {
     const CUevent_st& event = call.event(handle);
     call.require(event.blocks, "waiting on this event would spin a core");
+    call.require_not_captured(event.capture);
+    call.require_no_capture();
     const cuda_double::Mark mark = event.mark;
     CUcontext context = event.context;
     if (mark) state().progress.wait(call.lock, [&] { return *mark || context->lost; });
