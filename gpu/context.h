@@ -6,36 +6,38 @@
 namespace offstep::gpu {
 
 // cuda.h turns each name into its versioned symbol. These are the same in CUDA 12 and 13.
-#define OFFSTEP_CUDA_CALLS(X)  \
-  X(cuInit)                    \
-  X(cuGetErrorName)            \
-  X(cuDeviceGet)               \
-  X(cuDeviceGetPCIBusId)       \
-  X(cuDeviceTotalMem)          \
-  X(cuDevicePrimaryCtxRetain)  \
-  X(cuDevicePrimaryCtxRelease) \
-  X(cuCtxPushCurrent)          \
-  X(cuCtxPopCurrent)           \
-  X(cuPointerGetAttributes)    \
-  X(cuMemAlloc)                \
-  X(cuMemFree)                 \
-  X(cuMemHostRegister)         \
-  X(cuMemHostUnregister)       \
-  X(cuMemHostAlloc)            \
-  X(cuMemFreeHost)             \
-  X(cuMemcpyDtoHAsync)         \
-  X(cuMemcpyHtoDAsync)         \
-  X(cuMemcpyDtoDAsync)         \
-  X(cuMemsetD8Async)           \
-  X(cuLaunchHostFunc)          \
-  X(cuStreamCreate)            \
-  X(cuStreamDestroy)           \
-  X(cuStreamWaitEvent)         \
-  X(cuStreamSynchronize)       \
-  X(cuEventCreate)             \
-  X(cuEventDestroy)            \
-  X(cuEventRecord)             \
-  X(cuEventQuery)              \
+#define OFFSTEP_CUDA_CALLS(X)          \
+  X(cuInit)                            \
+  X(cuGetErrorName)                    \
+  X(cuDeviceGet)                       \
+  X(cuDeviceGetPCIBusId)               \
+  X(cuDeviceTotalMem)                  \
+  X(cuDevicePrimaryCtxRetain)          \
+  X(cuDevicePrimaryCtxRelease)         \
+  X(cuCtxPushCurrent)                  \
+  X(cuCtxPopCurrent)                   \
+  X(cuPointerGetAttributes)            \
+  X(cuMemAlloc)                        \
+  X(cuMemFree)                         \
+  X(cuMemHostRegister)                 \
+  X(cuMemHostUnregister)               \
+  X(cuMemHostAlloc)                    \
+  X(cuMemFreeHost)                     \
+  X(cuMemcpyDtoHAsync)                 \
+  X(cuMemcpyHtoDAsync)                 \
+  X(cuMemcpyDtoDAsync)                 \
+  X(cuMemsetD8Async)                   \
+  X(cuLaunchHostFunc)                  \
+  X(cuStreamCreate)                    \
+  X(cuStreamDestroy)                   \
+  X(cuStreamWaitEvent)                 \
+  X(cuStreamSynchronize)               \
+  X(cuStreamIsCapturing)               \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuEventCreate)                     \
+  X(cuEventDestroy)                    \
+  X(cuEventRecord)                     \
+  X(cuEventQuery)                      \
   X(cuEventSynchronize)
 
 struct Driver {
@@ -61,7 +63,11 @@ class Context {
   CUresult attempt(Call Driver::*call, Arguments... arguments) const noexcept {
     const CUresult entered = driver_.cuCtxPushCurrent(context_);
     if (entered != CUDA_SUCCESS) return entered;
+    // By default, a wait on any thread fails, and spoils the graph, while the user captures one.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver_.cuThreadExchangeStreamCaptureMode(&mode);
     const CUresult result = (driver_.*call)(arguments...);
+    driver_.cuThreadExchangeStreamCaptureMode(&mode);
     CUcontext left = nullptr;
     // The call has happened either way, and an error that matters comes again in the next.
     driver_.cuCtxPopCurrent(&left);

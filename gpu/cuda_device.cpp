@@ -6,19 +6,10 @@
 #include <fstream>
 
 #include "gpu/cuda_stream.h"
+#include "lib/base/error.h"
 
 namespace offstep::gpu {
 namespace {
-
-class Registration final : public device::Pin {
- public:
-  Registration(const Context& context, void* memory) : context_(context), memory_(memory) {}
-  ~Registration() override { context_.attempt(&Driver::cuMemHostUnregister, memory_); }
-
- private:
-  const Context& context_;
-  void* memory_;
-};
 
 class Allocation final : public device::Buffer {
  public:
@@ -39,7 +30,7 @@ class CudaDevice final : public device::Device {
   explicit CudaDevice(int ordinal) : context_(ordinal) {}
 
   std::unique_ptr<device::Stream> make_stream(device::Direction direction) override {
-    return gpu::make_stream(context_, direction);
+    return gpu::make_stream(context_, pinning_, direction);
   }
 
   std::unique_ptr<device::Event> make_event() override { return gpu::make_event(context_); }
@@ -49,10 +40,20 @@ class CudaDevice final : public device::Device {
   }
 
   std::unique_ptr<device::Pin> pin(std::span<std::byte> memory) override {
-    const CUresult result =
-        context_.attempt(&Driver::cuMemHostRegister, memory.data(), memory.size(), 0U);
-    if (result != CUDA_SUCCESS) return nullptr;
-    return std::make_unique<Registration>(context_, memory.data());
+    return pinning_.pin(memory);
+  }
+
+  void require_not_capturing(void* caller_stream) override {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    const CUresult result = context_.attempt(&Driver::cuStreamIsCapturing,
+                                             static_cast<CUstream>(caller_stream), &status);
+    // The null stream answers so while a stream that is ordered with it captures.
+    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE) {
+      fail(Fault::invalid_state, "your stream on GPU ", context_.ordinal(),
+           " is capturing a CUDA graph, which cannot replay work on the host. Nothing has changed: "
+           "call offstep outside the capture");
+    }
+    context_.check(result, "look at the caller's stream (is it this GPU's?)");
   }
 
   const char* fault_in(const std::byte* memory, std::size_t bytes) override {
@@ -85,6 +86,7 @@ class CudaDevice final : public device::Device {
 
  private:
   Context context_;
+  Pinning pinning_{context_};
 };
 
 }  // namespace

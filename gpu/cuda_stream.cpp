@@ -47,19 +47,40 @@ class CudaEvent final : public device::Event {
   CUevent handle_ = nullptr;
 };
 
+// Copies of memory that is not pinned go through one of these. It is taken before any large
+// pinning, which may use up all that the system allows.
+class BounceBuffer {
+ public:
+  static constexpr std::size_t kBytes = std::size_t{4} << 20;
+
+  explicit BounceBuffer(const Context& context) : context_(context) {
+    context.must("pin even a small buffer", &Driver::cuMemHostAlloc, &memory_, kBytes, 0U);
+  }
+  ~BounceBuffer() { context_.attempt(&Driver::cuMemFreeHost, memory_); }
+  BounceBuffer(const BounceBuffer&) = delete;
+  BounceBuffer& operator=(const BounceBuffer&) = delete;
+
+  std::byte* data() const { return static_cast<std::byte*>(memory_); }
+
+ private:
+  const Context& context_;
+  void* memory_ = nullptr;
+};
+
 class CudaStream final : public device::Stream {
  public:
-  CudaStream(const Context& context, Direction direction)
+  CudaStream(const Context& context, const Pinning& pinning, Direction direction)
       : context_(context),
+        pinning_(pinning),
         to_host_(direction == Direction::to_host),
         within_(direction == Direction::within) {
+    if (!within_) bounce_ = std::make_unique<BounceBuffer>(context);
     context.must("make a stream", &Driver::cuStreamCreate, &handle_, CU_STREAM_NON_BLOCKING);
   }
 
   ~CudaStream() override {
     context_.attempt(&Driver::cuStreamSynchronize, handle_);
     context_.attempt(&Driver::cuStreamDestroy, handle_);
-    if (bounce_ != nullptr) context_.attempt(&Driver::cuMemFreeHost, bounce_);
   }
 
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
@@ -67,15 +88,15 @@ class CudaStream final : public device::Stream {
       return context_.must("copy within its memory", &Driver::cuMemcpyDtoDAsync, on_device(to),
                            on_device(from), bytes, handle_);
     }
-    const bool pinned = look_up(context_, to_host_ ? to : from).memory_type == CU_MEMORYTYPE_HOST;
     for (std::size_t done = 0; done < bytes;) {
       // Neighbouring tensors may lie in two allocations, which one copy must not span.
       const std::size_t room = look_up(context_, (to_host_ ? from : to) + done).bytes_to_end;
       std::size_t length = room > 0 ? std::min(room, bytes - done) : bytes - done;
-      if (pinned) {
+      if (const std::size_t pinned = pinning_.bytes_pinned_at((to_host_ ? to : from) + done)) {
+        length = std::min(length, pinned);
         copy_pinned(to + done, from + done, length);
       } else {
-        length = std::min(length, kBounceBytes);
+        length = std::min(length, BounceBuffer::kBytes);
         copy_unpinned(to + done, from + done, length);
       }
       done += length;
@@ -102,8 +123,6 @@ class CudaStream final : public device::Stream {
   }
 
  private:
-  static constexpr std::size_t kBounceBytes = std::size_t{4} << 20;
-
   struct HostMove {
     std::byte* to;
     const std::byte* from;
@@ -132,10 +151,7 @@ class CudaStream final : public device::Stream {
 
   // Goes through one pinned buffer. The stream's order keeps its uses apart.
   void copy_unpinned(std::byte* to, const std::byte* from, std::size_t bytes) {
-    if (bounce_ == nullptr) {
-      context_.must("pin even a small buffer", &Driver::cuMemHostAlloc, &bounce_, kBounceBytes, 0U);
-    }
-    auto* bounce = static_cast<std::byte*>(bounce_);
+    std::byte* bounce = bounce_->data();
     if (to_host_) {
       copy_pinned(bounce, from, bytes);
       move_on_host(to, bounce, bytes);
@@ -153,9 +169,10 @@ class CudaStream final : public device::Stream {
   }
 
   const Context& context_;
+  const Pinning& pinning_;
   bool to_host_, within_;
   CUstream handle_ = nullptr;
-  void* bounce_ = nullptr;
+  std::unique_ptr<BounceBuffer> bounce_;
   std::deque<HostMove> moves_;
 };
 
@@ -165,8 +182,9 @@ std::unique_ptr<device::Event> make_event(const Context& context) {
   return std::make_unique<CudaEvent>(context);
 }
 
-std::unique_ptr<device::Stream> make_stream(const Context& context, Direction direction) {
-  return std::make_unique<CudaStream>(context, direction);
+std::unique_ptr<device::Stream> make_stream(const Context& context, const Pinning& pinning,
+                                            Direction direction) {
+  return std::make_unique<CudaStream>(context, pinning, direction);
 }
 
 PointerFacts look_up(const Context& context, const std::byte* pointer) {

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "gpu/context.h"
-#include "lib/device/device.h"
+#include "gpu/pinning.h"
 
 namespace offstep::gpu {
 
 std::unique_ptr<device::Event> make_event(const Context& context);
-std::unique_ptr<device::Stream> make_stream(const Context& context, device::Direction direction);
+std::unique_ptr<device::Stream> make_stream(const Context& context, const Pinning& pinning,
+                                            device::Direction direction);
 
 // What the driver knows of an address. All zero for memory that it has never heard of.
 struct PointerFacts {

@@ -51,6 +51,7 @@ class Buffer {
 class Pin {
  public:
   virtual ~Pin() = default;
+  virtual std::int64_t bytes() const { return 0; }
 };
 
 // Outlives whatever it makes.
@@ -60,8 +61,10 @@ class Device {
   virtual std::unique_ptr<Stream> make_stream(Direction direction) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
   virtual std::unique_ptr<Buffer> allocate(std::size_t bytes) = 0;
-  // Null if the memory was not pinned. Copies of it still work, and may be slower.
+  // Pins as much as the system allows. Copies of the rest still work, and may be slower.
   virtual std::unique_ptr<Pin> pin(std::span<std::byte> memory) = 0;
+  // Throws Fault::invalid_state if work on this stream would go into a graph, and not run.
+  virtual void require_not_capturing(void* caller_stream) = 0;
   // Why this is not the device's memory, or null if it is.
   virtual const char* fault_in(const std::byte* memory, std::size_t bytes) = 0;
   // A GPU's whole memory.

@@ -160,7 +160,10 @@ class HostDevice final : public Device {
     return std::make_unique<HostBuffer>(bytes);
   }
   std::unique_ptr<Event> make_event() override { return std::make_unique<HostEvent>(); }
-  std::unique_ptr<Pin> pin(std::span<std::byte> /*memory*/) override { return nullptr; }
+  std::unique_ptr<Pin> pin(std::span<std::byte> /*memory*/) override {
+    return std::make_unique<Pin>();
+  }
+  void require_not_capturing(void* /*caller_stream*/) override {}
   const char* fault_in(const std::byte* /*memory*/, std::size_t /*bytes*/) override {
     return nullptr;
   }

@@ -108,6 +108,7 @@ void Link::resize_staging(std::int64_t slot_bytes) {
 }
 
 void Link::require_stream(void* caller_stream) {
+  device_->require_not_capturing(caller_stream);
   if (caller_stream == checked_stream_) return;
   trial_->record_on_caller(caller_stream);
   checked_stream_ = caller_stream;

@@ -22,9 +22,9 @@ class Link {
   void resize_staging(std::int64_t slot_bytes);
   std::int64_t slot_bytes() const { return staging_ ? staging_->slot_bytes : 0; }
   std::int64_t staging_bytes() const { return staging_ ? std::ssize(staging_->slab.bytes()) : 0; }
-  bool staging_pinned() const { return staging_ && staging_->pin; }
+  std::int64_t pinned_staging_bytes() const { return staging_ ? staging_->pin->bytes() : 0; }
 
-  // Throws, without latching, if this is no stream of the device.
+  // Throws, without latching, if this is no stream of the device, or is capturing a graph.
   void require_stream(void* caller_stream);
 
   // Gives a new bucket its events, and room in the queues.

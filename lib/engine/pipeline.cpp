@@ -150,15 +150,20 @@ Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> sp
   for (std::size_t i = first; i < tensors.size(); ++i) launch(*tensors[i], nullptr);
   progress_.wait_all();
 
-  const std::span<std::byte> copied = memory.slabs[kTransferSlab]->bytes();
-  if (!copied.empty()) memory.pin = lane.link()->device().pin(copied);
-  if (!memory.pin && specs.front().device != device::kHost) {
-    options_.warn(text("cannot pin ", bytes_text(std::ssize(copied)), " of host memory for GPU ",
-                       specs.front().device,
-                       ", as happens under WSL2 and in some containers. Copies go through a small "
-                       "pinned buffer instead, which is slower"));
-  }
+  if (Link* link = lane.link()) pin_for_copies(memory, *link, specs.front().device);
   return memory;
+}
+
+void Pipeline::pin_for_copies(Memory& memory, Link& link, int device) {
+  const std::span<std::byte> copied = memory.slabs[kTransferSlab]->bytes();
+  memory.pin = link.device().pin(copied);
+  const std::int64_t wanted = std::ssize(copied) + link.staging_bytes();
+  const std::int64_t pinned = memory.pin->bytes() + link.pinned_staging_bytes();
+  if (pinned == wanted || device == device::kHost) return;
+  options_.warn(text("cannot pin ", bytes_text(wanted - pinned), " of the ", bytes_text(wanted),
+                     " of host memory that GPU ", device,
+                     " copies, as happens under WSL2 and in some containers. ", bytes_text(pinned),
+                     " is pinned; the rest goes through a small pinned buffer, which is slower"));
 }
 
 void Pipeline::launch(Tensor& tensor, void* caller_stream) {
@@ -226,13 +231,13 @@ void Pipeline::describe(Stats& stats) {
   stats.bucket_bytes = options_.bucket_bytes;
   for (const Memory& memory : memory_) {
     for (const auto& slab : memory.slabs) stats.host_bytes += std::ssize(slab->bytes());
-    if (memory.pin) stats.pinned_bytes += std::ssize(memory.slabs[kTransferSlab]->bytes());
+    if (memory.pin) stats.pinned_bytes += memory.pin->bytes();
   }
   for (const auto& [device, lane] : lanes_) {
     const Link* link = lane->link();
     if (link == nullptr) continue;
     stats.host_bytes += link->staging_bytes();
-    if (link->staging_pinned()) stats.pinned_bytes += link->staging_bytes();
+    stats.pinned_bytes += link->pinned_staging_bytes();
   }
   stats.traffic = progress_.traffic();
   stats.times = progress_.times();

@@ -51,6 +51,7 @@ class Pipeline {
   std::vector<int> node_threads(const Lane& lane, std::int64_t bytes) const;
   Memory allocate_on_one_device(std::span<const TensorSpec> specs,
                                 std::vector<std::unique_ptr<Tensor>>& tensors);
+  void pin_for_copies(Memory& memory, Link& link, int device);
 
   const Options& options_;
   device::Opener open_device_;

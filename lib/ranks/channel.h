@@ -30,6 +30,8 @@ class Channel {
   int device() const { return setup_.device; }
   std::optional<int> numa_node() const { return parts_->device->numa_node(); }
 
+  void require_not_capturing(void* stream) { parts_->device->require_not_capturing(stream); }
+
   // Each slot has a row for every rank, and one more that is this rank's own. Only the first call
   // takes memory.
   void reserve_slots(std::int64_t row_bytes);

@@ -103,6 +103,7 @@ void RankEngine::add_tensors(std::span<const TensorSpec> given) {
   std::vector<TensorSpec> specs;
   // No rank has begun to allocate until all have looked at the free memory.
   team_->meet(Call::add_tensors, [&](Note& note) {
+    channel.require_not_capturing(caller_stream());
     specs = placed(given, options_, channel.place());
     std::ranges::stable_sort(specs, {}, &TensorSpec::index);
     admit(specs);

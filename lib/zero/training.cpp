@@ -89,6 +89,7 @@ void RankEngine::merge_notes(StepRequest& request) {
 void RankEngine::prepare(Purpose purpose, StepRequest& request) {
   end_backward();
   meet(purpose == Purpose::step ? Call::step : Call::norm, request, [&] {
+    team_->channel().require_not_capturing(caller_stream());
     Engine::prepare(purpose, request);
     if (request.overlap && !sliced_.empty()) {
       fail(Fault::invalid_argument, "a step cannot overlap forward while the ranks gather ",
@@ -188,6 +189,7 @@ Followed RankEngine::join(bool divide_by_active_ranks) {
   end_backward();
   StepRequest request;
   team_->meet(Call::join, [&](Note& note) {
+    team_->channel().require_not_capturing(caller_stream());
     Engine::prepare(Purpose::step, request);
     if (!holders_.empty()) {
       fail(Fault::invalid_state,

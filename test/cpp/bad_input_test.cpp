@@ -158,3 +158,28 @@ TEST_CASE("a bad configuration makes no optimizer") {
   const Variable simd("OFFSTEP_SIMD", "mmx");
   REFUSED(create([](C&) {}), kInvalid, "OFFSTEP_SIMD");
 }
+
+TEST_CASE("a call on a stream that captures a graph is refused, and spoils neither run nor graph") {
+  Trainer plain({});
+  plain.train(1);
+  plain.train(1);
+  for (const Mode mode : {Mode::at_step, Mode::offloaded, Mode::in_backward}) {
+    Trainer t({.route = kGpu, .mode = mode});
+    t.options.overlap = 1;
+    t.backward(0);
+    t.caller.stall(20'000);  // so that the copies' threads are still at work during the capture
+    OK(t.step());
+    t.caller.begin_capture();
+    double norm = 0;
+    REFUSED(offstep_gradient_norm(t.optimizer, nullptr, 0, &norm), OFFSTEP_INVALID_STATE, "graph");
+    REFUSED(t.step(), OFFSTEP_INVALID_STATE, "is capturing a CUDA graph");
+    if (mode != Mode::at_step) {
+      REFUSED(offstep_gradient_ready(t.optimizer, 1, t.gradients[1], t.caller.stream()),
+              OFFSTEP_INVALID_STATE, "is capturing a CUDA graph");
+    }
+    OK(offstep_wait(t.optimizer));
+    t.caller.end_capture();
+    t.train(1);
+    CHECK(t.snapshot() == plain.snapshot());
+  }
+}

@@ -103,6 +103,18 @@ const std::byte* Caller::begin_read(const std::byte* from, std::size_t bytes) {
   return to;
 }
 
+void Caller::begin_capture() {
+  const Current current(context_);
+  must(cuStreamBeginCapture(stream_, CU_STREAM_CAPTURE_MODE_GLOBAL));
+}
+
+void Caller::end_capture() {
+  const Current current(context_);
+  CUgraph graph = nullptr;
+  must(cuStreamEndCapture(stream_, &graph));
+  must(cuGraphDestroy(graph));
+}
+
 void Caller::finish() {
   if (context_ == nullptr) return;
   const Current current(context_);

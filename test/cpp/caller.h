@@ -29,6 +29,10 @@ class Caller {
   void write(std::byte* to, const Bytes& contents);
   const std::byte* begin_read(const std::byte* from, std::size_t bytes);  // valid after finish()
 
+  // Between these, the stream's work goes into a graph, which is then dropped.
+  void begin_capture();
+  void end_capture();
+
   void finish();
   Bytes read(const std::byte* from, std::size_t bytes);
 

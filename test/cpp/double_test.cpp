@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "lib/base/error.h"
 #include "test/cpp/trainer.h"
 #include "test/cuda_double/control.h"
 
@@ -149,13 +150,44 @@ TEST_CASE("another GPU's stream is refused, and the optimizer goes on with the r
 
 TEST_CASE("where pinning fails, a warning says so and the bits are the same") {
   const RestoreSettings restore;
-  cuda_double::configure({.refuses_to_pin = true});
+  cuda_double::configure({.largest_registration_bytes = 0});
   for (const Mode mode : {Mode::at_step, Mode::offloaded}) {
     Trainer trainer({.route = kGpu, .mode = mode, .bucket_bytes = 0, .sizes = {2'500'000, 77}});
     trainer.train(2);
     CHECK(trainer.snapshot() == plain_run(trainer.setup, 2));
     CHECK(trainer.stats().pinned_bytes == 0);
     CHECK(trainer.warnings.at(0).c_str() == Contains("cannot pin"));
+  }
+}
+
+TEST_CASE("a driver that refuses large ranges pins everything in pieces") {
+  const RestoreSettings restore;
+  cuda_double::configure({.largest_registration_bytes = 700'000});
+  for (const Mode mode : {Mode::at_step, Mode::offloaded, Mode::in_backward}) {
+    Trainer trainer({.route = kGpu, .mode = mode, .bucket_bytes = 0, .sizes = {1'000'000, 77}});
+    trainer.train(2);
+    CHECK(trainer.snapshot() == plain_run(trainer.setup, 2));
+    CHECK(trainer.stats().pinned_bytes > 4'000'000);
+    CHECK(trainer.warnings.empty());
+  }
+}
+
+TEST_CASE("under a cap on pinned memory most of the cap is used, and a warning says how much") {
+  const RestoreSettings restore;
+  constexpr std::int64_t kOthersBytes = 16 << 20;  // two bounce buffers, and the caller's own
+  for (const std::int64_t room : {1'500'000, 2'097'152, 3'500'000}) {
+    Trainer trainer({.route = kGpu, .bucket_bytes = 0, .sizes = {1'000'000, 77}}, false);
+    cuda_double::configure({.most_pinned_bytes = static_cast<std::size_t>(kOthersBytes + room)});
+    OK(trainer.open());
+    cuda_double::configure({});
+    const std::int64_t pinned = trainer.stats().pinned_bytes;
+    CHECK(pinned > room * 8 / 10);
+    CHECK(pinned < room * 95 / 100);  // some is left for others
+    CHECK(trainer.warnings.at(0).c_str() == Contains("of the 4.01 MB"));
+    CHECK(trainer.warnings.at(0).c_str() ==
+          Contains((offstep::bytes_text(pinned) + " is pinned").c_str()));
+    trainer.train(2);
+    CHECK(trainer.snapshot() == plain_run(trainer.setup, 2));
   }
 }
 

@@ -32,7 +32,7 @@ typedef enum offstep_status {
   OFFSTEP_OK = 0,
   OFFSTEP_INVALID_ARGUMENT = 1,
   OFFSTEP_OUT_OF_MEMORY = 2,
-  OFFSTEP_INVALID_STATE = 3, /* the call does not suit the optimizer's mode, or this process */
+  OFFSTEP_INVALID_STATE = 3, /* the call does not suit the mode, this process, or a graph capture */
   OFFSTEP_NONFINITE = 4,     /* the step was skipped, as were the 49 before it */
   OFFSTEP_DEVICE_ERROR = 5,  /* if it came in mid-step, every later step fails with it too */
   OFFSTEP_SYSTEM_ERROR = 6,
@@ -197,8 +197,9 @@ OFFSTEP_API offstep_status offstep_set_weights(offstep_optimizer* optimizer, int
                                                void* weights);
 
 /* The CUDA stream that your work on this GPU is on; at first, the null stream. offstep_step and
- * offstep_gradient_norm read gradients, and overwrite weights, only after the work queued there. It
- * must not be capturing a graph. */
+ * offstep_gradient_norm read gradients, and overwrite weights, only after the work queued there.
+ * While it captures a graph they fail with OFFSTEP_INVALID_STATE, as offstep_gradient_ready does
+ * for its own stream. */
 OFFSTEP_API offstep_status offstep_set_stream(offstep_optimizer* optimizer, int32_t device,
                                               void* stream);
 

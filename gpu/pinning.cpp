@@ -1,0 +1,86 @@
+#include "gpu/pinning.h"
+
+#include <algorithm>
+
+namespace offstep::gpu {
+namespace {
+
+// Some drivers refuse one large range, and Windows caps the total near half of RAM.
+constexpr std::size_t kLargestPieceBytes = std::size_t{1} << 30;
+constexpr std::size_t kSmallestPieceBytes = std::size_t{1} << 16;  // whole pages on any system
+// Left free under such a cap, since data loaders and NCCL fail if they can pin nothing.
+constexpr std::size_t kMostSparedBytes = std::size_t{256} << 20;
+
+std::size_t whole_pages(std::size_t bytes) {
+  return bytes / kSmallestPieceBytes * kSmallestPieceBytes;
+}
+
+}  // namespace
+
+// The pinned start of some memory.
+class Pinning::Prefix final : public device::Pin {
+ public:
+  Prefix(Pinning& pinning, std::byte* start) : pinning_(pinning), start_(start), end_(start) {}
+  ~Prefix() override { pinning_.remove_pieces(start_, end_); }
+
+  std::int64_t bytes() const override { return end_ - start_; }
+
+  // A refused piece is tried again at half its size. Returns false if even the smallest is refused.
+  bool grow_to(std::byte* end) {
+    for (std::size_t most = kLargestPieceBytes; end_ < end;) {
+      const std::size_t bytes = std::min<std::size_t>(most, end - end_);
+      if (pinning_.add_piece(end_, bytes)) {
+        end_ += bytes;
+      } else if ((most = whole_pages(bytes / 2)) == 0) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  void shrink_by(std::size_t bytes) {
+    std::byte* const end = end_ - bytes;
+    end_ = pinning_.remove_pieces(end, end_);
+    grow_to(end);
+  }
+
+ private:
+  Pinning& pinning_;
+  std::byte *start_, *end_;
+};
+
+std::unique_ptr<device::Pin> Pinning::pin(std::span<std::byte> memory) {
+  auto prefix = std::make_unique<Prefix>(*this, memory.data());
+  if (!prefix->grow_to(memory.data() + memory.size())) {
+    prefix->shrink_by(std::min(kMostSparedBytes, whole_pages(prefix->bytes() / 8)));
+  }
+  return prefix;
+}
+
+std::size_t Pinning::bytes_pinned_at(const std::byte* memory) const {
+  const std::lock_guard lock(mutex_);
+  const auto piece = starts_by_end_.upper_bound(memory);
+  return piece != starts_by_end_.end() && piece->second <= memory ? piece->first - memory : 0;
+}
+
+bool Pinning::add_piece(std::byte* start, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  const auto piece = starts_by_end_.emplace(start + bytes, start).first;
+  if (context_.attempt(&Driver::cuMemHostRegister, start, bytes, 0U) == CUDA_SUCCESS) return true;
+  starts_by_end_.erase(piece);
+  return false;
+}
+
+// Removes every piece that has bytes in this range, and returns where the first of them began.
+std::byte* Pinning::remove_pieces(std::byte* start, std::byte* end) noexcept {
+  const std::lock_guard lock(mutex_);
+  auto piece = starts_by_end_.upper_bound(start);
+  while (piece != starts_by_end_.end() && piece->first <= end) {
+    start = std::min(start, piece->second);
+    context_.attempt(&Driver::cuMemHostUnregister, piece->second);
+    piece = starts_by_end_.erase(piece);
+  }
+  return start;
+}
+
+}  // namespace offstep::gpu

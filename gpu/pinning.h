@@ -1,0 +1,33 @@
+// Pins host memory for one GPU, and remembers which of it the driver accepted.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "gpu/context.h"
+#include "lib/device/device.h"
+
+namespace offstep::gpu {
+
+class Pinning {
+ public:
+  explicit Pinning(const Context& context) : context_(context) {}
+
+  // Registers `memory`, which is whole pages, in pieces from its start, as far as the driver lets.
+  std::unique_ptr<device::Pin> pin(std::span<std::byte> memory);
+
+  // The bytes from here to the end of their piece, which one copy must not leave. 0 if not pinned.
+  std::size_t bytes_pinned_at(const std::byte* memory) const;
+
+ private:
+  class Prefix;
+
+  bool add_piece(std::byte* start, std::size_t bytes);
+  std::byte* remove_pieces(std::byte* start, std::byte* end) noexcept;
+
+  const Context& context_;
+  mutable std::mutex mutex_;
+  std::map<std::byte*, std::byte*, std::less<>> starts_by_end_;
+};
+
+}  // namespace offstep::gpu
