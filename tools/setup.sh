@@ -3,6 +3,8 @@
 venv=$root/.venv
 python=$venv/bin/python
 export PATH=$venv/bin:$PATH
+simulator=$root/test/simgpu
+test_packages=(pytest pytest-xdist transformers matplotlib auditwheel xxhash accelerate lightning peft trl)
 
 die() {
   echo "tools/dev: $*" >&2
@@ -82,7 +84,8 @@ need_python() {
       missing+=("$package")
   done
   ((${#missing[@]} == 0)) ||
-    quietly "Installing ${missing[*]} into .venv" "$python" -m pip install "${missing[@]}"
+    quietly "Installing ${missing[*]} into .venv" "$python" -m pip install \
+      --constraint "$simulator/requirements.txt" "${missing[@]}"
 }
 
 # The arguments are further Python packages. PyTorch's own dependencies bring cuda.h.
@@ -98,6 +101,20 @@ install_package() {
     --force-reinstall --config-settings=build-dir="$root/build/release" \
     --config-settings=setup-args=-Dtests=true "$root"
   touch "$stamp"
+}
+
+# Builds the simulated GPU, and has .venv's Python turn it on wherever SIMGPU_DEVICES is set.
+need_simulator() {
+  local packages=("$venv"/lib/python*/site-packages)
+  "$python" "$simulator/python/simgpu/versions.py" || exit
+  need_python nvidia-cuda-crt
+  [[ -f $root/build/sim/build.ninja ]] ||
+    quietly "Configuring the simulated GPU" meson setup "$root/build/sim" "$simulator" \
+      -Dnvidia="${packages[0]}/nvidia"
+  [[ $(ninja -C "$root/build/sim" -n) == *"no work to do"* ]] ||
+    quietly "Building the simulated GPU" ninja -C "$root/build/sim"
+  local hook="$simulator/python"$'\n''import os; "SIMGPU_DEVICES" in os.environ and __import__("simgpu.activate")'
+  [[ $(cat "${packages[0]}/simgpu.pth" 2>/dev/null) == "$hook" ]] || echo "$hook" >"${packages[0]}/simgpu.pth"
 }
 
 # Kept out of .venv, where Transformers and Accelerate would find it and behave differently.
