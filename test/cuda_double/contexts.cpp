@@ -1,4 +1,6 @@
 // Devices, contexts, errors, and the rules for every call.
+#include <pthread.h>
+
 #include <cstdio>
 #include <utility>
 
@@ -6,19 +8,33 @@
 
 namespace cuda_double {
 
+namespace {
+
+// Unlike a thread_local, this outlives exit(), after which PyTorch's statics still call the driver.
+template <class T>
+T& of_this_thread() {
+  static const pthread_key_t key = [] {
+    pthread_key_t made{};
+    pthread_key_create(&made, [](void* value) { delete static_cast<T*>(value); });
+    return made;
+  }();
+  if (pthread_getspecific(key) == nullptr) pthread_setspecific(key, new T);
+  return *static_cast<T*>(pthread_getspecific(key));
+}
+
+}  // namespace
+
 State& state() {
   static auto* const only = new State;  // never destroyed, as streams may still be running
   return *only;
 }
 
 std::string& last_complaint() {
-  thread_local std::string complaint;
-  return complaint;
+  return of_this_thread<std::string>();
 }
 
 std::vector<CUcontext>& context_stack() {
-  thread_local std::vector<CUcontext> stack;
-  return stack;
+  return of_this_thread<std::vector<CUcontext>>();
 }
 
 bool& inside_host_function() {

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gpus import needs_gpus, require_no_violations
 from support import Route, assert_same_bits, noise
 
 # Importing PyTorch takes seconds, so ranks are forked from a process that has done only that.
@@ -52,9 +53,7 @@ class World(Route):
 TWO = pytest.param(World("cpu", "in_place", 2), id="2-in_place")
 THREE = pytest.param(World("cpu", "stream", 3), id="3-stream")
 EVERY_GPU = pytest.param(
-    World("cuda", "auto", torch.cuda.device_count()),
-    id="nccl",
-    marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],
+    World("cuda", "auto", torch.cuda.device_count()), id="nccl", marks=needs_gpus()
 )
 
 
@@ -85,6 +84,7 @@ def _rank_main(module, name, arguments, rank, folder):
             timeout=datetime.timedelta(seconds=world.timeout_seconds),
         )
         getattr(importlib.import_module(module), name)(**arguments)
+        require_no_violations()
         Path(folder, f"{rank}.passed").touch()
     except BaseException:
         Path(folder, f"{rank}.failed").write_text(f"rank {rank}: {traceback.format_exc()}")

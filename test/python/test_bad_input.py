@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import offstep
-from offstep import _cuda
 from support import IN_PLACE, Twin, give_gradients, private_zeros
 
 
@@ -111,15 +110,3 @@ def test_a_model_too_large_is_refused_before_any_memory_is_touched():
         optimizer.step()
     assert optimizer.stats()["host_bytes"] == 0
     assert not optimizer.state
-
-
-def test_gradients_that_cannot_fit_the_gpu_get_a_warning(monkeypatch, recwarn):
-    params = IN_PLACE.params(shapes=[(1000,), (1000,)])
-    monkeypatch.setattr(_cuda, "memory_bytes", lambda device: 13000)
-    offstep.AdamW(params, offload_gradients=True)
-    params[1].requires_grad_(False)
-    optimizer = offstep.AdamW(params)
-    assert not recwarn
-    params[1].requires_grad_(True)
-    with pytest.warns(RuntimeWarning, match="offload_gradients=True"):
-        optimizer.zero_grad()

@@ -30,22 +30,6 @@ class Awkward(nn.Module):
         return self.head(self.attention(x, x, self.tied(x))[0])
 
 
-@pytest.fixture
-def late(monkeypatch):
-    """Lets no update start until something waits for it, so that an unguarded read is stale."""
-    call, held = Engine.call, []
-
-    def delayed(engine, name, *arguments):
-        if name == "step" and arguments[0].overlap and not arguments[0].gradient_count:
-            held.append(arguments[0])
-            return
-        if held and name != "set_stream":
-            call(engine, "step", held.pop())
-        call(engine, name, *arguments)
-
-    monkeypatch.setattr(Engine, "call", delayed)
-
-
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_overlap_gives_the_same_bits(route, mode, dtype, late):

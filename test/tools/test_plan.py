@@ -99,6 +99,30 @@ def test_a_folder_counts_each_trained_tensor_once(tmp_path):
     assert bench_json("plan", tmp_path)["params"] == 401
 
 
+@pytest.mark.parametrize(
+    ("config", "saves_output", "is_tied"),
+    [
+        (None, False, True),
+        (None, True, False),
+        (b'{"tie_word_embeddings": false}', False, False),
+        (b'\xef\xbb\xbf{"tie_word_embeddings": true}\r\n', True, True),
+        (b'{"limit": Infinity}', False, True),
+    ],
+)
+def test_a_tied_embeddings_gradient_counts_three_times(tmp_path, config, saves_output, is_tied):
+    tensors = {"model.embed_tokens.weight": torch.zeros(50, 8), "norm.weight": torch.zeros(8)}
+    if saves_output:
+        tensors["lm_head.weight"] = torch.zeros(50, 8)
+    save_file(tensors, tmp_path / "model.safetensors")
+    if config:
+        (tmp_path / "config.json").write_bytes(config)
+    result = bench_json("plan", tmp_path)
+    params = 408 + 400 * (saves_output and not is_tied)
+    assert result["params"] == params
+    for row in result["options"][:3]:
+        assert row["gpu_bytes"] == 2 * (2 * params + 2 * 400 * is_tied)
+
+
 def test_a_folder_of_hugging_faces_cache_is_followed(tmp_path):
     for revision, count in (("old", 5), ("new", 7)):
         (tmp_path / "snapshots" / revision).mkdir(parents=True)

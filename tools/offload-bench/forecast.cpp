@@ -15,13 +15,14 @@ constexpr int kHeldBuckets = 8;  // of gradients, before the Python package make
 std::int64_t gpu_bytes_for(const Job& job, Format dtype, const NamedMode& mode,
                            const Options& options) {
   const std::int64_t whole =
-      size_of(dtype) * std::reduce(job.tensor_sizes.begin(), job.tensor_sizes.end());
-  const std::int64_t largest = size_of(dtype) * std::ranges::max(job.tensor_sizes);
+      size_of(dtype) * std::reduce(job.sizes.tensors.begin(), job.sizes.tensors.end());
+  const std::int64_t largest = size_of(dtype) * std::ranges::max(job.sizes.tensors);
   const std::int64_t weights = mode.fsdp ? divide_up(whole, job.ranks) : whole;
-  const std::int64_t gradients =
-      mode.gradients == GradientMode::at_step
-          ? weights
-          : std::min(weights, largest + kHeldBuckets * options.bucket_bytes);
+  const std::int64_t kept = mode.gradients == GradientMode::at_step
+                                ? weights
+                                : std::min(weights, largest + kHeldBuckets * options.bucket_bytes);
+  // Autograd keeps a tied weight's first gradient until it has the second, and sums them in a third.
+  const std::int64_t gradients = kept + 2 * size_of(dtype) * job.sizes.tied;
   if (job.ranks == 1) return weights + gradients;
   // FSDP2 has at least one tensor and its gradient whole.
   if (mode.fsdp) return weights + gradients + 2 * largest;
@@ -50,8 +51,8 @@ Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMo
                   const Rates& rates) {
   const Options options = precision.applied_to({.gradients = mode.gradients});
   std::vector<TensorSpec> tensors;
-  tensors.reserve(job.tensor_sizes.size());
-  for (const std::int64_t count : job.tensor_sizes) {
+  tensors.reserve(job.sizes.tensors.size());
+  for (const std::int64_t count : job.sizes.tensors) {
     tensors.push_back(
         {.name = "the model", .element_count = count, .format = precision.dtype, .device = 0});
   }
@@ -60,7 +61,7 @@ Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMo
   result.gpu_bytes = gpu_bytes_for(job, precision.dtype, mode, options);
 
   // The ranks share the memory and the cores, but each has a link. Copies cross both.
-  const std::int64_t params = std::reduce(job.tensor_sizes.begin(), job.tensor_sizes.end());
+  const std::int64_t params = std::reduce(job.sizes.tensors.begin(), job.sizes.tensors.end());
   const auto model_bytes = static_cast<double>(params * size_of(precision.dtype));
   const double link_seconds = model_bytes / job.ranks / rates.link_bytes_per_second;
   const auto pass_seconds = [&](double bytes) {

@@ -1,12 +1,13 @@
 // What training a model would take. Memory is by the engine's own arithmetic. Pure.
 #pragma once
 
+#include "tools/offload-bench/model_files.h"
 #include "tools/offload-bench/workload.h"
 
 namespace offstep::bench {
 
 struct Job {
-  std::vector<std::int64_t> tensor_sizes;
+  ModelSizes sizes;
   int ranks;  // all on this machine
   int accumulation;
 };

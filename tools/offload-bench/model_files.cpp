@@ -97,6 +97,43 @@ bool is_buffer(std::string_view name, const std::vector<std::uint64_t>& shape) {
          std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); });
 }
 
+using NamedSizes = std::map<std::string, std::int64_t>;
+
+// The largest of the tensors whose name has one of these endings.
+NamedSizes::const_iterator find_largest(const NamedSizes& sizes,
+                                        std::initializer_list<const char*> endings) {
+  auto largest = sizes.end();
+  for (auto at = sizes.begin(); at != sizes.end(); ++at) {
+    const auto ends_name = [&](const char* ending) { return at->first.ends_with(ending); };
+    if (std::ranges::any_of(endings, ends_name) &&
+        (largest == sizes.end() || at->second > largest->second))
+      largest = at;
+  }
+  return largest;
+}
+
+std::optional<bool> tie_in_config(const fs::path& folder) {
+  const fs::path path = folder / "config.json";
+  if (!is_regular_file(path)) return std::nullopt;
+  const auto config = parse_shallow(File(path, File::read).read_start(checkpoint::kMostHeaderBytes));
+  const auto found = config.find("tie_word_embeddings");
+  if (found == config.end() || !found->is_boolean()) return std::nullopt;
+  return found->get<bool>();
+}
+
+// Returns the tied embedding's size, or 0. Drops the output layer if the files repeat it there.
+std::int64_t merge_tied_embedding(NamedSizes& sizes, const fs::path& folder) {
+  const auto embedding =
+      find_largest(sizes, {"embed_tokens.weight", "wte.weight", "word_embeddings.weight",
+                           "shared.weight", "tok_embeddings.weight", "embed_in.weight"});
+  if (embedding == sizes.end()) return 0;
+  const auto output = find_largest(sizes, {"lm_head.weight", "embed_out.weight", "output.weight"});
+  const bool has_output = output != sizes.end() && output->second == embedding->second;
+  if (!tie_in_config(folder).value_or(!has_output)) return 0;
+  if (has_output) sizes.erase(output);
+  return embedding->second;
+}
+
 }  // namespace
 
 std::optional<std::int64_t> parse_count(const std::string& word) {
@@ -116,9 +153,9 @@ std::optional<std::int64_t> parse_count(const std::string& word) {
   return static_cast<std::int64_t>(value);
 }
 
-std::vector<std::int64_t> read_tensor_sizes(const std::string& path) {
+ModelSizes read_model_sizes(const std::string& path) {
   const std::set<std::string> floating = {"BF16", "F16", "F32", "F64"};
-  std::map<std::string, std::int64_t> sizes;
+  NamedSizes sizes;
   double trained = 0;
   double untrainable = 0;
   const auto files = fs::is_directory(path) ? files_in(path) : std::set<fs::path>{path};
@@ -148,10 +185,10 @@ std::vector<std::int64_t> read_tensor_sizes(const std::string& path) {
            "it is quantized, and only floating-point weights train. Give their count instead");
   }
   if (trained == 0) refuse(path, "it has no parameters");
-  std::vector<std::int64_t> counts;
-  counts.reserve(sizes.size());
-  for (const auto& [name, count] : sizes) counts.push_back(count);
-  return counts;
+  ModelSizes model{{}, merge_tied_embedding(sizes, files.begin()->parent_path())};
+  model.tensors.reserve(sizes.size());
+  for (const auto& [name, count] : sizes) model.tensors.push_back(count);
+  return model;
 }
 
 }  // namespace offstep::bench

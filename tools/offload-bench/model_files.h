@@ -11,8 +11,13 @@ namespace offstep::bench {
 // "8B", "1.5b", "350M", "7e9" or "134217728".
 std::optional<std::int64_t> parse_count(const std::string& word);
 
-// The element count of each parameter in a safetensors file, or in a model folder. Reads only
-// headers.
-std::vector<std::int64_t> read_tensor_sizes(const std::string& path);
+// In elements.
+struct ModelSizes {
+  std::vector<std::int64_t> tensors;
+  std::int64_t tied = 0;  // the embedding, if the output layer shares it
+};
+
+// Of the parameters in a safetensors file, or in a model folder. Reads no weights.
+ModelSizes read_model_sizes(const std::string& path);
 
 }  // namespace offstep::bench

@@ -34,11 +34,11 @@ struct Row {
   bool is_default() const { return precision == kPrecisions.data(); }
 };
 
-std::vector<std::int64_t> sizes_of(const std::string& model) {
+ModelSizes sizes_of(const std::string& model) {
   if (const auto count = parse_count(model); count && !std::filesystem::is_directory(model)) {
     std::vector<std::int64_t> sizes(kAssumedTensors, *count / kAssumedTensors);
     sizes.front() += *count % kAssumedTensors;
-    return sizes;
+    return {sizes};
   }
   if (!std::filesystem::exists(model)) {
     fail(Fault::invalid_argument,
@@ -46,7 +46,7 @@ std::vector<std::int64_t> sizes_of(const std::string& model) {
          "is no folder \"",
          model, "\". Hugging Face keeps its downloads in ~/.cache/huggingface/hub");
   }
-  return read_tensor_sizes(model);
+  return read_model_sizes(model);
 }
 
 Rates measure_rates(const NamedPrecision& precision, std::int64_t params, const Machine& machine) {
@@ -184,7 +184,7 @@ void print_plan(const Job& job, std::int64_t params, const Machine& machine,
 
 void run_plan(const PlanArguments& arguments, bool json) {
   const Job job{sizes_of(arguments.model), arguments.ranks, arguments.accumulation};
-  const std::int64_t params = std::reduce(job.tensor_sizes.begin(), job.tensor_sizes.end());
+  const std::int64_t params = std::reduce(job.sizes.tensors.begin(), job.sizes.tensors.end());
   Machine machine;
   if (arguments.link_gigabytes > 0) {
     machine.link_bytes_per_second = arguments.link_gigabytes * 1e9;

@@ -182,6 +182,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
     # torch runs its hooks around the step() of each class, so a subclass's calls this instead.
     @_disable_dynamo
     def _step(self, closure: Callable[[], Any] | None, factor: float = 1.0) -> Any:
+        self._binder.refuse_capture("step()")
         if not self.state and _called_by_torchs_helper():
             # It steps on zeros to see the state's layout, which must not count.
             return self._runtime.make_entries()
@@ -224,6 +225,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
         Of several limits, `max_grad_norm` among them, the smallest wins. Infinity only measures.
         """
+        self._binder.refuse_capture("clip_grad_norm_()")
         norm = self._runtime.clip_next_step(norm_limit("max_norm", max_norm))
         params = (param for group in self.param_groups for param in group["params"])
         device = next((param.device for param in params if param.grad is not None), "cpu")

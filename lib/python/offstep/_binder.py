@@ -13,14 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offstep import _cuda
 from offstep._binding import Binding
 from offstep._collectives import Collectives
-from offstep._dtensor import is_dtensor
+from offstep._dtensor import is_dtensor, local_of
+from offstep._footprint import CompileWatch, warn_if_gradients_cannot_fit
 from offstep._hooks import GradientHooks, refuse_ddp, weakly
 from offstep._int8 import Copies
-from offstep._offload import Offloader
+from offstep._offload import Offloader, backward_id
 from offstep._options import Options
 from offstep._overlap import Overlap
+from offstep._placeholder import OffloadedGradient
 from offstep._ranks import collectives_for
 from offstep._reduce import ReducingOffloader
 from offstep._replicas import Replicas
@@ -59,7 +62,8 @@ class Binder:
         )
         self._looked_for_ddp = False
         self._autograd_turn = threading.Lock()  # autograd has a thread for each GPU
-        self._looks_at_gpu_memory = not options.offloads
+        self._looks_at_gpu_memory = True
+        self._compile_watch = CompileWatch(options.mode)
 
     def look_at_parameters(self) -> None:
         """Sets hooks on whatever is in param_groups now. Takes no memory."""
@@ -68,9 +72,15 @@ class Binder:
         with torch._C.DisableTorchFunctionSubclass():  # no value is read, so nothing need wait
             self.roster.refresh(self.optimizer.param_groups)
             if self._hooks:
-                self._hooks.watch(place.param for place in self.roster.places.values())
-            elif self.roster.warn_if_gradients_cannot_fit():
+                self._hooks.watch(self.roster.params())
+            if self._looks_at_gpu_memory and warn_if_gradients_cannot_fit(
+                self.roster.params(), self.options.offloads
+            ):
                 self._looks_at_gpu_memory = False
+
+    def refuse_capture(self, action: str) -> None:
+        groups = self.optimizer.param_groups
+        _cuda.refuse_capture(action, (param for group in groups for param in group["params"]))
 
     def _on_forward(self, *_: Any) -> None:
         assert self._hooks
@@ -78,12 +88,19 @@ class Binder:
         self.look_at_parameters()
 
     def _on_gradient(self, param: Tensor) -> None:
+        try:
+            self.refuse_capture(f"a backward with {self.options.mode}=True")
+        except RuntimeError:
+            if not isinstance(local_of(param.grad), OffloadedGradient):
+                param.grad = None  # its kernels were recorded, and never ran
+            raise
         with self._autograd_turn:
             self._offload(param)
+            self._compile_watch.look(backward_id(), self.roster.params())
 
     def _offload(self, param: Tensor) -> None:
         if not self._looked_for_ddp:
-            refuse_ddp((place.param for place in self.roster.places.values()), self.options.mode)
+            refuse_ddp(self.roster.params(), self.options.mode)
             self._looked_for_ddp = True
         if not self.bound_for_backward or not self._is_current(param):
             self.bind_for_training()
@@ -206,6 +223,7 @@ class Binder:
 
         To read the state it need not follow weights that have moved, as they do when training ends.
         """
+        self.refuse_capture("reading or loading the optimizer's state")
         self.wait()
         binding, roster = self.open(), self.roster
 

@@ -40,6 +40,7 @@ class Binding:
         self._entries = entries
         self.collectives = collectives
         self.slices = slices and collectives is not None
+        self._before_pinning()
         self.engine = Engine(options, collectives)
         self.slots: dict[int, Slot] = {}  # by id(param)
         self.state = StateViews(self.engine)
@@ -50,7 +51,13 @@ class Binding:
         # Set while a backward that steps has not ended. If it never does, because it raised, the
         # weights were the caller's to edit before their checksums could be taken.
         self.unguarded = False
-        self._returning: dict[Mirror, None] = {}  # whose new weights are on their way
+        # Whose new weights are on their way, each with the stream that its step was taken on.
+        self._returning: dict[Mirror, Any] = {}
+
+    def _before_pinning(self) -> None:
+        """Pinning memory while any collective is in flight can deadlock."""
+        if self.collectives:
+            _cuda.finish_all_work(self.collectives.device)
 
     def fits(self, roster: Roster, on_any_device: bool) -> bool:
         places = roster.places
@@ -87,9 +94,8 @@ class Binding:
             pack_gradients=not self.options.offloads,
         )
         described = (_native.Tensor * len(slots))(*(s.describe() for s in packs_first(slots)))
+        self._before_pinning()
         if self.collectives:
-            # Pinning memory while any collective is in flight can deadlock.
-            _cuda.finish_all_work(self.collectives.device)
             self.announce_streams()
         self.engine.call("add_tensors", described, len(described))
         self.state.add(slots, index_count, bool(self.collectives and self.collectives.size > 1))
@@ -109,7 +115,8 @@ class Binding:
     def begin_update(self, slots: list[Slot]) -> None:
         """Comes before any call that makes the engine write these weights, after notice_edits."""
         self._unsettled = True
-        self._returning.update((slot.mirror, None) for slot in slots if slot.mirror)
+        streams = {device: _cuda.stream_of(device) for device in {slot.device for slot in slots}}
+        self._returning.update((s.mirror, streams[s.device]) for s in slots if s.mirror)
 
     def await_weights(self, slot: Slot) -> None:
         mirror = slot.mirror
@@ -140,10 +147,20 @@ class Binding:
             self.state.show_stepped(self._entries())
 
     def _arrived(self, mirror: Mirror) -> None:
-        # This can run in the middle of forward, under whatever modes the model has set.
-        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass(), _disable_current_modes():
-            mirror.after_step()
-        if self.unguarded:
+        """Runs at the first use, on any stream, under whatever modes the model has set."""
+        stream = self._returning[mirror]
+        # A graph would record the checksum, and not take it. Packs have arrived within step().
+        is_capturing = stream is not None and _cuda.is_capturing()
+        if not is_capturing:
+            with (
+                # Its place on the step's stream puts it before any edit, as the step itself is.
+                _cuda.ahead_of_current_stream(stream),
+                torch.no_grad(),
+                torch._C.DisableTorchFunctionSubclass(),
+                _disable_current_modes(),
+            ):
+                mirror.after_step()
+        if self.unguarded or is_capturing:
             mirror.last_checksum = None
         del self._returning[mirror]
 
@@ -180,9 +197,9 @@ class GradientTable:
         """None where the host should take it: also if it overflowed, or a tensor must be named."""
         if not (self._is_whole and _cuda.norm_is_cheap(self._tensors)):
             return None
-        norms: dict[torch.device, list[Tensor]] = {}
-        for gradient in self._tensors:
-            norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
-            norms.setdefault(gradient.device, []).append(norm)
-        total = math.hypot(*(x for found in norms.values() for x in torch.stack(found).tolist()))
+        alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        for gradient in filter(Tensor.numel, self._tensors):
+            alike.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+        norms = [torch.stack(torch._foreach_norm(x, 2, torch.float32)) for x in alike.values()]
+        total = math.hypot(*(norm for found in norms for norm in found.tolist()))
         return total if math.isfinite(total) else None

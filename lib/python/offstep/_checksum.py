@@ -30,13 +30,16 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def differing(pairs: list[tuple[Tensor, Tensor]]) -> list[bool]:
-    """Compares checksums, waiting for each device only once."""
-    answers = [True] * len(pairs)
-    flags: dict[torch.device, dict[int, Tensor]] = {}
-    for position, (old, new) in enumerate(pairs):
-        if old.shape == new.shape:
-            flags.setdefault(new.device, {})[position] = (old != new).any()
-    for found in flags.values():
-        for position, answer in zip(found, torch.stack(list(found.values())).tolist(), strict=True):
-            answers[position] = answer
+    """Compares checksums. Where none differs, that takes one comparison for each device."""
+    answers = [old.shape != new.shape for old, new in pairs]
+    by_device: dict[torch.device, list[int]] = {}
+    for position, (_, new) in enumerate(pairs):
+        if not answers[position]:
+            by_device.setdefault(new.device, []).append(position)
+    for positions in by_device.values():
+        olds, news = zip(*(pairs[position] for position in positions), strict=True)
+        if not torch.equal(torch.cat(olds), torch.cat(news)):
+            flags = torch.stack([(old != new).any() for old, new in zip(olds, news, strict=True)])
+            for position, answer in zip(positions, flags.tolist(), strict=True):
+                answers[position] = answer
     return answers

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from types import SimpleNamespace
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -36,14 +36,42 @@ def current_device() -> torch.device:
 
 
 def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
-    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    """The public way, __cuda_array_interface__, works only where NumPy is installed."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[attr-defined]
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
 def on_stream(stream: int | None, device: torch.device) -> Any:
     if stream is None:
         return contextlib.nullcontext()
     return torch.cuda.stream(torch.cuda.ExternalStream(stream, device))
+
+
+def stream_of(device: int) -> Any:
+    return None if device == _native.HOST else torch.cuda.current_stream(device)
+
+
+@contextlib.contextmanager
+def ahead_of_current_stream(stream: Any) -> Iterator[None]:
+    """Queues the block's work on `stream`, and makes the current stream follow it."""
+    if stream is None or (current := torch.cuda.current_stream(stream.device)) == stream:
+        yield
+        return
+    with torch.cuda.stream(stream):
+        yield
+    current.wait_stream(stream)
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
+
+
+def refuse_capture(action: str, tensors: Iterable[Tensor]) -> None:
+    if is_capturing() and any(tensor.is_cuda for tensor in tensors):
+        raise RuntimeError(
+            f"offstep: {action} works on the host, so a CUDA graph cannot capture it. Nothing has "
+            "changed. Capture only forward and backward, with gradients that are not offloaded"
+        )
 
 
 def finish_all_work(device: torch.device) -> None:

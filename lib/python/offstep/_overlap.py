@@ -7,7 +7,8 @@ arrives, its class is one that intercepts torch functions.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
+from offstep import _cuda
 from offstep._binding import Binding
 from offstep._fsdp import UnshardGuards
 from offstep._slot import Slot
@@ -28,6 +31,7 @@ _METADATA = frozenset({
 })  # fmt: skip
 
 _waits: dict[int, Callable[[], None]] = {}  # by id(param)
+_captured = WeakIdKeyDictionary()  # parameters that a CUDA graph reads, with no hook to wait
 
 
 def _await(value: Any) -> None:
@@ -57,24 +61,35 @@ class PendingParameter(nn.Parameter):
             return func(*args, **kwargs)
 
 
+def _await_each(params: Iterable[Tensor | None]) -> None:
+    is_capturing = _cuda.is_capturing()
+    for param in params:
+        _await(param)
+        if is_capturing and param is not None:
+            _captured[param] = True
+
+
 @_disable_dynamo
 def _await_own(module: nn.Module, *_: Any) -> None:
-    for param in module._parameters.values():
-        _await(param)
+    _await_each(module._parameters.values())
 
 
 @_disable_dynamo
 def _await_all(module: nn.Module, *_: Any) -> None:
-    for param in module.parameters():
-        _await(param)
+    _await_each(module.parameters())
+
+
+def _is_opaque(module: nn.Module) -> bool:
+    """Compiled or graphed code reads all its weights when it starts, and calls no hook inside."""
+    is_graphed = getattr(vars(module).get("forward"), "__module__", None) == "torch.cuda.graphs"
+    return is_graphed or hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
 
 
 def _hook(module: nn.Module, seen: set[nn.Module]) -> Iterator[RemovableHandle]:
     if module in seen:
         return
     seen.add(module)
-    # Compiled code reads all its weights when it starts, and a hook inside would break its graph.
-    opaque = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+    opaque = _is_opaque(module)
     if opaque or module._parameters:
         hook = _await_all if opaque else _await_own
         yield module.register_forward_pre_hook(hook, prepend=True)
@@ -92,6 +107,7 @@ class Overlap:
         self._used: list[Slot] = []  # in the order that forward asked for them
         self._order: list[Slot] = []
         self._fsdp = UnshardGuards(_await)
+        self._has_warned = False
 
     def watch(self, model: nn.Module) -> None:
         self._handles += _hook(model, self._seen)
@@ -105,17 +121,34 @@ class Overlap:
             self._order = used
 
     def guard(self, binding: Binding, slots: list[Slot]) -> None:
+        if _captured and any(slot.param in _captured for slot in slots):
+            binding.settle()
+            self._warn_of_capture()
+            return
         for slot in slots:
             if slot in self._pending:
                 continue
             # Any other class is its owner's business.
-            if type(slot.param) is not nn.Parameter and not self._fsdp.covers(slot.param):
+            is_foreign = type(slot.param) is not nn.Parameter and not self._fsdp.covers(slot.param)
+            # Unpacking is a kernel, which only the step's own stream puts before every reader.
+            if is_foreign or slot.packed_weights is not None:
                 binding.await_weights(slot)
                 continue
             self._pending.add(slot)
             _waits[id(slot.param)] = lambda slot=slot: self._use(binding, slot)  # type: ignore[misc]
             if not slot.shard:
                 slot.param.__class__ = PendingParameter
+
+    def _warn_of_capture(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "offstep: a CUDA graph has captured this model, and a replay cannot wait for "
+                "weights, so step() now waits for them all. torch.cuda.make_graphed_callables, "
+                "called before overlap_forward, keeps the overlap",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _use(self, binding: Binding, slot: Slot) -> None:
         binding.await_weights(slot)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
@@ -77,6 +78,10 @@ class OffloadedGradient(Tensor):
             return result
         host_sum = next(x.host_sum for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
         raise _refusal(host_sum, func)
+
+
+# torch's clip_grad_norm_ then hands over all gradients at once, and so waits for the GPU once.
+_foreach_supported_types.append(OffloadedGradient)
 
 
 def _refusal(host_sum: HostSum, operation: object) -> RuntimeError:
@@ -161,19 +166,32 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> N
             torch._amp_foreach_non_finite_check_and_unscale_([gradient], found_inf, inv_scale)
 
 
-def _for_each(operation: Callable[..., Tensor], in_place: bool = True) -> Callable[..., Any]:
-    def apply(tensors: list[Tensor], *operands: Any, **options: Any) -> Any:
-        results = [
+def _for_each(operation: Callable[..., Tensor]) -> Callable[..., None]:
+    def apply(tensors: list[Tensor], *operands: Any, **options: Any) -> None:
+        for i, tensor in enumerate(tensors):
             operation(tensor, *(x[i] if isinstance(x, list) else x for x in operands), **options)
-            for i, tensor in enumerate(tensors)
-        ]
-        return None if in_place else results
 
     return apply
 
 
-def _vector_norm(tensor: Tensor, order: Any = 2, dtype: torch.dtype | None = None) -> Any:
-    return torch.linalg.vector_norm(tensor, order, dtype=dtype)
+def _scale_each(operation: Callable[..., Tensor]) -> Callable[..., None]:
+    def apply(tensors: list[Tensor], factor: Any) -> None:
+        # Each read of a factor on the GPU would wait for the GPU.
+        if isinstance(factor, Tensor) and (number := _scalar(factor)) is not None:
+            factor = [number if isinstance(x, OffloadedGradient) else factor for x in tensors]
+        _for_each(operation)(tensors, factor)
+
+    return apply
+
+
+def _norm_of_each(tensors: list[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> Any:
+    """The norms go to the device in one copy, since each copy would wait for the GPU."""
+    alike = len({(tensor.device, tensor.dtype) for tensor in tensors}) == 1
+    sums = [tensor.host_sum for tensor in tensors if isinstance(tensor, OffloadedGradient)]
+    if not (alike and order == 2 and len(sums) == len(tensors)):
+        return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+    norms = [host_sum.norm() for host_sum in sums]
+    return torch.tensor(norms, dtype=dtype or tensors[0].dtype, device=tensors[0].device).unbind()
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
@@ -191,8 +209,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.copy_: _copy_into,
     aten._amp_foreach_non_finite_check_and_unscale_: _unscale,
     aten._foreach_add_: _for_each(Tensor.add_),
-    aten._foreach_mul_: _for_each(Tensor.mul_),
-    aten._foreach_div_: _for_each(Tensor.div_),
+    aten._foreach_mul_: _scale_each(Tensor.mul_),
+    aten._foreach_div_: _scale_each(Tensor.div_),
     aten._foreach_zero_: _for_each(Tensor.zero_),
-    aten._foreach_norm: _for_each(_vector_norm, in_place=False),
+    aten._foreach_norm: _norm_of_each,
 }

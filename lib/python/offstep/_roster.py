@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
-from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
-
-from offstep import _cuda
-from offstep._dtensor import local_of
 
 
 class Place(NamedTuple):
@@ -47,22 +43,5 @@ class Roster:
                 number += 1
         self.places, self.count, self._seen = places, number, seen
 
-    def warn_if_gradients_cannot_fit(self) -> bool:
-        weights: Counter[int] = Counter()
-        gradients: Counter[int] = Counter()
-        for place in self.places.values():
-            size = local_of(place.param).numel() * place.param.element_size()
-            weights[_cuda.device_number(place.param)] += size
-            gradients[_cuda.device_number(place.param)] += size * place.param.requires_grad
-        for device, size in weights.items():
-            room = _cuda.memory_bytes(device)
-            if room is not None and size + gradients[device] > room:
-                warnings.warn(
-                    f"offstep: GPU {device} has {room / 1e9:.3g} GB, which cannot hold "
-                    f"{size / 1e9:.3g} GB of weights and {gradients[device] / 1e9:.3g} GB of "
-                    "gradients. Pass offload_gradients=True",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-                return True
-        return False
+    def params(self) -> Iterator[Tensor]:
+        return (place.param for place in self.places.values())

@@ -1,0 +1,51 @@
+"""Marks for tests on CUDA tensors, which run on real GPUs and on simulated ones alike."""
+
+import contextlib
+import sys
+
+import pytest
+import torch
+
+from support import Route
+
+GPU = Route("cuda", "auto")
+SIMULATED = "simgpu.install" in sys.modules
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a CUDA GPU")
+
+
+def stall():
+    """Holds up the current stream for about a tenth of a second."""
+    torch.cuda._sleep(150_000_000)
+
+
+def delayed(seed):
+    """Simulated streams then run at random paces. A real GPU keeps its own."""
+    if not SIMULATED:
+        return contextlib.nullcontext()
+    from simgpu import control
+
+    return control.settings(seed=seed, delay_us=1000)
+
+
+def needs_gpus(count=1):
+    enough = torch.cuda.device_count() >= count
+    reason = f"needs {count} GPU{'s' * (count > 1)}; tools/dev sim --gpus {count} simulates that"
+    return [pytest.mark.gpu, pytest.mark.skipif(not enough, reason=reason)]
+
+
+def require_no_violations():
+    """The simulator knows of broken driver rules and failed kernels that nobody was told of."""
+    if SIMULATED:
+        from simgpu import control
+
+        violations = control.take_violations()
+        assert not violations, "\n".join(violations)
+
+
+@pytest.fixture(autouse=True)
+def no_violations():
+    yield
+    require_no_violations()
