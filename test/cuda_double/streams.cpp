@@ -63,10 +63,10 @@ void CUstream_st::run() {
       const auto delay = next_delay();
       lock.unlock();
       std::this_thread::sleep_for(delay);
-      operation.work();
       busy_until += std::chrono::duration_cast<Clock::duration>(
           std::chrono::duration<double>(operation.seconds));
       std::this_thread::sleep_until(busy_until);
+      operation.work();  // last, so that whoever does not wait for a slow copy misses all of it
       lock.lock();
     }
     for (const auto& region : operation.uses) --region->copies_in_flight;

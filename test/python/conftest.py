@@ -2,9 +2,8 @@ import pytest
 import torch
 
 from gpus import GPU, needs_gpus, no_violations, pytest_configure  # noqa: F401
-from offstep._engine import Engine
 from ranks import pytest_pyfunc_call  # noqa: F401
-from support import Route
+from support import Route, late_steps
 
 _GPU = pytest.param(GPU, id="cuda", marks=needs_gpus())
 _STREAMED = pytest.param(Route("cpu", "stream"), id="stream")
@@ -22,19 +21,9 @@ def streamed(request):
 
 
 @pytest.fixture
-def late(monkeypatch):
-    """Lets no update start until something waits for it, so that an unguarded read is stale."""
-    call, held = Engine.call, []
-
-    def delayed(engine, name, *arguments):
-        if name == "step" and arguments[0].overlap and not arguments[0].gradient_count:
-            held.append(arguments[0])
-            return
-        if held and name != "set_stream":
-            call(engine, "step", held.pop())
-        call(engine, name, *arguments)
-
-    monkeypatch.setattr(Engine, "call", delayed)
+def late():
+    with late_steps():
+        yield
 
 
 @pytest.fixture(autouse=True)

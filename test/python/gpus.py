@@ -21,13 +21,13 @@ def stall():
     torch.cuda._sleep(150_000_000)
 
 
-def delayed(seed):
-    """Simulated streams then run at random paces. A real GPU keeps its own."""
+def simulating(**settings):
+    """A real GPU keeps its own pace."""
     if not SIMULATED:
         return contextlib.nullcontext()
     from simgpu import control
 
-    return control.settings(seed=seed, delay_us=1000)
+    return control.settings(**settings)
 
 
 def needs_gpus(count=1):

@@ -5,11 +5,13 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch import nn
 
 import offstep
+from offstep._engine import Engine
 
 # Tensors on both sides of the size at which they stop being packed and get a checksum.
 SHAPES = [(7,), (130, 257), (3, 5), (1,), (20000,)]
@@ -137,6 +139,21 @@ def snapshot(optimizer):
 
 def assert_same_bits(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def late_steps():
+    """Lets no update start until something waits for it, so that an unguarded read is stale."""
+    call, held = Engine.call, []
+
+    def delayed(engine, name, *arguments):
+        if name == "step" and arguments[0].overlap and not arguments[0].gradient_count:
+            held.append(arguments[0])
+            return
+        if held and name != "set_stream":
+            call(engine, "step", held.pop())
+        call(engine, name, *arguments)
+
+    return mock.patch.object(Engine, "call", delayed)
 
 
 def python(script, **environment):

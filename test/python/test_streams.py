@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import offstep
-from gpus import GPU, delayed, needs_gpus, stall
+from gpus import GPU, needs_gpus, simulating, stall
 from support import assert_same_bits, loss_of, noise, snapshot, train
 
 pytestmark = needs_gpus()
@@ -53,7 +53,7 @@ def plain_run():
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("seed", range(3))
 def test_every_mode_gives_the_plain_steps_bits_beside_a_reader_on_a_side_stream(mode, overlap, seed):
-    with delayed(seed):
+    with simulating(seed=seed, delay_us=1000):
         found = run_beside_a_reader(mode, overlap, torch.cuda.Stream())
     assert_same_bits(found, plain_run())
 

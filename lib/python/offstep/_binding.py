@@ -95,8 +95,6 @@ class Binding:
         )
         described = (_native.Tensor * len(slots))(*(s.describe() for s in packs_first(slots)))
         self._before_pinning()
-        if self.collectives:
-            self.announce_streams()
         self.engine.call("add_tensors", described, len(described))
         self.state.add(slots, index_count, bool(self.collectives and self.collectives.size > 1))
         self.slots.update((id(slot.param), slot) for slot in slots)

@@ -37,8 +37,8 @@ class Follower(JoinHook):
         return leads
 
     def _announce(self) -> None:
-        if self._leads() and (work := Join.notify_join_context(self._optimizer)):
-            work.wait()
+        if self._leads():
+            Join.notify_join_context(self._optimizer)
 
     def _follow_until(self, last: int) -> None:
         while self._runtime.follow(self._divide_by_active_ranks) != last:
