@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -152,15 +152,17 @@ def qemu() -> Tally:
     return run_cases([*cases, *doctest_cases(*emulator, folder / "unit_tests", kernels)])
 
 
-def pytest(folder: str) -> Tally:
+def pytest(folder: str, *options: str, under: Sequence[str] = ()) -> Tally:
     workers = min(4, len(os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
         command = [
+            *under,
             sys.executable,
             "-m",
             "pytest",
             "-q",
+            *options,
             f"-n{workers}",
             f"--junitxml={report}",
             folder,
@@ -175,6 +177,22 @@ def pytest(folder: str) -> Tally:
             tally["failed" if bad else "skipped" if "skipped" in marks else "passed"] += 1
     tally["failed"] = max(tally["failed"], status != 0)
     return tally
+
+
+def cuda() -> Tally:
+    simulated = [str(ROOT / "tools/dev"), "sim", "--gpus", "2"]
+    tally = pytest("test/cuda", under=simulated)
+    for folder in ("test/python", "test/dropin"):
+        tally.update(pytest(folder, "-m", "gpu", under=simulated))
+    return tally
+
+
+def leave_simulator() -> None:
+    """Under tools/dev sim, the suites that expect no driver, or the double, would find it."""
+    for name in [name for name in os.environ if name.startswith("SIMGPU_")]:
+        del os.environ[name]
+    folders = os.getenv("LD_LIBRARY_PATH", "").split(":")
+    os.environ["LD_LIBRARY_PATH"] = ":".join(x for x in folders if x != str(BUILD / "sim"))
 
 
 def tools() -> Tally:
@@ -193,8 +211,9 @@ SUITES: dict[str, Callable[[], Tally]] = {
     "asan": asan,
     "tsan": tsan,
     "qemu": qemu,
-    "python": lambda: pytest("test/python"),
-    "dropin": lambda: pytest("test/dropin"),
+    "python": lambda: pytest("test/python", "-m", "not gpu"),
+    "dropin": lambda: pytest("test/dropin", "-m", "not gpu"),
+    "cuda": cuda,
     "tools": tools,
 }
 
@@ -211,6 +230,7 @@ def main() -> None:
     if unknown := set(names) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()}; there are {', '.join(SUITES)}")
 
+    leave_simulator()
     total: Tally = Counter()
     for name in names:
         print(f"== {name}", flush=True)

@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -57,6 +58,8 @@ def _check(unit: list[Path], flags: list[str]) -> str:
 def main() -> None:
     sources = [ROOT / name for name in sorted(sys.argv[1:]) if name.endswith((".c", ".cpp"))]
     system = [word[2:] for word in _output("pkg-config", "--cflags-only-I", "ompi", "libhwy")]
+    nvidia = Path(sysconfig.get_path("purelib"), "nvidia")
+    system += [str(nvidia / package / "include") for package in ("cu13", "nccl")]
     system += _output(sys.executable, ROOT / "gpu/find_cuda_header.py")
     flags = [f"-I{ROOT}", f"-I{ROOT / 'lib/include'}", *(f"-isystem{path}" for path in system)]
     flags += ['-DOFFSTEP_VERSION="0"', '-DOFFSTEP_SOURCE_ROOT="."']

@@ -1,15 +1,22 @@
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 
 import offstep
-from tiny import assert_same_run, every_way, examples, force_fsdp2, llama, on_one, on_two
+from tiny import assert_same_run, every_way, examples, has_gpus, llama, on_one, on_two, on_two_gpus
 
 
 def run(options, folder, resumes=False, fsdp=False, by_tokens=False):
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
-    if fsdp:
-        force_fsdp2(accelerator)
+    sharding = {
+        "fsdp_version": 2,
+        "auto_wrap_policy": "transformer_based_wrap",
+        "state_dict_type": "SHARDED_STATE_DICT",
+    }
+    accelerator = Accelerator(
+        cpu=not has_gpus(),
+        gradient_accumulation_steps=2,
+        fsdp_plugin=FullyShardedDataParallelPlugin(**sharding) if fsdp else None,
+    )
     if options is not None:
         offstep.attach(accelerator, **options)
     model = llama()
@@ -56,7 +63,7 @@ def test_a_loop_matches_torch_across_a_resume(world, options, tmp_path):
     matches_torch_across_a_resume({"transfer": world.transfer, **options}, tmp_path)
 
 
-@on_two
+@on_two_gpus
 def test_a_loop_under_fsdp2_does_too(world, tmp_path):
     options = {"offload_gradients": True, "overlap_forward": True}
     matches_torch_across_a_resume(options, tmp_path, fsdp=True)

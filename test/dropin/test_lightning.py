@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 import offstep
-from tiny import assert_same_run, every_way, examples, llama, on_one, on_two
+from tiny import assert_same_run, every_way, examples, llama, on_one, on_two, on_two_gpus
 
 
 class Module(lightning.LightningModule):
@@ -40,7 +40,7 @@ class ShardedModule(Module):
 
 def run(world, options, folder, resume=None, fsdp=False, kept=-1, **changes):
     arguments = {
-        "accelerator": "cpu",
+        "accelerator": world.device,
         "devices": world.size,
         "strategy": ModelParallelStrategy(2, 1) if fsdp else "ddp" if world.size > 1 else "auto",
         "max_epochs": 2,
@@ -78,7 +78,7 @@ def test_lightning_matches_torch_across_a_resume(world, options, tmp_path):
     matches_torch_across_a_resume(world, {"transfer": world.transfer, **options}, tmp_path)
 
 
-@on_two
+@on_two_gpus
 def test_lightning_under_fsdp2_does_too(world, tmp_path):
     matches_torch_across_a_resume(world, {"offload_gradients": True}, tmp_path, fsdp=True)
 

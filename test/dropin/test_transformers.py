@@ -6,12 +6,12 @@ import torch.distributed as dist
 import transformers
 
 import offstep
-from tiny import assert_same_run, every_way, examples, force_fsdp2, llama, on_one, on_two
+from tiny import assert_same_run, every_way, examples, has_gpus, llama, on_one, on_one_gpu, on_two, on_two_gpus
 
 
 def trainer_for(folder, model=None, **changes):
     arguments = {
-        "use_cpu": True,
+        "use_cpu": not has_gpus(),
         "max_steps": 6,
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
@@ -60,16 +60,14 @@ def test_the_trainer_matches_torch_across_a_resume(world, options, tmp_path):
     assert (trainer.optimizer.optimizer.stats()["collectives"] > 0) == ("shard" in options)
 
 
-@on_two
+@on_two_gpus
 @pytest.mark.parametrize("offload", [False, True])
 def test_the_trainer_under_fsdp2_keeps_gradient_sync_on(world, offload, tmp_path):
     from torch.distributed.fsdp import FSDPModule
 
     def make(folder):
-        trainer = trainer_for(folder)
-        force_fsdp2(trainer.accelerator)
-        trainer.is_fsdp_enabled = True
-        return trainer
+        config = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
+        return trainer_for(folder, fsdp=True, fsdp_config=config)
 
     trainer = matches_torch_across_a_resume(make, tmp_path, offload_gradients=offload)
     assert isinstance(trainer.model, FSDPModule)
@@ -77,7 +75,7 @@ def test_the_trainer_under_fsdp2_keeps_gradient_sync_on(world, offload, tmp_path
     trainer.train()
 
 
-@on_one
+@on_one_gpu
 @pytest.mark.parametrize("kind", ["lora", "compiled", "checkpointed"])
 def test_other_kinds_of_model_match_too(world, kind, tmp_path):
     import peft

@@ -4,20 +4,33 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
+from gpus import needs_gpus
 from ranks import World, on_ranks
 
 ONE = World("cpu", "stream", 1)
 TWO = World("cpu", "in_place", 2, launched=True)
-on_one, on_two = on_ranks(pytest.param(ONE, id="1")), on_ranks(pytest.param(TWO, id="2"))
+ONE_GPU = World("cuda", "auto", 1)
+TWO_GPUS = World("cuda", "auto", 2, launched=True)
+
+
+def case(world, *more, name=""):
+    on_gpus = world.device == "cuda"
+    marks = needs_gpus(world.size) if on_gpus else ()
+    return pytest.param(world, *more, id=f"{name or world.size}{'-cuda' * on_gpus}", marks=marks)
+
+
+on_one, on_two = on_ranks(case(ONE)), on_ranks(case(TWO))
+on_one_gpu, on_two_gpus = on_ranks(case(ONE_GPU)), on_ranks(case(TWO_GPUS))
 every_way = pytest.mark.parametrize(
     ("world", "options"),
     [
-        pytest.param(ONE, {}, id="plain"),
-        pytest.param(ONE, {"offload_gradients": True, "overlap_forward": True}, id="offload"),
-        pytest.param(TWO, {}, id="ddp"),
-        pytest.param(TWO, {"shard": True}, id="zero2"),
+        case(ONE, {}, name="plain"),
+        case(ONE_GPU, {"offload_gradients": True, "overlap_forward": True}, name="offload"),
+        case(TWO, {}, name="ddp"),
+        case(TWO_GPUS, {"shard": True}, name="zero2"),
     ],
 )
 os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")  # read, but the group is made already
@@ -53,15 +66,6 @@ def assert_same_run(found, expected):
     torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), rtol=2e-4, atol=0)
 
 
-def force_fsdp2(accelerator):
-    """Accelerate offers FSDP2 only on GPUs, though it runs on the CPU too."""
-    from accelerate import PartialState
-    from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
-
-    state = accelerator.state
-    state.fsdp_plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=2,
-        auto_wrap_policy="transformer_based_wrap",
-        state_dict_type="SHARDED_STATE_DICT",
-    )
-    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+def has_gpus():
+    """Whether this test's world is on them."""
+    return dist.get_backend() == "nccl"

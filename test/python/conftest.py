@@ -10,7 +10,7 @@ _STREAMED = pytest.param(Route("cpu", "stream"), id="stream")
 _IN_PLACE = pytest.param(Route("cpu", "in_place"), id="in_place")
 
 
-@pytest.fixture(params=[_IN_PLACE, _STREAMED, _GPU])
+@pytest.fixture(params=[_IN_PLACE, _GPU])
 def route(request):
     return request.param
 

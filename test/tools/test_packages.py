@@ -1,5 +1,6 @@
 """The wheel, the sdist, a git URL and gpu-check's bundle, each outside the checkout."""
 
+import json
 import re
 import shutil
 import site
@@ -9,7 +10,7 @@ import zipfile
 
 import pytest
 
-from commands import BUILD, ROOT, output_of
+from commands import BUILD, ROOT, attempt, output_of
 
 DIST = BUILD.parent / "dist"
 SYSTEM_LIBRARIES = r"(lib(?:tbb|hwloc|hwy)\.so\S*) => (\S+)"
@@ -107,10 +108,36 @@ def test_the_sdist_has_every_committed_file():
     assert found >= {"PKG-INFO", *(name for name in committed if (ROOT / name).exists())}
 
 
-def test_gpu_check_rehearses_from_a_bundle_that_needs_no_system_libraries(without_them, tmp_path):
+def test_gpu_check_rehearses_on_the_simulated_gpu_with_no_system_libraries(without_them, tmp_path):
     bundle = shutil.copytree(BUILD.parent / "bundle", tmp_path / "bundle")
+    libraries = f"LD_LIBRARY_PATH={BUILD.parent / 'sim'}:{without_them['LD_LIBRARY_PATH']}"
+    simulated = [ROOT / "tools/dev", "sim", "env", libraries]
     rehearse = [sys.executable, bundle / "gpu_check", "--rehearse"]
-    printed = output_of(*rehearse, OFFSTEP_TEST_SAMPLE=1, **without_them)
+    printed = output_of(*simulated, *rehearse, cwd=tmp_path, OFFSTEP_TEST_SAMPLE=1)
     assert "The rehearsal passed" in printed
-    assert "The link carries" in printed
-    assert len(re.findall(r"^offstep.* \d+\.\d+$", printed, re.MULTILINE)) == 6
+    assert len(re.findall(r"^(offstep|torchao|fused).* \d+\.\d+$", printed, re.MULTILINE)) == 8
+
+    results = json.loads((tmp_path / "gpu-check.json").read_text())
+    assert (results["finished"], results["rehearsal"], results["failures"]) == (True, True, {})
+    assert "simulated GPU" in results["machine"]["description"]
+    limits = results["limits"]
+    assert min(limits.pop("link_bytes_per_second").values()) > 0
+    assert limits["host_bytes_per_second"] > 0 < limits["matmul_flops_per_second"]
+    assert results["tests"]["Python tests"]["passed"] > 20
+    assert all(row["loss"] < row["first_loss"] for row in results["training"].values())
+
+
+def test_gpu_check_goes_on_after_a_hang_and_after_a_failed_test(tmp_path):
+    bundle = shutil.copytree(BUILD.parent / "bundle", tmp_path / "bundle")
+    (bundle / "driver_tests").write_text("#!/bin/sh\nsleep 600 & wait\n")
+    (bundle / "test/test_step.py").write_text(
+        "def test_in_place_fails(): assert 1 == 2\ndef test_in_place_passes(): assert 1\n"
+    )
+    options = ["--rehearse", "--only=tests", "--seconds=60", "--output", tmp_path / "results"]
+    done = attempt(sys.executable, bundle / "gpu_check", *options)
+    results = json.loads((tmp_path / "results").read_text())
+    assert done.returncode == 1
+    assert "It was stopped after" in results["failures"]["C++ tests"]
+    assert any("assert 1 == 2" in text for name, text in results["failures"].items() if "::" in name)
+    assert results["tests"]["Python tests"]["failed"] == 1
+    assert results["tests"]["Python tests"]["passed"] >= 1

@@ -90,6 +90,10 @@ def train(model_name: str, text: str, steps: int, resume: Path | None, save: Pat
         f"{stats['bytes_to_device'] / 1e9:.2f} GB up, on the {stats['backend']} backend",
         "SIMD target": f"{stats['simd_target']}, {stats['threads']} threads",
     }
+    if device.type == "cuda":
+        report["GPU"] = torch.cuda.get_device_name()
+        if "simulated" in report["GPU"]:
+            report["GPU"] = "simulated on the CPU, so no time above is a GPU's"
     print()
     for name, value in report.items():
         print(f"{name:<17}{value}")

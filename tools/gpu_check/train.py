@@ -1,4 +1,4 @@
-"""Trains with one optimizer, in a process of its own, and prints one line of JSON."""
+"""Takes one measurement with PyTorch, in a process of its own, and prints one line of JSON."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import importlib.metadata
 import inspect
 import json
+import os
 import resource
 import sys
 import time
@@ -47,12 +48,12 @@ def make_optimizer(name: str, model: torch.nn.Module, on_gpu: bool) -> Any:
     return optimizer
 
 
-def train(name: str, device: torch.device) -> dict[str, Any]:
+def train(name: str, device: torch.device, is_rehearsal: bool) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
-    if on_gpu:
+    if not is_rehearsal:
         config = Config(recomputes=torch.cuda.get_device_properties(device).total_memory < 75e9)
     else:
-        config = Config(layers=2, width=64, heads=2, vocabulary=300, context=16, batch=2)
+        config = Config(layers=2, width=128, heads=2, vocabulary=300, context=16, batch=2)
     torch.manual_seed(0)
     with device:
         model = Transformer(config).bfloat16()
@@ -76,8 +77,10 @@ def train(name: str, device: torch.device) -> dict[str, Any]:
         step_seconds.append(time.perf_counter() - ends[-1])
 
     params = sum(param.numel() for param in model.parameters())
+    iteration = (ends[-1] - ends[-1 - TIMED_STEPS]) / TIMED_STEPS
     return {
-        "iteration": (ends[-1] - ends[-1 - TIMED_STEPS]) / TIMED_STEPS,
+        "iteration": iteration,
+        "flops_per_second": model.flops_per_token() * config.batch * config.context / iteration,
         "step": sum(step_seconds[-TIMED_STEPS:]) / TIMED_STEPS,
         "gpu_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0,
         "host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
@@ -89,30 +92,48 @@ def train(name: str, device: torch.device) -> dict[str, Any]:
     }
 
 
+def product_flops(device: torch.device, is_rehearsal: bool) -> dict[str, Any]:
+    """Over enough products for the GPU's clock to settle under the load."""
+    size, repeats = (128, 3) if is_rehearsal else (8192, 100)
+    left, right = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
+    for _ in ("warm-up", "timed"):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            left @ right
+        getattr(torch, device.type).synchronize()
+    return {"flops": 2 * size**3 * repeats / (time.perf_counter() - start)}
+
+
 def survey(device: torch.device) -> dict[str, Any]:
     stats = offstep.AdamW([torch.ones(1)]).stats()
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(":")[2].strip() for line in lines if "model name" in line), "a CPU")
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "REHEARSAL, with no GPU"
     return {
-        "machine": f"{gpu}; {cpu}, {stats['threads']} threads, {stats['simd_target']}; torch "
+        "description": f"{gpu}; {cpu}, {stats['threads']} threads, {stats['simd_target']}; torch "
         f"{torch.__version__}, torchao {importlib.metadata.version('torchao')}, "
         f"offstep {offstep.__version__} from {Path(offstep.__file__).parent}",
+        "gpus": torch.cuda.device_count() if device.type == "cuda" else 0,
         "contenders": list(CONTENDERS),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=["survey", *CONTENDERS])
+    parser.add_argument("name", choices=["survey", "flops", *CONTENDERS])
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
     if not arguments.rehearse and not torch.cuda.is_available():
         sys.exit("PyTorch finds no CUDA GPU here. --rehearse runs everything else on the CPU.")
-    device = torch.device("cpu" if arguments.rehearse else "cuda")
-    print(
-        json.dumps(survey(device) if arguments.name == "survey" else train(arguments.name, device))
-    )
+    on_gpu = not arguments.rehearse or "SIMGPU_DEVICES" in os.environ
+    device = torch.device("cuda" if on_gpu else "cpu")
+    if arguments.name == "survey":
+        result = survey(device)
+    elif arguments.name == "flops":
+        result = product_flops(device, arguments.rehearse)
+    else:
+        result = train(arguments.name, device, arguments.rehearse)
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

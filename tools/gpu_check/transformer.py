@@ -51,6 +51,11 @@ class Transformer(nn.Module):
         self.norm = nn.LayerNorm(config.width)
         self.head = nn.Linear(config.width, config.vocabulary, bias=False)
 
+    def flops_per_token(self) -> int:
+        """Of the products in forward and backward, with causal attention and no recomputation."""
+        weights = sum(x.weight.numel() for x in self.modules() if isinstance(x, nn.Linear))
+        return 6 * (weights + len(self.blocks) * self.positions.weight.numel())
+
     def forward(self, tokens: Tensor) -> Tensor:
         """Returns the loss of predicting each next token."""
         x = self.embedding(tokens[:, :-1]) + self.positions.weight

@@ -97,7 +97,7 @@ ncclResult_t ncclGetVersion(int* version) {
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
-  return result == ncclSuccess ? "no error" : "the simulated NCCL refused a call";
+  return result == ncclSuccess ? "no error" : ncclGetLastError(nullptr);
 }
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) {
