@@ -4,11 +4,11 @@ import gc
 
 import pytest
 import torch
-from simgpu import control
 from torch import nn
 
 from gpus import GPU
 from offstep._engine import Engine
+from simgpu import control
 from support import noise
 
 WIDTH = 128  # so each matrix is just too large to be packed
@@ -47,7 +47,9 @@ def added_cost(model, options, overlap=False, clip=lambda params: None):
     [({}, 1), (CLIP, 2), (OFFLOAD, 1), (OFFLOAD | CLIP, 1), (IN_BACKWARD, 1)],
     ids=str,
 )
-def test_waits_are_constant_and_only_a_large_tensors_checksums_add_launches(options, waits, overlap):
+def test_waits_are_constant_and_only_a_large_tensors_checksums_add_launches(
+    options, waits, overlap
+):
     few, many = (added_cost(layers(count), options, overlap) for count in (2, 8))
     assert few[1] == many[1] == waits
     # A layer has one large tensor, which gets two checksums of three kernels, and three small ones.
@@ -66,7 +68,9 @@ def test_small_tensors_add_no_launch_and_no_wait(options):
 
 def test_torchs_own_clipping_of_offloaded_gradients_does_not_wait_for_each():
     few, many = (
-        added_cost(layers(count), OFFLOAD, clip=lambda params: nn.utils.clip_grad_norm_(params, 0.1))
+        added_cost(
+            layers(count), OFFLOAD, clip=lambda params: nn.utils.clip_grad_norm_(params, 0.1)
+        )
         for count in (2, 8)
     )
     assert few[1] == many[1] == 3
@@ -115,7 +119,9 @@ def test_the_peak_is_the_documented_bound(options, micro_batches, matrices):
     size = 16 * MATRIX_BYTES
     for count in (6, 12):
         peak = peak_beyond_weights(
-            lambda n=count: nn.Sequential(*(nn.Linear(width, width, False) for _ in range(n))).cuda(),
+            lambda n=count: nn.Sequential(
+                *(nn.Linear(width, width, False) for _ in range(n))
+            ).cuda(),
             x,
             {"bucket_bytes": size // 4, **options},
             micro_batches,

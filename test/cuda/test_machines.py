@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from simgpu import control
 
 from gpus import GPU
+from simgpu import control
 from support import assert_same_bits, noise, python, snapshot
 
 
@@ -60,7 +60,7 @@ def test_training_over_nccl_needs_no_numpy(tmp_path):
         import sys
         sys.modules["numpy"] = None
         import torch, torch.distributed as dist, offstep
-        dist.init_process_group("nccl", store=dist.FileStore("{tmp_path}/s", 1), rank=0, world_size=1)
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
         for offload in (False, True):
             weights = torch.ones(20_000, device="cuda", requires_grad=True)
             optimizer = offstep.AdamW(

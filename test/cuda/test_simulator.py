@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from simgpu import control, versions
 from torch import nn
 
 from gpus import require_no_violations, stall
 from ranks import EVERY_GPU, on_ranks
+from simgpu import control, versions
 from support import noise, python
 
 DEV = Path(__file__).parents[2] / "tools/dev"

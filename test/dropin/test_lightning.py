@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 import offstep
-from tiny import assert_same_run, every_way, examples, llama, on_one, on_two, on_two_gpus
+from tiny import assert_same_run, every_way, examples, llama, on_one, on_two_gpus
 
 
 class Module(lightning.LightningModule):

@@ -6,7 +6,17 @@ import torch.distributed as dist
 import transformers
 
 import offstep
-from tiny import assert_same_run, every_way, examples, has_gpus, llama, on_one, on_one_gpu, on_two, on_two_gpus
+from tiny import (
+    assert_same_run,
+    every_way,
+    examples,
+    has_gpus,
+    llama,
+    on_one,
+    on_one_gpu,
+    on_two,
+    on_two_gpus,
+)
 
 
 def trainer_for(folder, model=None, **changes):

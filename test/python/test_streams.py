@@ -52,7 +52,9 @@ def plain_run():
 @every_mode
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-def test_every_mode_gives_the_plain_steps_bits_beside_a_reader_on_a_side_stream(mode, overlap, seed):
+def test_every_mode_gives_the_plain_steps_bits_beside_a_reader_on_a_side_stream(
+    mode, overlap, seed
+):
     with simulating(seed=seed, delay_us=1000):
         found = run_beside_a_reader(mode, overlap, torch.cuda.Stream())
     assert_same_bits(found, plain_run())
@@ -132,7 +134,9 @@ def test_one_optimizer_holds_two_gpus_and_the_cpu(mode, clipping, devices):
         return [p.detach().cpu() for p in layers.parameters()], optimizer.state_dict()["state"]
 
     def overlapped(layers):
-        optimizer = offstep.AdamW(layers.parameters(), eps=1e-5, max_grad_norm=clipping, **MODES[mode])
+        optimizer = offstep.AdamW(
+            layers.parameters(), eps=1e-5, max_grad_norm=clipping, **MODES[mode]
+        )
         optimizer.overlap_forward(layers)
         return optimizer
 

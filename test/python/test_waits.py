@@ -75,9 +75,10 @@ READS = {
 
 
 @pytest.mark.parametrize(
-    ("read", "route"), [*((read, GPU) for read in READS), ("module", IN_PLACE)], ids=str
+    ("read", "device"), [*((read, "cuda") for read in READS), ("module", "cpu")]
 )
-def test_a_read_waits_for_an_overlapped_step(read, route):
+def test_a_read_waits_for_an_overlapped_step(read, device):
+    route = GPU if device == "cuda" else IN_PLACE
     model = Holder(route.device)
     optimizer = route.adamw(model.parameters(), **UNIT_STEP, **OFFLOAD)
     optimizer.overlap_forward(model)
@@ -163,8 +164,6 @@ def test_packed_weights_are_back_for_every_stream_that_follows_the_step():
     assert values(first) == {-1}
 
 
-
-
 def test_a_step_waits_for_gradients_on_a_side_stream():
     (param,) = zeros(size=5)  # it has no checksum, whose comparison would wait for the stream
     optimizer = GPU.adamw([param], **UNIT_STEP)
@@ -203,7 +202,7 @@ def sums_of_a_chain(make, bucket_bytes, order=list):
     assert found == [{round(0.1 * i, 3)} for i in range(12)]
 
 
-@pytest.mark.parametrize("bucket_bytes", [None, 2 * COUNT])
+@pytest.mark.parametrize("bucket_bytes", [1 << 24, 2 * COUNT])
 def test_a_gradient_is_held_until_it_has_been_copied(bucket_bytes):
     sums_of_a_chain(GPU.adamw, bucket_bytes)
 
@@ -248,6 +247,7 @@ def test_a_gradient_is_the_callers_again_once_it_has_been_handed_over(given):
             param.grad.add_(addend)
             assert torch.cuda.memory_allocated() == before
     assert values(param.grad.clone()) == {1}
+    optimizer.close()
 
 
 @on_gpus
@@ -348,7 +348,9 @@ def test_fsdp_gathers_shards_only_once_they_are_back(world):
 def test_a_gradient_that_fsdp_is_still_copying_to_the_host_is_awaited(world):
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-    model = fully_shard(nn.Linear(8, 8, False), mesh=world.mesh(), offload_policy=CPUOffloadPolicy())
+    model = fully_shard(
+        nn.Linear(8, 8, False), mesh=world.mesh(), offload_policy=CPUOffloadPolicy()
+    )
     optimizer = world.adamw(model.parameters(), betas=(0.0, 0.0), **OFFLOAD)
     model(torch.ones(8, device="cuda")).sum().backward()
     optimizer.step()

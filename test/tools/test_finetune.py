@@ -43,17 +43,17 @@ def test_what_is_not_text_is_refused_with_the_cause(tmp_path, contents, message)
         read_text(tmp_path / "file")
 
 
-def test_a_real_model_learns_through_the_pipeline(tmp_path):
+def test_a_real_model_learns_on_the_simulated_gpu(tmp_path):
     (tmp_path / "a licence.txt").write_text(
         (ROOT / "LICENSE").read_text(), "utf-16", newline="\r\n"
     )
-    printed = output_of(
-        ROOT / "tools/dev", "run", "--text", "a licence.txt", "--steps", 4, cwd=tmp_path
-    )
+    run = [ROOT / "tools/dev", "run", "--text", "a licence.txt", "--steps", 4]
+    printed = output_of(ROOT / "tools/dev", "sim", *run, cwd=tmp_path)
     before, after = map(float, re.search(r"held-out loss +(\S+) -> (\S+)", printed).groups())
     assert after < before - 0.02
     assert "4.00x the model" in printed
-    assert "0.82 GB down, 0.66 GB up" in printed
+    assert "0.82 GB down, 0.66 GB up, on the cuda backend" in printed
+    assert re.search("GPU +simulated", printed)
 
 
 def test_a_run_that_is_saved_and_resumed_ends_with_the_bits_of_an_unbroken_one(tmp_path, capsys):

@@ -138,6 +138,8 @@ def test_gpu_check_goes_on_after_a_hang_and_after_a_failed_test(tmp_path):
     results = json.loads((tmp_path / "results").read_text())
     assert done.returncode == 1
     assert "It was stopped after" in results["failures"]["C++ tests"]
-    assert any("assert 1 == 2" in text for name, text in results["failures"].items() if "::" in name)
+    assert any(
+        "assert 1 == 2" in text for name, text in results["failures"].items() if "::" in name
+    )
     assert results["tests"]["Python tests"]["failed"] == 1
     assert results["tests"]["Python tests"]["passed"] >= 1

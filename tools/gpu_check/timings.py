@@ -35,7 +35,9 @@ def limits(runner: Runner, is_rehearsal: bool) -> None:
     if step := _bench(runner, "The link", size, "--gpu=0"):
         link = step["link_bytes_per_second"]
         down, up, both = (link[way] / 1e9 for way in ("to_host", "to_device", "both"))
-        line = f"The link carries {down:.3g} GB/s down, {up:.3g} up, and {both:.3g} each way at once"
+        line = (
+            f"The link carries {down:.3g} GB/s down, {up:.3g} up, and {both:.3g} each way at once"
+        )
         report.add("limits", "link_bytes_per_second", link, line)
         _add_step(report, "from the GPU", step)
     if step := _bench(runner, "Host memory", size):
@@ -43,7 +45,9 @@ def limits(runner: Runner, is_rehearsal: bool) -> None:
         line = f"Host memory moves {rate / 1e9:.3g} GB/s on {step['threads']} threads"
         report.add("limits", "host_bytes_per_second", rate, line)
         _add_step(report, "in host memory", step)
-    if found := runner.run_for_json("FLOP/s", [*TRAIN, "flops", *["--rehearse"] * is_rehearsal], 0.1):
+    if found := runner.run_for_json(
+        "FLOP/s", [*TRAIN, "flops", *["--rehearse"] * is_rehearsal], 0.1
+    ):
         line = f"A large bf16 product reaches {found['flops'] / 1e12:.3g} TFLOP/s"
         report.add("limits", "matmul_flops_per_second", found["flops"], line)
 

@@ -21,7 +21,8 @@ std::int64_t gpu_bytes_for(const Job& job, Format dtype, const NamedMode& mode,
   const std::int64_t kept = mode.gradients == GradientMode::at_step
                                 ? weights
                                 : std::min(weights, largest + kHeldBuckets * options.bucket_bytes);
-  // Autograd keeps a tied weight's first gradient until it has the second, and sums them in a third.
+  // Autograd keeps a tied weight's first gradient until it has the second, and sums them in a
+  // third.
   const std::int64_t gradients = kept + 2 * size_of(dtype) * job.sizes.tied;
   if (job.ranks == 1) return weights + gradients;
   // FSDP2 has at least one tensor and its gradient whole.

@@ -115,7 +115,8 @@ NamedSizes::const_iterator find_largest(const NamedSizes& sizes,
 std::optional<bool> tie_in_config(const fs::path& folder) {
   const fs::path path = folder / "config.json";
   if (!is_regular_file(path)) return std::nullopt;
-  const auto config = parse_shallow(File(path, File::read).read_start(checkpoint::kMostHeaderBytes));
+  const auto config =
+      parse_shallow(File(path, File::read).read_start(checkpoint::kMostHeaderBytes));
   const auto found = config.find("tie_word_embeddings");
   if (found == config.end() || !found->is_boolean()) return std::nullopt;
   return found->get<bool>();

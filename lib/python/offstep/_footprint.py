@@ -24,7 +24,9 @@ def _tied_among(params: list[Tensor]) -> list[Tensor]:
     """An optimizer is not given the model, so the modules are sought out."""
     gc.collect()  # a module that was dropped owns nothing
     modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
-    owners = Counter(id(p) for module in modules for p in vars(module).get("_parameters", {}).values())
+    owners = Counter(
+        id(p) for module in modules for p in vars(module).get("_parameters", {}).values()
+    )
     return [param for param in params if owners[id(param)] > 1]
 
 

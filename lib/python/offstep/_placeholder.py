@@ -81,7 +81,7 @@ class OffloadedGradient(Tensor):
 
 
 # torch's clip_grad_norm_ then hands over all gradients at once, and so waits for the GPU once.
-_foreach_supported_types.append(OffloadedGradient)
+_foreach_supported_types.append(OffloadedGradient)  # type: ignore[arg-type]
 
 
 def _refusal(host_sum: HostSum, operation: object) -> RuntimeError:

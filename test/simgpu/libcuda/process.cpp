@@ -44,7 +44,7 @@ void simgpu_refuse(const char* name) {
 
 // Each ends with a form feed, since one may have many lines.
 extern "C" const char* simgpu_take_violations() {
-  thread_local std::string text;
+  static thread_local std::string text;
   text.clear();
   for (const std::string& rule : cuda_double::take_violations()) text += rule + '\f';
   return text.c_str();

@@ -111,7 +111,7 @@ int simgpu::visible_device_count() {
 
 // Returns what is wrong, or an empty text.
 extern "C" const char* simgpu_set(const char* name, const char* value) {
-  thread_local std::string problem;
+  static thread_local std::string problem;
   const Lock lock(state().mutex);
   problem = change_setting(name, value);
   apply_settings();

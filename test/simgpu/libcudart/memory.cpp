@@ -111,9 +111,9 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
     CUstream_st& stream = stream_of(call, handle);
     const Span to = span_at(call, target, bytes), from = span_at(call, source, bytes);
     if (!to.region) call.require_not_captured(stream.capture);
-    const auto staged = from.region ? nullptr
-                                    : std::make_shared<std::vector<std::byte>>(from.data,
-                                                                               from.data + bytes);
+    const auto staged =
+        from.region ? nullptr
+                    : std::make_shared<std::vector<std::byte>>(from.data, from.data + bytes);
     stream.push({
         .work = [=] { std::memmove(to.data, staged ? staged->data() : from.data, bytes); },
         .seconds = is_on_device(to) == is_on_device(from) ? 0 : cuda_double::link_seconds(bytes),

@@ -50,8 +50,8 @@ Transfer plan_transfer(const Call& call, const ncclComm& comm, const Collective&
   };
   const auto input = buffer_at(call, comm, what.input, row * rows(to, what.scatters));
   const auto output = buffer_at(call, comm, what.output, row * rows(from, !what.op));
-  const std::uint64_t signature = std::hash<std::string_view>()(what.name) +
-                                  (what.op ? 16 * what.type + *what.op : 0);
+  const std::uint64_t signature =
+      std::hash<std::string_view>()(what.name) + (what.op ? 16 * what.type + *what.op : 0);
 
   // Nothing is written until all is sent, as the output may be the input.
   Transfer transfer;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -84,10 +85,10 @@ class Kernel:
             return self._run_now(device, tensors, Arguments(args, kwargs, alias), seed)
         key = (*kwargs, *map(self._signature, leaves))
         if key not in self._outcomes:
-            try:
-                self._outcomes[key] = Arguments(args, kwargs, scratch_like).observe(compute, seed)[0]
-            except (RuntimeError, IndexError, ValueError):
-                pass  # Zeros may be at fault. If the arguments are, the true values fail too.
+            # Zeros may be at fault. If the arguments are, the true values fail too.
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                zeros = Arguments(args, kwargs, scratch_like)
+                self._outcomes[key], _ = zeros.observe(compute, seed)
         if (outcome := self._outcomes.get(key)) is None:
             native.check(native.drain(stream))
             return self._run_now(device, tensors, Arguments(args, kwargs, alias), seed)

@@ -79,7 +79,9 @@ def computation_of(op: OpOverload) -> Compute:
         if op not in decomposition_table:
             raise NotImplementedError(f"simgpu: the CUDA kernel {op.name()} is not simulated")
         return decomposition_table[op]
-    places = [i for i, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
+    places = [
+        i for i, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"
+    ]
 
     def compute(*args: Any, **kwargs: Any) -> Any:
         # A number that PyTorch wrapped as a tensor arrives unwrapped, which most overloads refuse.
