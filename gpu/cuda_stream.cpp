@@ -51,20 +51,25 @@ class CudaEvent final : public device::Event {
 // pinning, which may use up all that the system allows.
 class BounceBuffer {
  public:
-  static constexpr std::size_t kBytes = std::size_t{4} << 20;
-
   explicit BounceBuffer(const Context& context) : context_(context) {
-    context.must("pin even a small buffer", &Driver::cuMemHostAlloc, &memory_, kBytes, 0U);
+    CUresult result = context.attempt(&Driver::cuMemHostAlloc, &memory_, bytes_, 0U);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+      bytes_ = std::size_t{64} << 10;
+      result = context.attempt(&Driver::cuMemHostAlloc, &memory_, bytes_, 0U);
+    }
+    context.check(result, "pin even 64 KiB of host memory (does the system limit pinned memory?)");
   }
   ~BounceBuffer() { context_.attempt(&Driver::cuMemFreeHost, memory_); }
   BounceBuffer(const BounceBuffer&) = delete;
   BounceBuffer& operator=(const BounceBuffer&) = delete;
 
   std::byte* data() const { return static_cast<std::byte*>(memory_); }
+  std::size_t bytes() const { return bytes_; }
 
  private:
   const Context& context_;
   void* memory_ = nullptr;
+  std::size_t bytes_ = std::size_t{4} << 20;
 };
 
 class CudaStream final : public device::Stream {
@@ -96,7 +101,7 @@ class CudaStream final : public device::Stream {
         length = std::min(length, pinned);
         copy_pinned(to + done, from + done, length);
       } else {
-        length = std::min(length, BounceBuffer::kBytes);
+        length = std::min(length, bounce_->bytes());
         copy_unpinned(to + done, from + done, length);
       }
       done += length;

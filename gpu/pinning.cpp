@@ -1,6 +1,7 @@
 #include "gpu/pinning.h"
 
 #include <algorithm>
+#include <atomic>
 
 namespace offstep::gpu {
 namespace {
@@ -11,6 +12,10 @@ constexpr std::size_t kSmallestPieceBytes = std::size_t{1} << 16;  // whole page
 // Left free under such a cap, since data loaders and NCCL fail if they can pin nothing.
 constexpr std::size_t kMostSparedBytes = std::size_t{256} << 20;
 
+// Every GPU and optimizer is under the same cap, so none may take what an earlier one left free.
+std::atomic<std::size_t> spared_bytes;
+std::atomic<int> live_pins;
+
 std::size_t whole_pages(std::size_t bytes) {
   return bytes / kSmallestPieceBytes * kSmallestPieceBytes;
 }
@@ -20,8 +25,13 @@ std::size_t whole_pages(std::size_t bytes) {
 // The pinned start of some memory.
 class Pinning::Prefix final : public device::Pin {
  public:
-  Prefix(Pinning& pinning, std::byte* start) : pinning_(pinning), start_(start), end_(start) {}
-  ~Prefix() override { pinning_.remove_pieces(start_, end_); }
+  Prefix(Pinning& pinning, std::byte* start) : pinning_(pinning), start_(start), end_(start) {
+    ++live_pins;
+  }
+  ~Prefix() override {
+    pinning_.remove_pieces(start_, end_);
+    if (--live_pins == 0) spared_bytes = 0;
+  }
 
   std::int64_t bytes() const override { return end_ - start_; }
 
@@ -52,7 +62,9 @@ class Pinning::Prefix final : public device::Pin {
 std::unique_ptr<device::Pin> Pinning::pin(std::span<std::byte> memory) {
   auto prefix = std::make_unique<Prefix>(*this, memory.data());
   if (!prefix->grow_to(memory.data() + memory.size())) {
-    prefix->shrink_by(std::min(kMostSparedBytes, whole_pages(prefix->bytes() / 8)));
+    const auto pinned = static_cast<std::size_t>(prefix->bytes());
+    spared_bytes = std::clamp(whole_pages(pinned / 8), spared_bytes.load(), kMostSparedBytes);
+    prefix->shrink_by(std::min(pinned, spared_bytes.load()));
   }
   return prefix;
 }

@@ -1,5 +1,7 @@
 """Machines that lack something: pinned memory, GPU memory, or NumPy."""
 
+import re
+
 import pytest
 import torch
 
@@ -29,7 +31,21 @@ def test_what_cannot_be_pinned_is_staged_and_the_warning_says_how_much(mode):
     assert_same_bits(found, expected)
     assert limit / 3 < stats["pinned_bytes"] <= limit
     (warning,) = caught
-    assert " MB of " in str(warning.message)
+    lacking, wanted, pinned = map(float, re.findall(r"([\d.]+) MB", str(warning.message)))
+    expected = [whole["pinned_bytes"] / 1e6, stats["pinned_bytes"] / 1e6, wanted - pinned]
+    assert [wanted, pinned, lacking] == pytest.approx(expected, abs=1)
+
+
+def test_later_optimizers_and_gpus_train_when_the_first_has_reached_the_cap():
+    params = [torch.zeros(6_000_000, device=f"cuda:{i % 2}", requires_grad=True) for i in range(6)]
+    optimizers = [GPU.adamw([param], lr=1, bucket_bytes=1 << 20) for param in params]
+    with control.settings(pin_limit_gb=0.05, delay_us=0), pytest.warns(RuntimeWarning):
+        for param, optimizer in zip(params, optimizers, strict=True):
+            param.sum().backward()
+            optimizer.step()
+            assert param.max().item() == pytest.approx(-1)
+    for optimizer in optimizers:
+        optimizer.close()
 
 
 def test_a_model_whose_gradients_do_not_fit_is_warned_of_and_trains_when_they_are_offloaded():

@@ -30,10 +30,11 @@ def test_a_test_fails_without(number, tmp_path):
     size = 1 + ("world" in inspect.signature(mutants.MUTANTS[number].test).parameters)
     world = World("cuda", "auto", size, timeout_seconds=10)
     with pytest.raises(pytest.fail.Exception) as failure:
-        run_on_ranks(run_mutated, world=world, number=number, folder=tmp_path)
+        for _ in range(5):  # on a busy machine, a race can go the harmless way
+            run_on_ranks(run_mutated, world=world, number=number, folder=tmp_path)
     assert (tmp_path / "applied").exists(), failure.value
     assert not re.search("(Name|Type|Attribute|Syntax)Error", str(failure.value)), failure.value
-    assert "Error" in str(failure.value), failure.value
+    assert re.search("Error|Failed|-11", str(failure.value)), failure.value
 
 
 def test_every_guard_in_the_package_has_a_mutant():

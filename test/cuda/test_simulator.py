@@ -1,7 +1,6 @@
 """The simulated GPU itself: it is asynchronous, it enforces the driver's rules, and it refuses
 what it lacks."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -13,11 +12,12 @@ import torch.distributed as dist
 from torch import nn
 
 from gpus import require_no_violations, stall
-from ranks import EVERY_GPU, on_ranks
-from simgpu import control, versions
+from ranks import EVERY_GPU, World, on_ranks
+from simgpu import versions
 from support import noise, python
 
 DEV = Path(__file__).parents[2] / "tools/dev"
+in_its_own_process = on_ranks(World("cuda", "auto", 1))  # as an error outlasts its call
 
 
 def attempt(*command, **environment):
@@ -91,7 +91,8 @@ def test_memory_is_limited_at_any_moment_and_not_over_a_life():
     assert python(script, SIMGPU_MEMORY_GB="64") == "refused\n"
 
 
-def test_a_kernel_that_fails_later_fails_the_test():
+@in_its_own_process
+def test_a_kernel_that_fails_later_fails_the_test(world):
     torch.ones(3, device="cuda").gather(0, torch.tensor([5], device="cuda"))
     with pytest.raises(AssertionError, match="out of bounds"):
         require_no_violations()
@@ -127,15 +128,28 @@ def test_a_broken_rule_that_nobody_asks_about_fails_the_process():
         ("libnccl.so.2", "ncclRedOpCreatePreMulSum"),
     ],
 )
-def test_a_call_that_is_not_simulated_fails_by_name(library, function, capfd):
-    assert getattr(ctypes.CDLL(library), function)(None, None, None) != 0
-    assert function in capfd.readouterr().err + "".join(control.take_violations())
+def test_a_call_that_is_not_simulated_fails_by_name(library, function):
+    script = f"import ctypes; print(ctypes.CDLL('{library}').{function}(None, None, None))"
+    done = attempt(sys.executable, "-c", script)
+    assert int(done.stdout) != 0
+    assert f"{function} is not simulated" in done.stderr
 
 
 def test_a_kernel_that_is_not_simulated_is_refused_by_name():
     x = torch.ones(1, 4, 2, 8, device="cuda", dtype=torch.bfloat16)
     with pytest.raises(NotImplementedError, match="_efficient_attention_forward is not simulated"):
         torch.ops.aten._efficient_attention_forward(x, x, x, None, None, None, None, None, 0, 0)
+
+
+def test_sparse_tensors_and_the_cuda_profiler_are_refused_by_name():
+    x = torch.ones(4, 4, device="cuda")
+    with pytest.raises(NotImplementedError, match="sparse_coo"):
+        x.to_sparse()
+    with pytest.raises(NotImplementedError, match="CUPTI"), torch.profiler.profile():
+        pass
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        x @ x
+    assert "aten::mm" in {event.name for event in profile.events()}
 
 
 def test_another_build_of_pytorch_is_refused_by_name(tmp_path):

@@ -36,6 +36,7 @@ def trainer_for(folder, model=None, **changes):
         "disable_tqdm": True,
     }
     arguments = transformers.TrainingArguments(str(folder), **arguments | changes)
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # or one process would use every GPU
     return transformers.Trainer(model or llama(), arguments, train_dataset=examples())
 
 

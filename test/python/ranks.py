@@ -75,9 +75,6 @@ def _rank_main(module, name, arguments, rank, folder):
         torch.set_num_threads(1)
         torch.manual_seed(0)
         if world.device == "cuda":
-            # Trainers take every GPU that they can see.
-            visible = os.getenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(world.size))))
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[: world.size])
             torch.cuda.set_device(rank)
         dist.init_process_group(
             "nccl" if world.device == "cuda" else "gloo",

@@ -13,6 +13,7 @@ CALLS = {
     "clip": lambda model, optimizer: optimizer.clip_grad_norm_(1e-3),
     "load": lambda model, optimizer: optimizer.load_state_dict(optimizer.state_dict()),
     "scale": lambda model, optimizer: model[2].weight.grad.mul_(3),
+    "scale by a tensor": lambda model, optimizer: model[2].weight.grad.mul_(model[2].bias.data[0]),
     "norm": lambda model, optimizer: model[2].weight.grad.norm(),
 }
 
@@ -94,7 +95,16 @@ def test_a_captured_forward_and_backward_train_as_they_do_uncaptured(overlap, re
     assert sum("step() now waits" in str(warning.message) for warning in recwarn) == overlap
 
 
-def test_a_graphed_callable_waits_for_its_weights(late):
+def test_a_refused_step_leaves_nothing_of_the_scalers_behind():
+    model, scaler = GPU.model(), torch.amp.GradScaler()
+    optimizer = GPU.adamw(model.parameters())
+    scaler.scale(loss_of(model, 0)).backward()
+    with capture(), pytest.raises(RuntimeError, match="cannot capture"):
+        scaler.step(optimizer)
+    assert {"grad_scale", "found_inf"}.isdisjoint(vars(optimizer))
+
+
+def test_a_graphed_callable_waits_for_its_weights_and_is_said_to_keep_gradients(late, recwarn):
     results = []
     for graphed in (False, True):
         model = GPU.model()
@@ -105,3 +115,4 @@ def test_a_graphed_callable_waits_for_its_weights(late):
         train(model, optimizer, 3)
         results.append(snapshot(optimizer))
     assert_same_bits(*results)
+    assert sum("CUDA graphs keep 100%" in str(warning.message) for warning in recwarn) == 1

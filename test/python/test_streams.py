@@ -96,12 +96,13 @@ def test_an_edit_counts_whichever_stream_first_used_the_weights(late):
         optimizer = GPU.adamw(model.parameters(), offload_gradients=True)
         if overlap:
             optimizer.overlap_forward(model)
+        weights = model[2].weight.detach()
         train(model, optimizer, 2)
         side.wait_stream(main)
         with torch.cuda.stream(side if late == "reader" else main):
             stall()
         with torch.cuda.stream(side):
-            weights = model[2].weight.data
+            model[2].weight.clone()
         with torch.cuda.stream(main if late == "reader" else side):
             weights.mul_(0.5)
         main.wait_stream(side)

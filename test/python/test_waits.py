@@ -101,17 +101,43 @@ def test_a_compiled_module_waits_for_all_its_weights():
         assert values(compiled(None)) == {-1}
 
 
-def test_a_step_waits_once_a_graph_has_captured_the_model():
+@pytest.mark.parametrize("how", ["module", "parameter"])
+def test_a_step_waits_once_a_graph_has_captured_the_model(how):
     model, graph = Holder("cuda"), torch.cuda.CUDAGraph()
     optimizer = GPU.adamw(model.parameters(), **UNIT_STEP)
     optimizer.overlap_forward(model)
-    with torch.cuda.graph(graph):
-        read = model()
     pull([model.weight], 1)
+    optimizer.step()
+    with torch.cuda.graph(graph):
+        read = READS[how](model, optimizer)
     with slow_link(), pytest.warns(RuntimeWarning, match="step.. now waits"):
         optimizer.step()
         graph.replay()
-    assert values(read) == {-1}
+    assert values(read) == {-2}
+
+
+ALIASES = {
+    "wait": READS["wait"],
+    "data": lambda model, optimizer: model.weight.data,
+    "state_dict": lambda model, optimizer: model.state_dict()["weight"],
+}
+
+
+@pytest.mark.parametrize("how", ALIASES)
+def test_an_edit_through_an_alias_counts_on_any_stream_that_follows_the_step(how):
+    model, side = Holder("cuda"), torch.cuda.Stream()
+    optimizer = GPU.adamw(model.parameters(), **UNIT_STEP)
+    optimizer.overlap_forward(model)
+    pull([model.weight], 1)
+    optimizer.step()
+    side.wait_stream(torch.cuda.current_stream())
+    stall()
+    alias = ALIASES[how](model, optimizer)
+    with torch.cuda.stream(side):
+        alias.fill_(5)
+    torch.cuda.synchronize()
+    optimizer.step()
+    assert values(model.weight) == {4}
 
 
 def test_a_backward_that_steps_waits_at_its_end():
@@ -157,6 +183,7 @@ def test_packed_weights_are_back_for_every_stream_that_follows_the_step():
     with slow_link():
         optimizer.step()
     side.wait_stream(torch.cuda.current_stream())
+    stall()
     stall()
     first = params[0].clone()
     with torch.cuda.stream(side):
@@ -282,6 +309,16 @@ def test_nothing_is_pinned_while_a_collective_is_in_flight(world):
     collective_in_flight()
     optimizer.step()
     assert [values(first), values(second)] == [{-2}, {-1}]
+
+
+@on_gpus
+def test_nor_is_it_by_an_optimizer_that_has_no_ranks_as_under_ddp(world):
+    (param,) = zeros()
+    optimizer = world.adamw([param], **UNIT_STEP)
+    pull([param], 1)
+    collective_in_flight()
+    optimizer.step()
+    assert optimizer.stats()["pinned_bytes"] >= 2 * param.nbytes
 
 
 @on_gpus

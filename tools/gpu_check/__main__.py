@@ -60,7 +60,10 @@ def stages(
 def check(runner: Runner, only: str | None, is_rehearsal: bool) -> None:
     survey = [*timings.TRAIN, "survey", *["--rehearse"] * is_rehearsal]
     if (machine := runner.run_for_json("Start-up", survey, 0.25)) is None:
-        return
+        if "finds no CUDA GPU" in runner.report.failures["Start-up"]:
+            return
+        # The stages that need no PyTorch can still run.
+        machine = {"description": "unknown", "gpus": int(not is_rehearsal), "contenders": []}
     runner.report.contents["machine"] = machine
     print(machine["description"], flush=True)
     if not machine["gpus"]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
-from offstep import _checkpoint
+from offstep import _checkpoint, _cuda
 from offstep._binder import Binder, outside_autograd
 from offstep._engine import Engine
 from offstep._gather import gather_state
@@ -182,16 +182,15 @@ class AdamW(torch.optim.Optimizer, Joinable):
     # torch runs its hooks around the step() of each class, so a subclass's calls this instead.
     @_disable_dynamo
     def _step(self, closure: Callable[[], Any] | None, factor: float = 1.0) -> Any:
-        self._binder.refuse_capture("step()")
-        if not self.state and _called_by_torchs_helper():
-            # It steps on zeros to see the state's layout, which must not count.
-            return self._runtime.make_entries()
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        grad_scale = getattr(self, "grad_scale", None)
+        loss, grad_scale = None, getattr(self, "grad_scale", None)
         try:
+            self._binder.refuse_capture("step()")
+            if not self.state and _called_by_torchs_helper():
+                # It steps on zeros to see the state's layout, which must not count.
+                return self._runtime.make_entries()
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
             if hasattr(self, "found_inf"):
                 self._require_agreeing_scalers()
             self._runtime.step(
@@ -243,6 +242,8 @@ class AdamW(torch.optim.Optimizer, Joinable):
     def wait(self) -> None:
         """Waits for an overlapped step to end."""
         self._binder.wait()
+        if self._binder.binding and not _cuda.is_capturing():
+            self._binder.binding.finish_checksums()
 
     def state_dict(self) -> dict[str, Any]:
         """torch.optim.AdamW's layout. The tensors are views of the live state, in host memory.

@@ -40,24 +40,24 @@ class Binding:
         self._entries = entries
         self.collectives = collectives
         self.slices = slices and collectives is not None
+        self._devices: set[int] = set()
+        if collectives and collectives.device.type == "cuda":
+            self._devices.add(collectives.device.index)
         self._before_pinning()
         self.engine = Engine(options, collectives)
         self.slots: dict[int, Slot] = {}  # by id(param)
         self.state = StateViews(self.engine)
-        self._devices: set[int] = set()
-        if collectives and collectives.device.type == "cuda":
-            self._devices.add(collectives.device.index)
         self._unsettled = False
         # Set while a backward that steps has not ended. If it never does, because it raised, the
         # weights were the caller's to edit before their checksums could be taken.
         self.unguarded = False
         # Whose new weights are on their way, each with the stream that its step was taken on.
         self._returning: dict[Mirror, Any] = {}
+        self._checksum_streams: set[Any] = set()  # with checksums queued after step() returned
 
     def _before_pinning(self) -> None:
-        """Pinning memory while any collective is in flight can deadlock."""
-        if self.collectives:
-            _cuda.finish_all_work(self.collectives.device)
+        """Pinning memory while any collective is in flight, DDP's too, can deadlock."""
+        _cuda.finish_all_work(self._devices)
 
     def fits(self, roster: Roster, on_any_device: bool) -> bool:
         places = roster.places
@@ -94,13 +94,13 @@ class Binding:
             pack_gradients=not self.options.offloads,
         )
         described = (_native.Tensor * len(slots))(*(s.describe() for s in packs_first(slots)))
+        self._devices.update(slot.device for slot in slots)
         self._before_pinning()
         self.engine.call("add_tensors", described, len(described))
         self.state.add(slots, index_count, bool(self.collectives and self.collectives.size > 1))
         self.slots.update((id(slot.param), slot) for slot in slots)
         if self.collectives and self.collectives.device.type == "cpu":
             self.collectives.targets += [slot.param for slot in slots if slot.sliced]
-        self._devices.update(slot.device for slot in slots)
 
     def set_order(self, first: Iterable[Slot]) -> None:
         indices = [slot.index for slot in packs_first(first)]
@@ -113,6 +113,7 @@ class Binding:
     def begin_update(self, slots: list[Slot]) -> None:
         """Comes before any call that makes the engine write these weights, after notice_edits."""
         self._unsettled = True
+        self._checksum_streams.clear()
         streams = {device: _cuda.stream_of(device) for device in {slot.device for slot in slots}}
         self._returning.update((s.mirror, streams[s.device]) for s in slots if s.mirror)
 
@@ -134,6 +135,11 @@ class Binding:
             self._show_state()
             self._unsettled = self.unguarded = False
 
+    def finish_checksums(self) -> None:
+        """Whoever is given a weight's memory may edit it on a stream that is not behind these."""
+        while self._checksum_streams:
+            self._checksum_streams.pop().synchronize()
+
     def check_state(self) -> None:
         """Raises if the state cannot be read: in a forked child, or if a step failed half-way."""
         self.engine.call("get_step_counts", None, 0)
@@ -151,13 +157,15 @@ class Binding:
         is_capturing = stream is not None and _cuda.is_capturing()
         if not is_capturing:
             with (
-                # Its place on the step's stream puts it before any edit, as the step itself is.
+                # On the reader's stream it could come after an edit on the step's.
                 _cuda.ahead_of_current_stream(stream),
                 torch.no_grad(),
                 torch._C.DisableTorchFunctionSubclass(),
                 _disable_current_modes(),
             ):
                 mirror.after_step()
+            if stream is not None:
+                self._checksum_streams.add(stream)
         if self.unguarded or is_capturing:
             mirror.last_checksum = None
         del self._returning[mirror]

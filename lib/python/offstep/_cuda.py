@@ -74,8 +74,8 @@ def refuse_capture(action: str, tensors: Iterable[Tensor]) -> None:
         )
 
 
-def finish_all_work(device: torch.device) -> None:
-    if device.type == "cuda":
+def finish_all_work(devices: Iterable[int]) -> None:
+    for device in set(devices) - {_native.HOST}:
         torch.cuda.synchronize(device)
 
 

@@ -73,10 +73,18 @@ def warn_if_gradients_cannot_fit(params: Iterable[Tensor], offloads: bool) -> bo
     return False
 
 
+_GRAPHED = "GraphedBackward"
+_CUDA_GRAPHS = "CUDA graphs keep", "Graph fewer modules, or use the default mode"
+_COMPILED_WHOLE = (
+    "one compiled graph puts",
+    "Compile each block, and not the whole model: for block in model.layers: block.compile()",
+)
+
+
 def _compiled_backwards() -> set[type]:
-    """torch.compile makes a class of autograd node for each graph."""
+    """torch.compile and make_graphed_callables make a class of autograd node for each graph."""
     kinds = BackwardCFunction.__subclasses__()
-    return {kind for kind in kinds if kind.__name__ == "CompiledFunctionBackward"}
+    return {kind for kind in kinds if kind.__name__ in ("CompiledFunctionBackward", _GRAPHED)}
 
 
 def _gradients_made_by(node: Any, sizes: dict[int, int]) -> list[int]:
@@ -106,17 +114,20 @@ class CompileWatch:
         self._seen.update(kinds)
         sizes = {id(param): _bytes(param) for param in params if param.requires_grad}
         # A hook is told only of its own node, which has no way back to the one that fed it.
-        bursts = [_gradients_made_by(x, sizes) for x in gc.get_objects() if type(x) in kinds]
-        burst, total = max(bursts, key=sum, default=[]), sum(sizes.values())
+        nodes = [x for x in gc.get_objects() if type(x) in kinds]
+        made = [
+            (type(node).__name__ == _GRAPHED, _gradients_made_by(node, sizes)) for node in nodes
+        ]
+        graphed = [size for is_graphed, found in made if is_graphed for size in found]
+        burst = max([graphed, *(found for _, found in made)], key=sum)
         # One tensor's gradient comes whole however the model is compiled.
-        largest = max(burst, default=0)
+        total, largest = sum(sizes.values()), max(burst, default=0)
         if 2 * (sum(burst) - largest) > total - largest and len(burst) > 2:
             self._has_warned = True
+            cause, remedy = _CUDA_GRAPHS if burst is graphed else _COMPILED_WHOLE
             warnings.warn(
-                f"offstep: one compiled graph makes {sum(burst) / total:.0%} of the model's "
-                f"gradients at once, so {self._mode}=True can neither keep them off the GPU nor "
-                "copy them behind backward. Compile each block, and not the whole model: "
-                "for block in model.layers: block.compile()",
+                f"offstep: {cause} {min(1, sum(burst) / total):.0%} of the model's gradients on "
+                f"the GPU at once, so {self._mode}=True saves little memory. {remedy}",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -51,9 +51,7 @@ class Sum:
                 f"offstep: with {self.mode}=True, this earlier gradient of {self.name} is gone. "
                 "To keep a gradient, clone() it"
             )
-        slot = offloader.binding.slots[self._key]
-        _cuda.refuse_capture(f"with {self.mode}=True, any use of a gradient", [slot.local])
-        return offloader, slot
+        return offloader, offloader.binding.slots[self._key]
 
     def add(self, gradient: Tensor) -> None:
         offloader, slot = self._find()

@@ -7,6 +7,7 @@ arrives, its class is one that intercepts torch functions.
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -30,13 +31,15 @@ _METADATA = frozenset({
     "is_floating_point", "__hash__", "__len__",
 })  # fmt: skip
 
-_waits: dict[int, Callable[[], None]] = {}  # by id(param)
+_waits: dict[int, Callable[[bool], None]] = {}  # by id(param)
 _captured = WeakIdKeyDictionary()  # parameters that a CUDA graph reads, with no hook to wait
 
 
-def _await(value: Any) -> None:
+def _await(value: Any, makes_alias: bool = False) -> None:
     if wait := _waits.get(id(value)):
-        wait()
+        wait(makes_alias)
+    if isinstance(value, nn.Parameter) and _cuda.is_capturing():
+        _captured[value] = True
 
 
 class PendingParameter(nn.Parameter):
@@ -54,19 +57,20 @@ class PendingParameter(nn.Parameter):
             name = getattr(func.__self__, "__name__", "")
         if name not in _METADATA:
             for value in tree_leaves((args, kwargs)):
-                _await(value)
+                _await(value, name in ("data", "detach"))
             if not any(isinstance(value, cls) for value in tree_leaves((args, kwargs))):
                 return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
 
-def _await_each(params: Iterable[Tensor | None]) -> None:
-    is_capturing = _cuda.is_capturing()
+def _await_each(params: Iterable[Tensor | None], makes_alias: bool = False) -> None:
     for param in params:
-        _await(param)
-        if is_capturing and param is not None:
-            _captured[param] = True
+        _await(param, makes_alias)
+
+
+def _await_for_state_dict(module: nn.Module, *_: Any) -> None:
+    _await_each(module.parameters(), makes_alias=True)
 
 
 @_disable_dynamo
@@ -93,7 +97,7 @@ def _hook(module: nn.Module, seen: set[nn.Module]) -> Iterator[RemovableHandle]:
     if opaque or module._parameters:
         hook = _await_all if opaque else _await_own
         yield module.register_forward_pre_hook(hook, prepend=True)
-        yield module.register_state_dict_pre_hook(hook)
+        yield module.register_state_dict_pre_hook(_await_for_state_dict)
     if not opaque:
         for child in module.children():
             yield from _hook(child, seen)
@@ -135,7 +139,7 @@ class Overlap:
                 binding.await_weights(slot)
                 continue
             self._pending.add(slot)
-            _waits[id(slot.param)] = lambda slot=slot: self._use(binding, slot)  # type: ignore[misc]
+            _waits[id(slot.param)] = functools.partial(self._use, binding, slot)
             if not slot.shard:
                 slot.param.__class__ = PendingParameter
 
@@ -150,8 +154,10 @@ class Overlap:
                 stacklevel=2,
             )
 
-    def _use(self, binding: Binding, slot: Slot) -> None:
+    def _use(self, binding: Binding, slot: Slot, makes_alias: bool) -> None:
         binding.await_weights(slot)
+        if makes_alias and not _cuda.is_capturing():
+            binding.finish_checksums()
         self._used.append(slot)
         self._unguard(slot)
 

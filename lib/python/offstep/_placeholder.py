@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_leaves
 
+from offstep import _cuda
+
 aten = torch.ops.aten
 
 
@@ -72,6 +74,9 @@ class OffloadedGradient(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if _cuda.is_capturing() and func.overloadpacket not in (aten.detach, aten.alias):
+            used = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
+            _cuda.refuse_capture(f"with {used[0].host_sum.mode}=True, any use of a gradient", used)
         handler = _HANDLERS.get(func.overloadpacket)
         result = NotImplemented if handler is None else handler(*args, **kwargs)
         if result is not NotImplemented:

@@ -64,6 +64,21 @@ def _sleep(cycles: int) -> None:
     native.check(native.occupy(torch.cuda.current_stream().cuda_stream, cycles / 1e9))
 
 
+def _profile_only_the_cpu() -> None:
+    """The profiler's CUDA half needs the real driver's private tables, and crashes without them."""
+    prepare = torch.autograd.profiler._prepare_profiler
+    activity = torch.profiler.ProfilerActivity
+
+    def prepare_without_cuda(config: Any, activities: set[Any], *more: Any, **options: Any) -> None:
+        if activity.CUDA in activities:
+            raise NotImplementedError(
+                "simgpu: CUPTI is not simulated. Profile with activities=[ProfilerActivity.CPU]"
+            )
+        prepare(config, activities, *more, **options)
+
+    torch.autograd.profiler._prepare_profiler = prepare_without_cuda
+
+
 def install() -> None:
     copy_ = _copy_kernel()
     with warnings.catch_warnings():
@@ -73,6 +88,7 @@ def install() -> None:
             _library.impl(op, Kernel(op), "CUDA", allow_override=True)
     _hide_from_dynamo(Kernel.__call__, copy_)
 
+    _profile_only_the_cpu()
     torch.cuda._sleep = _sleep
     torch.cuda._device_count_nvml = lambda: -1  # it would count the machine's real GPUs
     torch.backends.cudnn.enabled = False

@@ -63,6 +63,8 @@ class Arguments:
         def layout_of(x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return x
+            if x.layout != torch.strided:
+                raise NotImplementedError(f"simgpu: {x.layout} tensors are not simulated")
             return Layout(x.shape, x.stride(), x.dtype, places.get(id(x)))
 
         pairs = zip(self.tensors, shapes, strict=True)
