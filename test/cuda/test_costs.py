@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gpus import GPU
-from offstep._engine import Engine
+from offstep._native.engine import Engine
 from simgpu import control
 from support import noise
 

@@ -11,7 +11,7 @@ from ranks import World, run_on_ranks
 # What waits, orders streams, or keeps a gradient's memory from being used again.
 GUARDS = re.compile(
     r'synchronize\(|wait_(stream|event)\(|record_stream\(|"(before_use|before_gradient_write|wait)"'
-    r"|_cuda\.(\w*current_stream|on_stream|finish|await)|\.announce_streams\(|\._before_pinning\("
+    r"|(?<!torch\.)cuda\.(\w*current_stream|on_stream|finish|await)|\.announce_streams\(|\._before_pinning\("
     r"|\.await_weights\(|\.settle\(|\.wait\b(?![(\w])|(?<!def )finish\(\)|0\)\(\)|\._release\("
     r"|_held\.append\(|_tensors\.append\(|gradient\.clone\("
 )
@@ -42,7 +42,7 @@ def test_every_guard_in_the_package_has_a_mutant():
     missing = [
         f"{path.name}:{number}: {line.strip()}"
         for path in mutants.PACKAGE.rglob("*.py")
-        if path.name != "_native.py"
+        if path.name != "abi.py"
         # gloo is for host memory, where a missing wait fails any test on ranks.
         for number, line in enumerate(path.read_text().split("class Gloo")[0].splitlines(), 1)
         if GUARDS.search(line) and (path, number) not in covered

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import offstep
-from offstep._engine import Engine
+from offstep._native.engine import Engine
 
 # Tensors on both sides of the size at which they stop being packed and get a checksum.
 SHAPES = [(7,), (130, 257), (3, 5), (1,), (20000,)]

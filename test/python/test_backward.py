@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from offstep._engine import Engine
+from offstep._native.engine import Engine
 from support import Twin, assert_same_bits, loss_of, noise, snapshot, train
 
 

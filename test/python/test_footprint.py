@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import offstep
-from offstep import _cuda
+from offstep._torch import cuda
 from support import noise
 
 
@@ -33,14 +33,14 @@ def embedding_and_head(tied):
 def test_gradients_that_cannot_fit_get_one_warning(
     tied, offloads, room, message, monkeypatch, recwarn
 ):
-    monkeypatch.setattr(_cuda, "memory_bytes", lambda device: room)
+    monkeypatch.setattr(cuda, "memory_bytes", lambda device: room)
     model = embedding_and_head(tied)
     offstep.AdamW(model.parameters(), offload_gradients=offloads).zero_grad()
     assert [message in str(warning.message) for warning in recwarn] == [True] * bool(message)
 
 
 def test_frozen_weights_count_for_no_gradient_until_they_are_unfrozen(monkeypatch, recwarn):
-    monkeypatch.setattr(_cuda, "memory_bytes", lambda device: 13_000)
+    monkeypatch.setattr(cuda, "memory_bytes", lambda device: 13_000)
     model = embedding_and_head(tied=False)
     model[1].requires_grad_(False)
     optimizer = offstep.AdamW(model.parameters())

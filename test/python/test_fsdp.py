@@ -56,7 +56,7 @@ def test_every_mode_overlaps_forward_with_and_without_cpu_offload(world, mode):
 
 @on_ranks(THREE)
 def test_a_prefetch_waits_for_the_shards_that_it_gathers(world):
-    from offstep._binding import Binding
+    from offstep._optim.binding import Binding
 
     model, _, optimizer = build(world, "fsdp-offload")
     model.layers[0].set_modules_to_forward_prefetch([model.layers[2], model.layers[4]])

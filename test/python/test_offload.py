@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import offstep
-from offstep import _cuda
+from offstep._torch import cuda
 from support import (
     IN_PLACE,
     PRECISIONS,
@@ -271,7 +271,7 @@ def test_grad_scaler_unscales_and_skips_as_with_torch(route, options, unscales):
 
 
 def test_a_norm_taken_beside_the_gradients_spares_the_hosts_pass(monkeypatch):
-    monkeypatch.setattr(_cuda, "norm_is_cheap", bool)
+    monkeypatch.setattr(cuda, "norm_is_cheap", bool)
     ours, theirs = pair(IN_PLACE, max_grad_norm=0.1)
     train(*ours, 3)
     train(*theirs, 3, after_backward=lambda: nn.utils.clip_grad_norm_(theirs[0].parameters(), 0.1))

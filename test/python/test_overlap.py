@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offstep._engine import Engine
+from offstep._native.engine import Engine
 from support import assert_same_bits, loss_of, noise, snapshot, train
 
 MODES = [{}, {"offload_gradients": True, "max_grad_norm": 0.5}, {"step_in_backward": True}]

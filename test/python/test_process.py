@@ -250,7 +250,7 @@ def test_the_interpreter_exits_in_mid_step():
         # Only the library's call: a daemon thread that is inside any torch function aborts at exit.
         def train(optimizer=offstep.AdamW(make(20_000_000), offload_gradients=True)):
             optimizer.step()
-            request = offstep._native.StepOptions(keep_gradients=True)
+            request = offstep._native.abi.StepOptions(keep_gradients=True)
             stepping.set()
             while True:
                 optimizer._binder.binding.engine.call("step", request)

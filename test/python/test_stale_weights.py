@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import offstep
-from offstep._checksum import checksum
+from offstep._params.checksum import checksum
 from support import (
     IN_PLACE,
     PRECISIONS,

@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 
 from gpus import GPU, needs_gpus, simulating, stall
-from offstep import _engine
-from offstep._dtensor import sharded_like
+from offstep._native import engine
+from offstep._params.shards import sharded_like
 from ranks import EVERY_GPU, Net, Whole, batch, on_ranks, shard
 from support import IN_PLACE, late_steps
 
@@ -70,7 +70,7 @@ READS = {
     "module": lambda model, optimizer: model(),
     "parameter": lambda model, optimizer: model.weight.clone(),
     "wait": lambda model, optimizer: (optimizer.wait(), model.view)[1],
-    "exit": lambda model, optimizer: (_engine._let_steps_end(), model.view)[1],
+    "exit": lambda model, optimizer: (engine._let_steps_end(), model.view)[1],
 }
 
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+import pickles
 import pytest
 import torch
-
-import pickles
-from support import python, snapshot
 from surface import surface
+
+from support import python, snapshot
 
 HERE = Path(__file__).parent
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from commands import BUILD, ROOT, attempt, output_of
-from offstep import _native
+from offstep._native import abi
 
 EXAMPLES = ROOT / "docs/examples"
 
@@ -116,7 +116,7 @@ def test_a_gpu_tensor_with_no_driver_is_a_clear_error(prefix, tmp_path):
 
 def test_pythons_structs_are_the_headers(prefix, tmp_path):
     lines, expected = [], []
-    for struct in _native.Struct.__subclasses__():
+    for struct in abi.Struct.__subclasses__():
         name = "offstep" + re.sub("([A-Z])", r"_\1", struct.__name__).lower()
         lines += [
             f"sizeof({name})",

@@ -1,9 +1,15 @@
 """AdamW on the CPU, for PyTorch models whose optimizer state does not fit their GPU."""
 
-from offstep._adamw import AdamW
+import sys
+
 from offstep._dropin.attach import attach
 from offstep._dropin.install import install
-from offstep._native import version as _version
+from offstep._native.abi import version as _version
+from offstep._optim.adamw import AdamW
 
 __version__ = _version()
 __all__ = ["AdamW", "attach", "install"]
+
+# Pickles that were written by the first release name these modules.
+sys.modules["offstep._adamw"] = sys.modules["offstep._optim.adamw"]
+sys.modules["offstep._overlap"] = sys.modules["offstep._weights.overlap"]

@@ -7,9 +7,9 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from offstep import _native
+from offstep._native import abi
 
-_MOMENTS = {None: _native.DEFAULT, "bf16": _native.BF16, "fp32": _native.FP32, "int8": _native.INT8}
+_MOMENTS = {None: abi.DEFAULT, "bf16": abi.BF16, "fp32": abi.FP32, "int8": abi.INT8}
 
 
 def number(name: str, value: Any) -> float:
@@ -53,13 +53,13 @@ def _choice(name: str, value: Any, choices: dict[Any, int]) -> int:
     return choices[value]
 
 
-def native_group(group: dict[str, Any], index: int) -> _native.Group:
+def native_group(group: dict[str, Any], index: int) -> abi.Group:
     try:
         betas = group["betas"]
         if not hasattr(betas, "__len__") or len(betas) != 2:
             raise ValueError(f"offstep: betas must be a pair of numbers, not {betas!r}")
         flag("amsgrad", group["amsgrad"])
-        return _native.Group(
+        return abi.Group(
             lr=number("lr", group["lr"]),
             beta1=number("betas[0]", betas[0]),
             beta2=number("betas[1]", betas[1]),
@@ -121,11 +121,11 @@ class Options:
                 "updates each tensor as its own arrives. Use offload_gradients=True instead"
             )
 
-    def native_config(self) -> _native.Config:
-        config = _native.Config(
+    def native_config(self) -> abi.Config:
+        config = abi.Config(
             master_weights=flag("master_weights", self.master_weights),
             moments=_choice("moments", self.moments, _MOMENTS),
-            transfer=_choice("transfer", self.transfer, _native.TRANSFERS),
+            transfer=_choice("transfer", self.transfer, abi.TRANSFERS),
             offload_gradients=flag("offload_gradients", self.offload_gradients),
             step_in_backward=flag("step_in_backward", self.step_in_backward),
         )

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from offstep._adamw import AdamW
 from offstep._dropin.adopt import TORCH_ADAMW
+from offstep._optim.adamw import AdamW
 
 __all__ = [
     "AnyPrecisionAdamW",

@@ -15,14 +15,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from offstep._adamw import AdamW
-from offstep._binder import outside_autograd
+from offstep._dist.groups import start_from_rank_0
 from offstep._dropin.script import require_script_saves_on_all_ranks
 from offstep._dropin.settings import Settings
-from offstep._dtensor import is_dtensor
-from offstep._hooks import find_ddp
+from offstep._gradients.hooks import find_ddp
+from offstep._optim.adamw import AdamW
+from offstep._optim.session import outside_autograd
 from offstep._options import Options
-from offstep._ranks import start_from_rank_0
+from offstep._params.shards import is_dtensor
 
 TORCH_ADAMW = torch.optim.AdamW
 _adopted: weakref.WeakSet[AdamW] = weakref.WeakSet()

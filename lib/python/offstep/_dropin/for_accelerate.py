@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from offstep._adamw import AdamW
 from offstep._dropin import routing
 from offstep._dropin.adopt import adopt, rank_count, stand_in_for_ddp, unwrapped
-from offstep._dtensor import is_dtensor
+from offstep._optim.adamw import AdamW
+from offstep._params.shards import is_dtensor
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from offstep._adamw import AdamW
 from offstep._dropin import routing
 from offstep._dropin.adopt import adopt, rank_count, stand_in_for_ddp, unwrapped
+from offstep._optim.adamw import AdamW
 
 # A checkpoint names the folder that was saved with it. So its own write commits both, and a save
 # that fails leaves the last one whole.

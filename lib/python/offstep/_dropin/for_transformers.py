@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from offstep._adamw import AdamW
 from offstep._dropin import routing
 from offstep._dropin.adopt import TORCH_ADAMW, unwrapped
 from offstep._dropin.for_accelerate import Accelerator, without_state
+from offstep._optim.adamw import AdamW
 
 
 class Trainer(routing.Attached):

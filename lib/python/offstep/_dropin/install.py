@@ -16,15 +16,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from offstep import _adamw
 from offstep._dropin.adopt import is_adopted, on_first_forward, params_of, rank_count, run_zero2
 from offstep._dropin.attach import attach_with
 from offstep._dropin.imports import when_imported
 from offstep._dropin.routing import Attached
 from offstep._dropin.script import require_script_saves_on_all_ranks
 from offstep._dropin.settings import Settings
-from offstep._dtensor import is_dtensor
-from offstep._hooks import find_ddp, weakly
+from offstep._gradients.hooks import find_ddp, weakly
+from offstep._optim import adamw
+from offstep._params.shards import is_dtensor
 
 
 class _Installation:
@@ -44,7 +44,7 @@ def _say(message: str) -> None:
         print(f"offstep: {message}", file=sys.stderr, flush=True)
 
 
-class AdamW(_adamw.AdamW):
+class AdamW(adamw.AdamW):
     """What torch.optim.AdamW is after offstep.install()."""
 
     def __init__(self, params: Iterable[Any], *arguments: Any, **options: Any) -> None:

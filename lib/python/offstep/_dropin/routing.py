@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from offstep import _checkpoint
-from offstep._adamw import AdamW
 from offstep._dropin.adopt import is_sharded, unwrapped
 from offstep._dropin.settings import Settings
+from offstep._optim import checkpoints
+from offstep._optim.adamw import AdamW
 
 
 @functools.cache
@@ -77,7 +77,7 @@ def save(optimizer: AdamW, folder: Path, is_writer: bool) -> None:
     """Of ranks that all hold the same whole state, one writes it."""
     if is_writer or is_sharded(optimizer):
         # Frameworks also save between micro-batches, and their own checkpoints have no gradients.
-        _checkpoint.save(optimizer._binder, folder, allows_pending_sums=True)
+        checkpoints.save(optimizer._binder, folder, allows_pending_sums=True)
 
 
 def load(optimizer: AdamW, folder: Path, state_dict: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from offstep._engine import Engine
+from offstep._native.engine import Engine
 from offstep._options import Options, flag, native_group
 
 _DEFAULTS = {

@@ -1,0 +1,1 @@
+"""Collectives, and what the ranks must have alike."""

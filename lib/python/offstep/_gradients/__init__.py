@@ -1,0 +1,1 @@
+"""How gradients reach the engine: one strategy for each gradient mode."""

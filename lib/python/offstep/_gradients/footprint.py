@@ -1,0 +1,133 @@
+"""Warns of a model whose gradients will take more of the GPU than the user expects."""
+
+from __future__ import annotations
+
+import gc
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from offstep._params.shards import local_of
+from offstep._torch import cuda
+
+
+def _bytes(param: Tensor) -> int:
+    return local_of(param).numel() * param.element_size()
+
+
+def _tied_among(params: list[Tensor]) -> list[Tensor]:
+    """An optimizer is not given the model, so the modules are sought out."""
+    gc.collect()  # a module that was dropped owns nothing
+    modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
+    owners = Counter(
+        id(p) for module in modules for p in vars(module).get("_parameters", {}).values()
+    )
+    return [param for param in params if owners[id(param)] > 1]
+
+
+def _gradient_bytes(trained: list[Tensor], tied: list[Tensor], offloads: bool) -> int:
+    """Autograd keeps a tied weight's first gradient until it has the second, and sums them in a
+    third tensor."""
+    sizes, tied_sizes = list(map(_bytes, trained)), list(map(_bytes, tied))
+    largest_tied = max(tied_sizes, default=0)
+    if offloads:
+        return sum(tied_sizes) + max([2 * largest_tied, *sizes])
+    return sum(sizes) + 2 * largest_tied
+
+
+def warn_if_gradients_cannot_fit(params: Iterable[Tensor], offloads: bool) -> bool:
+    by_device: dict[int, list[Tensor]] = {}
+    for param in params:
+        by_device.setdefault(cuda.device_number(param), []).append(param)
+    for device, found in by_device.items():
+        room, weights = cuda.memory_bytes(device), sum(map(_bytes, found))
+        trained = [param for param in found if param.requires_grad]
+        # The search for ties is slow, so it is left out where the worst case fits.
+        worst = sorted(trained, key=_bytes)[-2:]
+        if room is None or weights + _gradient_bytes(trained, worst, offloads) <= room:
+            continue
+        tied = _tied_among(trained)
+        gradients = _gradient_bytes(trained, tied, offloads)
+        if weights + gradients > room:
+            offloading_fits = weights + _gradient_bytes(trained, tied, True) <= room
+            warnings.warn(
+                f"offstep: GPU {device} has {room / 1e9:.3g} GB, which cannot hold "
+                f"{weights / 1e9:.3g} GB of weights and {gradients / 1e9:.3g} GB of gradients"
+                + ", among which a tied weight's counts three times" * bool(tied)
+                + ". "
+                + (
+                    "Pass offload_gradients=True"
+                    if offloading_fits
+                    else "Even with offload_gradients=True it is too small: freeze the largest "
+                    "tensors, or shard the model with FSDP2"
+                ),
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return True
+    return False
+
+
+_GRAPHED = "GraphedBackward"
+_CUDA_GRAPHS = "CUDA graphs keep", "Graph fewer modules, or use the default mode"
+_COMPILED_WHOLE = (
+    "one compiled graph puts",
+    "Compile each block, and not the whole model: for block in model.layers: block.compile()",
+)
+
+
+def _compiled_backwards() -> set[type]:
+    """torch.compile and make_graphed_callables make a class of autograd node for each graph."""
+    kinds = BackwardCFunction.__subclasses__()
+    return {kind for kind in kinds if kind.__name__ in ("CompiledFunctionBackward", _GRAPHED)}
+
+
+def _gradients_made_by(node: Any, sizes: dict[int, int]) -> list[int]:
+    try:
+        keys = {id(getattr(later, "variable", None)) for later, _ in node.next_functions}
+    except RuntimeError:  # its graph is gone
+        return []
+    return [sizes[key] for key in keys & sizes.keys()]
+
+
+class CompileWatch:
+    """Looks at the first backward after anything has been compiled."""
+
+    def __init__(self, mode: str) -> None:
+        self._mode = mode
+        self._backward = -1
+        self._seen: weakref.WeakSet[type] = weakref.WeakSet()
+        self._has_warned = False
+
+    def look(self, backward: int, params: Iterable[Tensor]) -> None:
+        if backward == self._backward or self._has_warned:
+            return
+        self._backward = backward
+        kinds = _compiled_backwards().difference(self._seen)
+        if not kinds:
+            return
+        self._seen.update(kinds)
+        sizes = {id(param): _bytes(param) for param in params if param.requires_grad}
+        # A hook is told only of its own node, which has no way back to the one that fed it.
+        nodes = [x for x in gc.get_objects() if type(x) in kinds]
+        made = [
+            (type(node).__name__ == _GRAPHED, _gradients_made_by(node, sizes)) for node in nodes
+        ]
+        graphed = [size for is_graphed, found in made if is_graphed for size in found]
+        burst = max([graphed, *(found for _, found in made)], key=sum)
+        # One tensor's gradient comes whole however the model is compiled.
+        total, largest = sum(sizes.values()), max(burst, default=0)
+        if 2 * (sum(burst) - largest) > total - largest and len(burst) > 2:
+            self._has_warned = True
+            cause, remedy = _CUDA_GRAPHS if burst is graphed else _COMPILED_WHOLE
+            warnings.warn(
+                f"offstep: {cause} {min(1, sum(burst) / total):.0%} of the model's gradients on "
+                f"the GPU at once, so {self._mode}=True saves little memory. {remedy}",
+                RuntimeWarning,
+                stacklevel=2,
+            )

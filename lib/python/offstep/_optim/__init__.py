@@ -1,0 +1,1 @@
+"""The public optimizer, and the session behind it."""

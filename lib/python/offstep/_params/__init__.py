@@ -1,0 +1,1 @@
+"""Which parameters there are, and how the engine sees each."""

@@ -1,0 +1,1 @@
+"""The optimizer's state, as PyTorch and checkpoints see it."""

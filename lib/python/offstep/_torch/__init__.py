@@ -1,0 +1,1 @@
+"""CUDA calls, and every use of an API that is private to PyTorch."""

@@ -1,0 +1,85 @@
+"""Every line of the package that only a GPU reaches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offstep._native import abi
+
+
+def device_number(tensor: Tensor) -> int:
+    return int(tensor.device.index) if tensor.is_cuda else abi.HOST
+
+
+def current_stream(device: int) -> int | None:
+    return None if device == abi.HOST else int(torch.cuda.current_stream(device).cuda_stream)
+
+
+def memory_bytes(device: int) -> int | None:
+    if device == abi.HOST:
+        return None
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
+def norm_is_cheap(gradients: list[Tensor]) -> bool:
+    """Whether these are all on GPUs, where a norm takes far less time than copying them."""
+    return bool(gradients) and all(gradient.is_cuda for gradient in gradients)
+
+
+def current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
+    """The public way, __cuda_array_interface__, works only where NumPy is installed."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[attr-defined]
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def on_stream(stream: int | None, device: torch.device) -> Any:
+    if stream is None:
+        return contextlib.nullcontext()
+    return torch.cuda.stream(torch.cuda.ExternalStream(stream, device))
+
+
+def stream_of(device: int) -> Any:
+    return None if device == abi.HOST else torch.cuda.current_stream(device)
+
+
+@contextlib.contextmanager
+def ahead_of_current_stream(stream: Any) -> Iterator[None]:
+    """Queues the block's work on `stream`, and makes the current stream follow it."""
+    if stream is None or (current := torch.cuda.current_stream(stream.device)) == stream:
+        yield
+        return
+    with torch.cuda.stream(stream):
+        yield
+    current.wait_stream(stream)
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
+
+
+def refuse_capture(action: str, tensors: Iterable[Tensor]) -> None:
+    if is_capturing() and any(tensor.is_cuda for tensor in tensors):
+        raise RuntimeError(
+            f"offstep: {action} works on the host, so a CUDA graph cannot capture it. Nothing has "
+            "changed. Capture only forward and backward, with gradients that are not offloaded"
+        )
+
+
+def finish_all_work(devices: Iterable[int]) -> None:
+    for device in set(devices) - {abi.HOST}:
+        torch.cuda.synchronize(device)
+
+
+def await_offloaded_gradient(mesh_device_type: str, local: Tensor) -> None:
+    """Older FSDP2 calls gradient hooks while its copy to the host is still running."""
+    if mesh_device_type == "cuda" and not local.is_cuda:
+        torch.cuda.current_stream().synchronize()

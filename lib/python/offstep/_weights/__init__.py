@@ -1,0 +1,1 @@
+"""How weights stay true: noticing edits, and getting new weights to their readers."""
