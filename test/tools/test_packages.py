@@ -130,7 +130,7 @@ def test_gpu_check_rehearses_on_the_simulated_gpu_with_no_system_libraries(witho
 def test_gpu_check_goes_on_after_a_hang_and_after_a_failed_test(tmp_path):
     bundle = shutil.copytree(BUILD.parent / "bundle", tmp_path / "bundle")
     (bundle / "driver_tests").write_text("#!/bin/sh\nsleep 600 & wait\n")
-    (bundle / "test/test_step.py").write_text(
+    (bundle / "test/step/test_step.py").write_text(
         "def test_in_place_fails(): assert 1 == 2\ndef test_in_place_passes(): assert 1\n"
     )
     options = ["--rehearse", "--only=tests", "--seconds=60", "--output", tmp_path / "results"]

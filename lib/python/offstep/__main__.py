@@ -1,7 +1,5 @@
 """Runs an unedited training script with torch.optim.AdamW replaced by offstep's."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import os
@@ -11,15 +9,7 @@ from typing import Any
 
 import offstep
 from offstep._dropin.imports import when_imported
-
-_SWITCHES = {
-    "offload-gradients": "move each gradient to the host during backward",
-    "step-in-backward": "also step each tensor as its gradient arrives",
-    "overlap-forward": "start forward while the step is still running",
-    "shard": "slice the state over the ranks",
-    "master-weights": "keep bf16 weights to fp32 precision",
-    "skip-nonfinite": "skip a step whose gradients are not all finite",
-}
+from offstep._options import DROP_IN_OPTIONS
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,13 +21,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"offstep {offstep.__version__}")
-    for name, meaning in _SWITCHES.items():
-        parser.add_argument(f"--{name}", action="store_true", help=meaning)
-    parser.add_argument("--moments", metavar="TYPE", help="bf16, fp32 or int8")
-    parser.add_argument("--transfer", choices=["auto", "stream", "in_place"])
-    parser.add_argument("--max-grad-norm", type=float, metavar="LIMIT", help="clip every step")
-    for name in ("threads", "bucket-bytes", "seed"):
-        parser.add_argument(f"--{name}", type=int, metavar="N")
+    for name, option in DROP_IN_OPTIONS.items():
+        reading = {"action": "store_true"} if option["kind"] is bool else {"type": option["kind"]}
+        parser.add_argument(f"--{name.replace('_', '-')}", help=option["meaning"], **reading)
     return parser
 
 

@@ -1,10 +1,14 @@
-"""Checks the types of arguments, and converts them for the engine, which checks their ranges."""
+"""Declares every option once. The constructor's checks, attach() and the launcher's flags follow.
 
-from __future__ import annotations
+Types are checked here. The engine checks ranges.
+"""
 
+import dataclasses
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from offstep._native import abi
@@ -29,7 +33,7 @@ def norm_limit(name: str, value: Any) -> float:
     return limit
 
 
-def _whole_number(name: str, value: Any, least: int, bits: int) -> int:
+def _whole_number(least: int, bits: int, name: str, value: Any) -> int:
     try:
         whole = operator.index(value)
     except TypeError:
@@ -47,74 +51,72 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _choice(name: str, value: Any, choices: dict[Any, int]) -> int:
+def _choice(choices: dict[Any, int], name: str, value: Any) -> int:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"offstep: {name} must be one of {list(choices)}, not {value!r}")
     return choices[value]
 
 
-def native_group(group: dict[str, Any], index: int) -> abi.Group:
-    try:
-        betas = group["betas"]
-        if not hasattr(betas, "__len__") or len(betas) != 2:
-            raise ValueError(f"offstep: betas must be a pair of numbers, not {betas!r}")
-        flag("amsgrad", group["amsgrad"])
-        return abi.Group(
-            lr=number("lr", group["lr"]),
-            beta1=number("betas[0]", betas[0]),
-            beta2=number("betas[1]", betas[1]),
-            eps=number("eps", group["eps"]),
-            weight_decay=number("weight_decay", group["weight_decay"]),
-            seed=_whole_number("seed", group.get("seed", 0), 0, 64),
-            maximize=flag("maximize", group["maximize"]),
-            l2_decay=not group.get("decoupled_weight_decay", True),
-        )
-    except KeyError as error:
-        raise ValueError(f"offstep: parameter group {index} has no {error}") from None
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{error} (in parameter group {index})") from None
+def _option(default: Any, check: Callable[[str, Any], Any], kind: type, meaning: str = "") -> Any:
+    """`check` returns the value as the engine takes it, and `kind` reads it from a command line.
+    An option with no `meaning` is the constructor's alone."""
+    return dataclasses.field(
+        default=default, metadata={"check": check, "kind": kind, "meaning": meaning}
+    )
+
+
+def _switch(meaning: str, default: bool | None = False) -> Any:
+    return _option(default, flag, bool, meaning)
+
+
+class _Checked:
+    """A dataclass of options, which checks them when it is made."""
+
+    def __post_init__(self) -> None:
+        self.checked()
+
+    def checked(self) -> dict[str, Any]:
+        """The values as the engine takes them, but for those that are left at None."""
+        return {
+            field.name: field.metadata["check"](field.name, value)
+            for field in dataclasses.fields(self)  # type: ignore[arg-type]
+            if (value := getattr(self, field.name)) is not None or field.default is not None
+        }
+
+    @classmethod
+    def among(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in arguments.items() if k in cls.__dataclass_fields__}  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(_Checked):
     """What holds for the whole optimizer, as opposed to one parameter group."""
 
-    master_weights: bool
-    moments: str | None
-    max_grad_norm: float | None
-    skip_nonfinite: bool | None
-    offload_gradients: bool
-    step_in_backward: bool
-    transfer: str
-    reduce_gradients: bool
-    threads: int | None
-    bucket_bytes: int | None
+    master_weights: bool = _switch("keep bf16 weights to fp32 precision")
+    moments: str | None = _option(None, partial(_choice, _MOMENTS), str, "bf16, fp32 or int8")
+    max_grad_norm: float | None = _option(None, norm_limit, float, "clip every step to this norm")
+    skip_nonfinite: bool | None = _switch("skip a step whose gradients are not all finite", None)
+    offload_gradients: bool = _switch("move each gradient to the host during backward")
+    step_in_backward: bool = _switch("also step each tensor as its gradient arrives")
+    transfer: str = _option(
+        "auto", partial(_choice, abi.TRANSFERS), str, "auto, stream or in_place"
+    )
+    reduce_gradients: bool = _option(True, flag, bool)
+    threads: int | None = _option(None, partial(_whole_number, 1, 31), int, "the worker threads")
+    bucket_bytes: int | None = _option(None, partial(_whole_number, 1, 63), int, "a copy's size")
 
     def __post_init__(self) -> None:
-        self.native_config()
-        flag("reduce_gradients", self.reduce_gradients)
-        if self.skip_nonfinite is not None:
-            flag("skip_nonfinite", self.skip_nonfinite)
+        super().__post_init__()
         if self.norm_limit < math.inf:
-            self.refuse_in_backward("max_grad_norm")
+            self.require_all_gradients("max_grad_norm")
         if self.skip_nonfinite:
-            self.refuse_in_backward("skip_nonfinite")
+            self.require_all_gradients("skip_nonfinite")
 
     @property
     def norm_limit(self) -> float:
-        if self.max_grad_norm is None:
-            return math.inf
-        return norm_limit("max_grad_norm", self.max_grad_norm)
+        return math.inf if self.max_grad_norm is None else float(self.max_grad_norm)
 
-    @property
-    def offloads(self) -> bool:
-        return self.offload_gradients or self.step_in_backward
-
-    @property
-    def mode(self) -> str:
-        return "step_in_backward" if self.step_in_backward else "offload_gradients"
-
-    def refuse_in_backward(self, feature: str) -> None:
+    def require_all_gradients(self, feature: str) -> None:
         if self.step_in_backward:
             raise ValueError(
                 f"offstep: {feature} needs every gradient before any update, but step_in_backward "
@@ -122,15 +124,20 @@ class Options:
             )
 
     def native_config(self) -> abi.Config:
-        config = abi.Config(
-            master_weights=flag("master_weights", self.master_weights),
-            moments=_choice("moments", self.moments, _MOMENTS),
-            transfer=_choice("transfer", self.transfer, abi.TRANSFERS),
-            offload_gradients=flag("offload_gradients", self.offload_gradients),
-            step_in_backward=flag("step_in_backward", self.step_in_backward),
-        )
-        if self.threads is not None:
-            config.threads = _whole_number("threads", self.threads, 1, 31)
-        if self.bucket_bytes is not None:
-            config.bucket_bytes = _whole_number("bucket_bytes", self.bucket_bytes, 1, 63)
-        return config
+        return abi.Config(**{k: v for k, v in self.checked().items() if hasattr(abi.Config, k)})
+
+
+@dataclass(frozen=True)
+class TrainerOptions(_Checked):
+    """What attach() and install() take as well, since their user calls no constructor."""
+
+    seed: int = _option(0, partial(_whole_number, 0, 64), int, "seeds stochastic rounding")
+    shard: bool = _switch("slice the state over the ranks")
+    overlap_forward: bool = _switch("start forward while the step is still running")
+
+
+DROP_IN_OPTIONS = {
+    field.name: field.metadata
+    for field in (*dataclasses.fields(Options), *dataclasses.fields(TrainerOptions))
+    if field.metadata["meaning"]
+}

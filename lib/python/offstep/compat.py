@@ -3,8 +3,6 @@
 Each is an offstep.AdamW. An option that it cannot honour raises.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

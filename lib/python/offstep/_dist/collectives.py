@@ -1,7 +1,5 @@
 """Runs the engine's collectives on a process group."""
 
-from __future__ import annotations
-
 import ctypes
 import weakref
 from collections.abc import Callable, Generator
@@ -14,6 +12,7 @@ from torch import Tensor
 from offstep._native import abi
 from offstep._params.checks import DTYPES
 from offstep._torch import cuda
+from offstep._torch.distributed import describe_backend
 
 _TYPES = {code: dtype for dtype, code in DTYPES.items()}
 # PyTorch has renamed these.
@@ -53,11 +52,11 @@ def _callback(method: Callable[[Any], None], failures: list[BaseException]) -> A
 
 
 class Collectives:
-    """For any backend that has reduce-scatter and all-gather, such as NCCL."""
+    """Serves the engine's requests with a backend's own collectives, such as NCCL's."""
 
     def __init__(self, group: Any, device: torch.device, timeout_seconds: float) -> None:
         self.group, self.device = group, device
-        self.mail_device = device  # for send and recv
+        self.message_device = device  # for send and recv
         self.rank: int = group.rank()
         self.size: int = group.size()
         self._timeout_seconds = timeout_seconds
@@ -101,6 +100,7 @@ class Collectives:
 
     def _start(self, asked: abi.Collective) -> None:
         count, everyones = asked.count, asked.count * self.size
+        # On the engine's stream, so that it follows the copies that fill its input.
         with cuda.on_stream(asked.stream, self.device):
             if asked.kind == abi.REDUCE_SCATTER:
                 dtype = _TYPES[asked.dtype]
@@ -114,7 +114,9 @@ class Collectives:
                     self.broadcast(self._tensor(asked.output, count, torch.uint8), asked.root)
                 ]
             self._running[asked.slot] = ending
-            if self.device.type == "cuda":  # there, waiting only orders the stream
+            if (
+                self.device.type == "cuda"
+            ):  # this only keeps the stream from reading the result early
                 self._wait(asked)
 
     def _wait(self, asked: abi.Collective) -> None:
@@ -135,13 +137,13 @@ class Collectives:
 
 
 class GlooCollectives(Collectives):
-    """gloo's own reduce-scatter is an all-reduce of a copy, and its all-gather copies twice."""
+    """Serves them on gloo, whose own reduce-scatter and all-gather both make needless copies."""
 
     _SMALL_BYTES = 1 << 16
 
     def __init__(self, group: Any, device: torch.device, timeout_seconds: float) -> None:
         super().__init__(group, device, timeout_seconds)
-        self.mail_device = torch.device("cpu")
+        self.message_device = torch.device("cpu")
         self._spare: list[Tensor] = []
 
     def all_gather(self, rows: Tensor, own: Tensor) -> list[Any]:
@@ -173,14 +175,11 @@ class GlooCollectives(Collectives):
 
 def open_collectives(group: Any, device: torch.device) -> Collectives:
     try:
-        backend = group._get_backend(device)
+        is_gloo, timeout_seconds = describe_backend(group, device)
     except RuntimeError:
         raise ValueError(
             f"offstep: the parameters are on the {device.type} device, which the process group's "
             f"backend ({dist.get_backend(group)}) cannot reach. Move the model, or use another"
         ) from None
-    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
     # A little early, since NCCL's watchdog ends the process when the group's own time is up.
-    seconds = 0.95 * (timeout or dist.constants.default_pg_timeout).total_seconds()
-    kind = GlooCollectives if "gloo" in type(backend).__name__.lower() else Collectives
-    return kind(group, device, seconds)
+    return (GlooCollectives if is_gloo else Collectives)(group, device, 0.95 * timeout_seconds)

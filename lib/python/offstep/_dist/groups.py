@@ -1,7 +1,6 @@
 """Chooses the ranks that an optimizer shares its work with, and starts them from equal weights."""
 
-from __future__ import annotations
-
+import gc
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -10,13 +9,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from offstep._dist.collectives import Collectives, open_collectives
 from offstep._options import Options
 from offstep._params.checks import refuse_fsdp1
-from offstep._params.index import Place
-from offstep._params.shards import is_dtensor
+from offstep._params.index import ParamPosition
 from offstep._torch import cuda
+from offstep._torch.distributed import device_types
+from offstep._torch.dtensor import is_dtensor
 
 _BROADCAST_BYTES = 32 << 20
 
@@ -34,8 +35,8 @@ def require_shardable(group: Any, options: Options) -> None:
         )
 
 
-def _group_of_meshes(sharded: list[Place], given: Any) -> Any:
-    meshes = {place.param.device_mesh: place.name for place in sharded}  # type: ignore[attr-defined]
+def _group_of_meshes(sharded: list[ParamPosition], given: Any) -> Any:
+    meshes = {position.param.device_mesh: position.name for position in sharded}  # type: ignore[attr-defined]
     mesh = next(iter(meshes))
     group = given or (mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD)
     members = sorted(dist.get_process_group_ranks(group))
@@ -48,15 +49,15 @@ def _group_of_meshes(sharded: list[Place], given: Any) -> Any:
     return group
 
 
-def collectives_for(places: Iterable[Place], given_group: Any) -> Collectives | None:
-    places = list(places)
-    sharded = [place for place in places if is_dtensor(place.param)]
+def collectives_for(positions: Iterable[ParamPosition], given_group: Any) -> Collectives | None:
+    positions = list(positions)
+    sharded = [position for position in positions if is_dtensor(position.param)]
     if sharded:
         group = _group_of_meshes(sharded, given_group)
         on_gpu = sharded[0].param.device_mesh.device_type == "cuda"  # type: ignore[attr-defined]
         device = cuda.current_device() if on_gpu else torch.device("cpu")
-    elif given_group is not None and places:
-        group, device = given_group, places[0].param.device
+    elif given_group is not None and positions:
+        group, device = given_group, positions[0].param.device
     else:
         return None
     return open_collectives(group, device)
@@ -64,7 +65,7 @@ def collectives_for(places: Iterable[Place], given_group: Any) -> Collectives | 
 
 def reachable_device(group: Any, params: Iterable[Tensor]) -> torch.device:
     """For collectives on data that may be anywhere."""
-    kinds = {device.type for device in group._device_types}
+    kinds = device_types(group)
     own = next((param.device for param in params if param.device.type in kinds), None)
     return own or (torch.device("cpu") if "cpu" in kinds else cuda.current_device())
 
@@ -124,3 +125,19 @@ def start_from_rank_0(named: list[tuple[str, Tensor]], group: Any) -> None:
         collectives.broadcast(flat.view(torch.uint8), 0)()
         for param, values in zip(run, flat.split([param.numel() for param in run]), strict=True):
             param.copy_(values.view(param.shape))
+
+
+def find_ddp(params: Iterable[Tensor]) -> DistributedDataParallel | None:
+    """DDP leaves no mark on its parameters, so it is sought out."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    ours = set(map(id, params))
+
+    def search() -> DistributedDataParallel | None:
+        wrappers = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
+        return next((x for x in wrappers if not ours.isdisjoint(map(id, x.parameters()))), None)
+
+    if search() is None:
+        return None
+    gc.collect()  # it may have been dropped
+    return search()

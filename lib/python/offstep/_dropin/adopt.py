@@ -1,11 +1,8 @@
 """Turns a trainer's own torch.optim.AdamW into offstep's, in place, and chooses its ZeRO stage."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,14 +12,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from offstep._dist.groups import start_from_rank_0
+from offstep._dist.groups import find_ddp, start_from_rank_0
 from offstep._dropin.script import require_script_saves_on_all_ranks
 from offstep._dropin.settings import Settings
-from offstep._gradients.hooks import find_ddp
 from offstep._optim.adamw import AdamW
-from offstep._optim.session import outside_autograd
 from offstep._options import Options
-from offstep._params.shards import is_dtensor
+from offstep._params.index import params_in
+from offstep._torch.autograd import outside_autograd
+from offstep._torch.dtensor import is_dtensor
+from offstep._torch.optim import change_class, set_unscales_in_step
 
 TORCH_ADAMW = torch.optim.AdamW
 _adopted: weakref.WeakSet[AdamW] = weakref.WeakSet()
@@ -33,7 +31,7 @@ def rank_count() -> int:
 
 
 def params_of(optimizer: Any) -> Iterator[Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])
+    return params_in(optimizer.param_groups)
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -48,7 +46,9 @@ def is_adopted(optimizer: AdamW) -> bool:
 
 
 def is_sharded(optimizer: AdamW) -> bool:
-    return optimizer._binder.process_group is not None or any(map(is_dtensor, params_of(optimizer)))
+    return optimizer._session.process_group is not None or any(
+        map(is_dtensor, params_of(optimizer))
+    )
 
 
 def on_first_forward(optimizer: AdamW, action: Callable[[AdamW, nn.Module], None]) -> None:
@@ -70,18 +70,8 @@ def _become_offsteps(optimizer: Any, settings: Settings) -> None:
         if group.get("capturable") or group.get("differentiable"):
             raise ValueError("offstep: capturable and differentiable must be False")
     # Frameworks clip and count skipped steps by whether the optimizer says that it unscales.
-    optimizer._step_supports_amp_scaling = bool(optimizer.defaults.get("fused"))
-    optimizer.__class__ = AdamW
-    optimizer._patch_step_function()
-    if vars(optimizer).pop("step", None):  # a scheduler's wrapper, which calls torch's step
-        reference: Any = weakref.ref(optimizer)
-
-        def step(self: Any, *arguments: Any, **options: Any) -> Any:
-            self._opt_called = True
-            return AdamW.step(reference(), *arguments, **options)
-
-        step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-        optimizer.step = types.MethodType(step, weakref.proxy(optimizer))
+    set_unscales_in_step(optimizer, bool(optimizer.defaults.get("fused")))
+    change_class(optimizer, AdamW)
     optimizer._restart(settings.options, None)
     optimizer._validate_groups()
 
@@ -119,7 +109,7 @@ def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
     if reduces and not any(map(is_dtensor, params_of(optimizer))):
         run_zero2(optimizer, options)
     else:
-        optimizer._restart(options, None if guessed else optimizer._binder.process_group)
+        optimizer._restart(options, None if guessed else optimizer._session.process_group)
     if settings.overlap_forward:
         on_first_forward(optimizer, AdamW.overlap_forward)
     return optimizer

@@ -1,7 +1,5 @@
 """offstep.attach."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 from offstep._dropin import for_accelerate, for_lightning, for_transformers

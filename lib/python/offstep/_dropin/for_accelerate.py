@@ -1,7 +1,5 @@
 """Hugging Face Accelerate."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys
@@ -11,7 +9,7 @@ from typing import Any
 from offstep._dropin import routing
 from offstep._dropin.adopt import adopt, rank_count, stand_in_for_ddp, unwrapped
 from offstep._optim.adamw import AdamW
-from offstep._params.shards import is_dtensor
+from offstep._torch.dtensor import is_dtensor
 
 
 @contextlib.contextmanager
@@ -33,6 +31,8 @@ def without_state(optimizers: list[Any], caller: str) -> Iterator[None]:
 
 
 class Accelerator(routing.Attached):
+    """Makes an Accelerator adopt the optimizers that it prepares, and save them with save()."""
+
     def _leaves_out_ddp(self: Any) -> bool:
         kind = self.distributed_type.name
         if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (kind == "FSDP" and not self.is_fsdp2):

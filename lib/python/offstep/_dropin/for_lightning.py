@@ -1,7 +1,5 @@
 """Lightning, through its Trainer's strategy."""
 
-from __future__ import annotations
-
 import os
 import uuid
 from pathlib import Path
@@ -30,6 +28,8 @@ def _is_local(path: Any) -> bool:
 
 
 class Strategy(routing.Attached):
+    """Makes a Lightning strategy adopt its optimizers, and save them beside its checkpoints."""
+
     _left_out_ddp = False
 
     def _is_a(self, *names: str) -> bool:
@@ -68,7 +68,7 @@ class Strategy(routing.Attached):
     def teardown(self: Any) -> None:
         for optimizer in self._ours().values():
             optimizer.wait()
-            if optimizer._options.offloads:  # or moving the model would copy them all out
+            if optimizer._session.gradients.offloads:  # or moving the model would copy them all out
                 optimizer.zero_grad()
         super().teardown()  # type: ignore[misc]
 

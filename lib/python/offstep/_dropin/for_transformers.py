@@ -1,7 +1,5 @@
 """Transformers' Trainer. Its Accelerator adopts the optimizer, and leaves out DDP."""
 
-from __future__ import annotations
-
 import contextlib
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,8 @@ from offstep._optim.adamw import AdamW
 
 
 class Trainer(routing.Attached):
+    """Makes a Trainer refuse settings that would train wrongly, and save and resume our state."""
+
     def _ours(self: Any) -> AdamW | None:
         optimizer = unwrapped(self.optimizer)
         return optimizer if isinstance(optimizer, AdamW) else None

@@ -1,7 +1,5 @@
 """Runs code when a module is imported, so that frameworks that go unused cost nothing."""
 
-from __future__ import annotations
-
 import importlib.abc
 import sys
 from collections.abc import Callable
@@ -10,6 +8,8 @@ from typing import Any
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """Finds one module as usual, and runs an action once it has been executed."""
+
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name, self._action = name, action
 

@@ -1,7 +1,5 @@
 """offstep.install: every torch.optim.AdamW that is made from then on is offstep's."""
 
-from __future__ import annotations
-
 import atexit
 import dataclasses
 import functools
@@ -16,18 +14,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from offstep._dist.groups import find_ddp
 from offstep._dropin.adopt import is_adopted, on_first_forward, params_of, rank_count, run_zero2
 from offstep._dropin.attach import attach_with
 from offstep._dropin.imports import when_imported
 from offstep._dropin.routing import Attached
 from offstep._dropin.script import require_script_saves_on_all_ranks
 from offstep._dropin.settings import Settings
-from offstep._gradients.hooks import find_ddp, weakly
+from offstep._gradients.hooks import weakly
 from offstep._optim import adamw
-from offstep._params.shards import is_dtensor
+from offstep._torch.dtensor import is_dtensor
+from offstep._torch.optim import set_unscales_in_step
 
 
 class _Installation:
+    """What install() has set up in this process."""
+
     settings: Settings | None = None
     taken = False
     # Spawned processes remove this file to say that they have taken an optimizer over.
@@ -50,7 +52,7 @@ class AdamW(adamw.AdamW):
     def __init__(self, params: Iterable[Any], *arguments: Any, **options: Any) -> None:
         settings = _settings()
         super().__init__(params, *arguments, **{"seed": settings.seed, **options})
-        self._step_supports_amp_scaling = bool(options.get("fused"))  # as torch's has it
+        set_unscales_in_step(self, bool(options.get("fused")))  # as torch's has it
         self._guesses_stage = True
         self._asked = settings.over(self._options)
         self._restart(self._asked, None)
@@ -84,7 +86,7 @@ class AdamW(adamw.AdamW):
         if settings.shard and rank_count() > 1 and not any(map(is_dtensor, params)):
             if (ddp := find_ddp(params)) is not None:
                 require_script_saves_on_all_ranks()
-                if not self._asked.offloads:  # which the first backward refuses, under DDP
+                if not self._session.gradients.offloads:  # or the first backward refuses DDP
                     options = dataclasses.replace(self._asked, reduce_gradients=False)
                     self._restart(options, ddp.process_group)
             else:
@@ -117,6 +119,8 @@ def _attach_in(class_name: str, method: str, after: bool = False) -> Callable[[A
 
 
 class _InstallsWhenUnpickled:
+    """Travels to a spawned process, and calls install() there."""
+
     def __reduce__(self) -> Any:
         return _install_in_child, (_settings().given, _Installation.receipt)
 

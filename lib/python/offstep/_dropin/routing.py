@@ -1,7 +1,5 @@
 """What the integrations share: putting methods in front of a framework's, and checkpoints."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -77,7 +75,7 @@ def save(optimizer: AdamW, folder: Path, is_writer: bool) -> None:
     """Of ranks that all hold the same whole state, one writes it."""
     if is_writer or is_sharded(optimizer):
         # Frameworks also save between micro-batches, and their own checkpoints have no gradients.
-        checkpoints.save(optimizer._binder, folder, allows_pending_sums=True)
+        checkpoints.save(optimizer._session, folder, allows_pending_sums=True)
 
 
 def load(optimizer: AdamW, folder: Path, state_dict: dict[str, Any]) -> None:

@@ -1,7 +1,5 @@
 """Reads the main script for ways of saving that would fail, hours later, on a sharded optimizer."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Warns of a model whose gradients will take more of the GPU than the user expects."""
 
-from __future__ import annotations
-
 import gc
 import warnings
 import weakref
@@ -10,10 +8,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 
-from offstep._params.shards import local_of
+from offstep._params.index import ParamIndex
 from offstep._torch import cuda
+from offstep._torch.autograd import compiled_node_classes
+from offstep._torch.dtensor import local_of
+from offstep._torch.modules import own_parameters
 
 
 def _bytes(param: Tensor) -> int:
@@ -24,9 +24,7 @@ def _tied_among(params: list[Tensor]) -> list[Tensor]:
     """An optimizer is not given the model, so the modules are sought out."""
     gc.collect()  # a module that was dropped owns nothing
     modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
-    owners = Counter(
-        id(p) for module in modules for p in vars(module).get("_parameters", {}).values()
-    )
+    owners = Counter(id(p) for module in modules for p in own_parameters(module))
     return [param for param in params if owners[id(param)] > 1]
 
 
@@ -40,10 +38,10 @@ def _gradient_bytes(trained: list[Tensor], tied: list[Tensor], offloads: bool) -
     return sum(sizes) + 2 * largest_tied
 
 
-def warn_if_gradients_cannot_fit(params: Iterable[Tensor], offloads: bool) -> bool:
+def warn_if_gradients_cannot_fit(index: ParamIndex, offloads: bool) -> bool:
     by_device: dict[int, list[Tensor]] = {}
-    for param in params:
-        by_device.setdefault(cuda.device_number(param), []).append(param)
+    for param in index.params():
+        by_device.setdefault(local_of(param).get_device(), []).append(param)
     for device, found in by_device.items():
         room, weights = cuda.memory_bytes(device), sum(map(_bytes, found))
         trained = [param for param in found if param.requires_grad]
@@ -73,18 +71,11 @@ def warn_if_gradients_cannot_fit(params: Iterable[Tensor], offloads: bool) -> bo
     return False
 
 
-_GRAPHED = "GraphedBackward"
 _CUDA_GRAPHS = "CUDA graphs keep", "Graph fewer modules, or use the default mode"
 _COMPILED_WHOLE = (
     "one compiled graph puts",
     "Compile each block, and not the whole model: for block in model.layers: block.compile()",
 )
-
-
-def _compiled_backwards() -> set[type]:
-    """torch.compile and make_graphed_callables make a class of autograd node for each graph."""
-    kinds = BackwardCFunction.__subclasses__()
-    return {kind for kind in kinds if kind.__name__ in ("CompiledFunctionBackward", _GRAPHED)}
 
 
 def _gradients_made_by(node: Any, sizes: dict[int, int]) -> list[int]:
@@ -96,7 +87,7 @@ def _gradients_made_by(node: Any, sizes: dict[int, int]) -> list[int]:
 
 
 class CompileWatch:
-    """Looks at the first backward after anything has been compiled."""
+    """Warns once if compiled code returns most gradients together, which defeats offloading."""
 
     def __init__(self, mode: str) -> None:
         self._mode = mode
@@ -108,16 +99,14 @@ class CompileWatch:
         if backward == self._backward or self._has_warned:
             return
         self._backward = backward
-        kinds = _compiled_backwards().difference(self._seen)
+        kinds = {k: v for k, v in compiled_node_classes().items() if k not in self._seen}
         if not kinds:
             return
         self._seen.update(kinds)
         sizes = {id(param): _bytes(param) for param in params if param.requires_grad}
         # A hook is told only of its own node, which has no way back to the one that fed it.
         nodes = [x for x in gc.get_objects() if type(x) in kinds]
-        made = [
-            (type(node).__name__ == _GRAPHED, _gradients_made_by(node, sizes)) for node in nodes
-        ]
+        made = [(kinds[type(node)], _gradients_made_by(node, sizes)) for node in nodes]
         graphed = [size for is_graphed, found in made if is_graphed for size in found]
         burst = max([graphed, *(found for _, found in made)], key=sum)
         # One tensor's gradient comes whole however the model is compiled.

@@ -1,187 +1,102 @@
-"""Moves gradients to the host as backward makes them."""
-
-from __future__ import annotations
+"""offload_gradients: each gradient goes to the host as backward makes it, and is summed there."""
 
 import functools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from offstep._gradients.placeholder import OffloadedGradient
-from offstep._optim.binding import Binding
-from offstep._params.bound import Slot
-from offstep._params.checks import (
-    address_of_gradient,
-    as_flat,
-    laid_out_like,
-    mark_written,
-    require_gradient_of,
-)
-from offstep._params.shards import local_of, sharded_like
+from offstep._dist.groups import find_ddp
+from offstep._gradients.footprint import CompileWatch
+from offstep._gradients.hooks import GradientHooks
+from offstep._gradients.mode import GradientMode
+from offstep._gradients.placeholder import HostSum, OffloadedGradient
+from offstep._native import abi
+from offstep._params.bound import BoundParam
+from offstep._params.checks import address_of_gradient
 from offstep._torch import cuda
-from offstep._weights.edits import notice_edits
+from offstep._torch.autograd import at_end_of_backward, backward_id, next_node_of_outer_backward
+from offstep._torch.dtensor import local_of, sharded_like
 
 # Backward waits once this many buckets of gradients are still on the device, being copied.
 _HELD_BUCKETS = 8
 
-backward_id = torch._C._current_graph_task_id  # -1 outside backward
 
+class Offloaded(GradientMode):
+    """Sends each gradient from its hook, and leaves a placeholder for the host's sum in `.grad`.
 
-class Sum:
-    """A placeholder's way to the host's sum.
-
-    It holds nothing strongly: a cycle through .grad is one that the garbage collector cannot see.
+    From _send() until _release(), the engine may be reading a gradient, so nobody may write it.
     """
 
-    def __init__(self, offloader: Offloader, slot: Slot) -> None:
-        self.name = slot.name
-        self.mode = offloader.binding.options.mode
-        self._offloader = weakref.ref(offloader)
-        self._key = id(slot.param)
+    name = "offload_gradients"
+    offloads = True
 
-    def _find(self) -> tuple[Offloader, Slot]:
-        offloader = self._offloader()
-        if offloader is None or offloader.sums.get(self._key) is not self:
-            raise RuntimeError(
-                f"offstep: with {self.mode}=True, this earlier gradient of {self.name} is gone. "
-                "To keep a gradient, clone() it"
-            )
-        return offloader, offloader.binding.slots[self._key]
-
-    def add(self, gradient: Tensor) -> None:
-        offloader, slot = self._find()
-        offloader.add(slot, gradient)
-
-    def replace(self, placeholder: Tensor, gradient: Tensor) -> bool:
-        offloader, slot = self._find()
-        if slot.param.grad is not placeholder:
-            return False
-        offloader.forget(slot)
-        slot.param.grad = gradient
-        return True
-
-    def scale(self, factor: float) -> None:
-        offloader, slot = self._find()
-        offloader.binding.engine.call("scale_sum", slot.index, factor)
-
-    def zero(self) -> None:
-        offloader, slot = self._find()
-        offloader.binding.engine.call("reset_sum", slot.index, True)
-
-    def norm(self) -> float:
-        offloader, slot = self._find()
-        return offloader.binding.engine.norm("sum_norm", slot.index)
-
-    def read(self) -> Tensor:
-        offloader, slot = self._find()
-        values = torch.empty_like(slot.local, dtype=torch.float32, device="cpu")
-        offloader.binding.engine.call("read_sum", slot.index, as_flat(values).data_ptr())
-        return values
-
-
-class Offloader:
-    def __init__(self, binding: Binding, on_stepped: Callable[[list[Slot]], None]) -> None:
-        """`on_stepped` is called when a backward that stepped tensors has ended."""
-        self.binding = binding
-        self._on_stepped = on_stepped
-        self.sums: dict[int, Sum] = {}  # by id(param)
-        # The caching allocator would reuse a gradient's memory at once, under its copy.
-        self._held: deque[tuple[Slot, Tensor]] = deque()
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.sums: dict[BoundParam, HostSum] = {}
+        # Without this, the caching allocator would reuse a gradient's memory under its copy.
+        self._held: deque[tuple[BoundParam, Tensor]] = deque()
         self._held_bytes = 0
-        self.most_held_bytes = _HELD_BUCKETS * binding.engine.stats().bucket_bytes
         self._backward = -1
-        # What will tell of the end of a backward. Autograd drops these if it raises instead.
+        # The callbacks that will tell of the end of a backward. Autograd drops them if it raises.
         self._endings: weakref.WeakSet[Any] = weakref.WeakSet()
         self._turn = threading.RLock()  # autograd has a thread for each GPU
+        self._hooks = GradientHooks(self._on_gradient, self._on_first_forward)
+        self._compile_watch = CompileWatch(self.name)
+        self._has_looked_for_ddp = False
 
-    def holds(self, slot: Slot) -> bool:
-        """Whether .grad is the placeholder of this slot's sum."""
-        gradient = local_of(slot.param.grad)
-        current = self.sums.get(id(slot.param))
-        return isinstance(gradient, OffloadedGradient) and gradient.host_sum is current
+    def _on_gradient(self, param: Tensor) -> None:
+        try:
+            cuda.refuse_capture(f"a backward with {self.name}=True", self._index.params())
+        except RuntimeError:
+            if not isinstance(local_of(param.grad), OffloadedGradient):
+                param.grad = None  # its kernels were recorded, and never ran
+            raise
+        with self._turn:
+            self._refuse_ddp()
+            self._session.bind_for_gradient(param)
+            if bound := self._bound.get(id(param)):
+                self._take(bound)
+            self._compile_watch.look(backward_id(), self._index.params())
 
-    def take(self, slot: Slot) -> None:
-        """Makes the host's sum be whatever .grad now is."""
-        if self.holds(slot):
+    def _take(self, bound: BoundParam) -> None:
+        """Makes the host's sum equal to whatever `.grad` now is."""
+        if self._is_in_grad(bound):
             return
-        gradient = slot.param.grad
+        gradient = bound.readable_grad()
+        self.forget(bound)
         if gradient is not None:
-            gradient = slot.local_gradient(gradient)
-        self.forget(slot)
-        if gradient is not None:
-            if self.binding.options.step_in_backward:
-                self._begin_update(slot)
+            self._before_first_gradient(bound)
             # Noted first, so that an interrupt cannot leave the host a sum that nothing knows of.
-            placeholder = self._new_placeholder(slot)
-            self.send(slot, gradient)
-            slot.param.grad = placeholder
+            placeholder = self._new_placeholder(bound)
+            self._send(bound, gradient)
+            bound.param.grad = placeholder
 
-    def _new_placeholder(self, slot: Slot) -> Tensor:
-        self.sums[id(slot.param)] = host_sum = Sum(self, slot)
-        return sharded_like(slot.param, OffloadedGradient(slot.local, host_sum))
-
-    def add(self, slot: Slot, gradient: Tensor) -> None:
+    def add(self, bound: BoundParam, gradient: Tensor) -> None:
+        """Adds a later gradient, which comes through the placeholder and not through the hook."""
         # Another branch of the graph may share this tensor, and overwrite it next. Outside backward
         # it may be any tensor, even the weight, as in p.grad.add_(p).
-        read_at_once = backward_id() >= 0 and gradient.nbytes > self.most_held_bytes
-        self.send(slot, gradient if read_at_once else gradient.clone())
+        is_read_at_once = backward_id() >= 0 and gradient.nbytes > self._most_held_bytes
+        self._send(bound, gradient if is_read_at_once else gradient.detach().clone())
 
-    def notice_dropped(self) -> None:
-        """Forgets the sums whose placeholder is no longer .grad."""
-        for slot in self.with_sums():
-            if not self.holds(slot):
-                self.forget(slot)
-
-    def forget(self, slot: Slot) -> None:
-        if id(slot.param) in self.sums:
-            self.binding.engine.call("reset_sum", slot.index, False)
-            del self.sums[id(slot.param)]
-
-    def _begin_update(self, slot: Slot) -> None:
-        binding, in_backward = self.binding, backward_id() >= 0
-        # Comparing checksums waits for the GPU, so a backward compares them all at its start.
-        if not (in_backward and binding.unguarded):
-            waiting = [s for key, s in binding.slots.items() if key not in self.sums]
-            notice_edits(binding.engine, waiting if in_backward else [slot])
-        binding.unguarded |= in_backward
-        binding.begin_update([slot])
-        # Views of one buffer share a version, and backward has yet to use the others.
-        if not in_backward or slot.local.nbytes == slot.local.untyped_storage().nbytes():
-            mark_written([slot.param])
-
-    def take_all(self) -> list[Slot]:
-        """Returns the slots that have a gradient."""
-        for slot in self.binding.slots.values():
-            self.take(slot)
-        return self.with_sums()
-
-    def with_sums(self) -> list[Slot]:
-        return [slot for key, slot in self.binding.slots.items() if key in self.sums]
-
-    def send(self, slot: Slot, gradient: Tensor) -> None:
-        require_gradient_of(slot.local, gradient, slot.name)
-        binding = self.binding
-        with self._turn, torch.no_grad():
-            gradient = laid_out_like(slot.local, gradient)
-            self._held.append((slot, gradient))
+    def _send(self, bound: BoundParam, gradient: Tensor) -> None:
+        with self._turn:
+            self._held.append((bound, gradient))
             self._held_bytes += gradient.nbytes
-            address, stream = address_of_gradient(gradient), cuda.current_stream(slot.device)
-            binding.engine.call("gradient_ready", slot.index, address, stream)
-
-            backward = backward_id()
-            if backward >= 0:
+            # The copy starts only after the work on this stream, which computes the gradient.
+            address, stream = address_of_gradient(gradient), cuda.current_stream(bound.device)
+            self.engine.call("gradient_ready", bound.index, address, stream)
+            if in_backward := backward_id() >= 0:
                 self._await_end_of_backward()
             # Outside backward the tensor is the caller's, who may change it next.
-            self._release(self.most_held_bytes if backward >= 0 else -1)
+            self._release(self._most_held_bytes if in_backward else -1)
 
     def _release(self, kept_bytes: int) -> None:
+        """Lets go of the oldest gradients, each only once its copy has read it."""
         while self._held and self._held_bytes > kept_bytes:
-            self.binding.engine.call("before_gradient_write", self._held[0][0].index)
+            self.engine.call("before_gradient_write", self._held[0][0].index)
             self._held_bytes -= self._held.popleft()[1].nbytes
 
     def _await_end_of_backward(self) -> None:
@@ -189,35 +104,92 @@ class Offloader:
             self._backward = backward_id()
             callback = functools.partial(self._after_backward)
             self._endings.add(callback)
-            torch.autograd.Variable._execution_engine.queue_callback(callback)
+            at_end_of_backward(callback)
 
     def _after_backward(self) -> None:
-        outer = torch._C._current_autograd_node()
-        later = [node for node, _ in outer.next_functions if node is not None] if outer else []
-        if later:
-            # That was the inner backward of a reentrant checkpoint. The outer one goes on, and is
-            # met again at its next node.
-            def resume(*_: Any) -> None:
-                handle.remove()
-                self._await_end_of_backward()
+        if (node := next_node_of_outer_backward()) is None:
+            with self._turn:
+                return self._end_backward()
 
-            self._endings.add(resume)
-            handle = later[0].register_prehook(resume)
-            return
-        with self._turn:
-            self._end_backward()
+        # Only a reentrant checkpoint's backward has ended. Meet the outer one at its next node.
+        def resume(*_: Any) -> None:
+            handle.remove()
+            self._await_end_of_backward()
+
+        self._endings.add(resume)
+        handle = node.register_prehook(resume)
 
     def _end_backward(self) -> None:
-        self._release(-1)
-        if self.binding.unguarded:
-            self.binding.unguarded = False
-            stepped = self.with_sums()
-            with torch._C.DisableTorchFunctionSubclass():
-                mark_written([slot.param for slot in stepped])
-            self._on_stepped(stepped)
+        self._release(-1)  # the user may still hold a gradient, and write to it now
 
-    def drop_sums(self) -> None:
-        for slot in self.binding.slots.values():
-            if self.holds(slot):
-                slot.param.grad = None
+    def collect(self, request: abi.StepOptions) -> list[BoundParam]:
+        self._take_all()
+        return self._with_sums()
+
+    def _take_all(self) -> None:
+        for bound in self._bound.values():
+            self._take(bound)
+
+    def _before_first_gradient(self, bound: BoundParam) -> None:
+        pass
+
+    @functools.cached_property
+    def _most_held_bytes(self) -> int:
+        return _HELD_BUCKETS * int(self.engine.stats()["bucket_bytes"])
+
+    def _new_placeholder(self, bound: BoundParam) -> Tensor:
+        self.sums[bound] = host_sum = HostSum(self, bound)
+        return sharded_like(bound.param, OffloadedGradient(bound.local, host_sum))
+
+    def _is_in_grad(self, bound: BoundParam) -> bool:
+        """Whether `.grad` is the placeholder of this parameter's present sum."""
+        gradient = local_of(bound.param.grad)
+        return isinstance(gradient, OffloadedGradient) and gradient.host_sum is self.sums.get(bound)
+
+    def _with_sums(self) -> list[BoundParam]:
+        return [bound for bound in self._bound.values() if bound in self.sums]
+
+    def has_sums(self) -> bool:
+        return any(map(self._is_in_grad, self.sums))
+
+    def notice_dropped(self) -> None:
+        for bound in self._with_sums():
+            if not self._is_in_grad(bound):
+                self.forget(bound)
+
+    def forget(self, bound: BoundParam) -> None:
+        if bound in self.sums:
+            self.engine.call("reset_sum", bound.index, False)
+            del self.sums[bound]
+
+    def _drop_placeholders(self) -> None:
+        for bound in filter(self._is_in_grad, self.sums):
+            bound.param.grad = None
         self.sums.clear()
+
+    def clear(self) -> None:
+        self._drop_placeholders()
+        self._held.clear()
+        self._held_bytes = 0
+
+    def _refuse_ddp(self) -> None:
+        if not self._has_looked_for_ddp and find_ddp(self._index.params()) is not None:
+            raise RuntimeError(
+                f"offstep: {self.name}=True would take gradients before DistributedDataParallel "
+                f"has averaged them. Use {self.name}=False, or leave out DDP and pass a "
+                "process_group (with offstep.attach, shard=True does both)"
+            )
+        self._has_looked_for_ddp = True
+
+    def watch_parameters(self) -> None:
+        self._hooks.watch(self._index.params())
+
+    def _on_first_forward(self, *_: Any) -> None:
+        self.training_started()
+        self._session.look_at_parameters()
+
+    def training_started(self) -> None:
+        self._hooks.training_started()
+
+    def close(self) -> None:
+        self._hooks.close()

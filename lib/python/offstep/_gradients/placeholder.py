@@ -2,50 +2,79 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._foreach_utils import _foreach_supported_types
-from torch.utils._pytree import tree_leaves
 
+from offstep._params.bound import BoundParam
+from offstep._params.checks import as_flat
 from offstep._torch import cuda
-
-aten = torch.ops.aten
-
-
-class HostSum(Protocol):
-    name: str
-    mode: str
-
-    def add(self, gradient: Tensor) -> None: ...
-    def replace(self, placeholder: Tensor, gradient: Tensor) -> bool: ...
-    def scale(self, factor: float) -> None: ...
-    def zero(self) -> None: ...
-    def norm(self) -> float: ...
-    def read(self) -> Tensor: ...
+from offstep._torch.tensors import StoragelessTensor, allow_in_foreach, leaves_of, unscale_each
 
 
-class OffloadedGradient(Tensor):
-    """Has no storage, and stands for a sum on the host. What it cannot do exactly, it refuses."""
+class HostSum:
+    """One parameter's summed gradient on the host, as its placeholder reaches it.
+
+    It holds nothing strongly: a cycle through .grad is one that the garbage collector cannot see.
+    """
+
+    def __init__(self, offloaded: Any, bound: BoundParam) -> None:
+        self.name, self.mode = bound.name, offloaded.name
+        self._offloaded, self._bound = weakref.ref(offloaded), weakref.ref(bound)
+
+    def _find(self) -> tuple[Any, BoundParam]:
+        offloaded, bound = self._offloaded(), self._bound()
+        if not (offloaded and bound and offloaded.sums.get(bound) is self):
+            raise RuntimeError(
+                f"offstep: with {self.mode}=True, this earlier gradient of {self.name} is gone. "
+                "To keep a gradient, clone() it"
+            )
+        return offloaded, bound
+
+    def call(self, name: str, *arguments: Any) -> None:
+        offloaded, bound = self._find()
+        offloaded.engine.call(name, bound.index, *arguments)
+
+    def add(self, gradient: Tensor) -> None:
+        offloaded, bound = self._find()
+        offloaded.add(bound, bound.readable(gradient))
+
+    def replace(self, placeholder: Tensor, gradient: Tensor) -> bool:
+        offloaded, bound = self._find()
+        if is_current := bound.param.grad is placeholder:
+            offloaded.forget(bound)
+            bound.param.grad = gradient
+        return is_current
+
+    def norm(self) -> float:
+        self.call("sum_norm", norm := ctypes.c_double())
+        return norm.value
+
+    def read(self) -> Tensor:
+        values = torch.empty_like(self._find()[1].local, dtype=torch.float32, device="cpu")
+        self.call("read_sum", as_flat(values).data_ptr())
+        return values
+
+
+class OffloadedGradient(StoragelessTensor):
+    """Stands in `.grad` for a sum on the host. What it cannot do exactly, it refuses."""
 
     host_sum: HostSum
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     def __new__(cls, like: Tensor, host_sum: HostSum) -> OffloadedGradient:
-        made: OffloadedGradient = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
-            cls, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
-        )
+        made: OffloadedGradient = cls.with_layout(like, like.device)
         made.host_sum = host_sum
         return made
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"<the gradient of {self.host_sum.name}, held on the host by offstep>"
 
-    # These four go round __torch_dispatch__.
+    # These do not pass through __torch_dispatch__.
     @property  # type: ignore[override]
     def data(self) -> Tensor:
         return self.detach()
@@ -63,30 +92,23 @@ class OffloadedGradient(Tensor):
     def share_memory_(self) -> Any:
         raise _refusal(self.host_sum, "share_memory_()")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
-
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if cuda.is_capturing() and func.overloadpacket not in (aten.detach, aten.alias):
-            used = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
-            cuda.refuse_capture(f"with {used[0].host_sum.mode}=True, any use of a gradient", used)
-        handler = _HANDLERS.get(func.overloadpacket)
-        result = NotImplemented if handler is None else handler(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
-        host_sum = next(x.host_sum for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
-        raise _refusal(host_sum, func)
+        kwargs, name = kwargs or {}, str(func.overloadpacket).removeprefix("aten.")
+        if name in ("detach", "alias"):
+            return cls(args[0], args[0].host_sum)
+        if not isinstance(first := args[0], cls):
+            first = next(x for x in leaves_of((args, kwargs)) if isinstance(x, cls))
+        cuda.refuse_capture(f"with {first.host_sum.mode}=True, any use of a gradient", [first])
+        result = _HANDLERS[name](*args, **kwargs) if name in _HANDLERS else NotImplemented
+        if result is NotImplemented:
+            raise _refusal(first.host_sum, func)
+        return result
 
 
-# torch's clip_grad_norm_ then hands over all gradients at once, and so waits for the GPU once.
-_foreach_supported_types.append(OffloadedGradient)  # type: ignore[arg-type]
+allow_in_foreach(OffloadedGradient)  # so that torch's clip_grad_norm_ waits for the GPU only once
 
 
 def _refusal(host_sum: HostSum, operation: object) -> RuntimeError:
@@ -121,7 +143,7 @@ def _multiply(target: Tensor, other: Any) -> Any:
     factor = _scalar(other)
     if factor is None or not isinstance(target, OffloadedGradient):
         return NotImplemented
-    target.host_sum.scale(factor)
+    target.host_sum.call("scale_sum", factor)
     return target
 
 
@@ -135,7 +157,7 @@ def _divide(target: Tensor, other: Any, rounding_mode: str | None = None) -> Any
 def _fill(target: Tensor, value: Any = 0) -> Any:
     if _scalar(value) != 0 or not isinstance(target, OffloadedGradient):
         return NotImplemented
-    target.host_sum.zero()
+    target.host_sum.call("reset_sum", True)
     return target
 
 
@@ -166,9 +188,9 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> N
         if isinstance(gradient, OffloadedGradient):
             if not math.isfinite(gradient.host_sum.norm()):
                 found_inf.fill_(1)
-            gradient.host_sum.scale(factor)
+            gradient.host_sum.call("scale_sum", factor)
         else:
-            torch._amp_foreach_non_finite_check_and_unscale_([gradient], found_inf, inv_scale)
+            unscale_each([gradient], found_inf, inv_scale)
 
 
 def _for_each(operation: Callable[..., Tensor]) -> Callable[..., None]:
@@ -199,23 +221,22 @@ def _norm_of_each(tensors: list[Tensor], order: Any = 2, dtype: torch.dtype | No
     return torch.tensor(norms, dtype=dtype or tensors[0].dtype, device=tensors[0].device).unbind()
 
 
-_HANDLERS: dict[Any, Callable[..., Any]] = {
-    aten.add_: _add,
-    aten.mul_: _multiply,
-    aten.div_: _divide,
-    aten.zero_: _fill,
-    aten.fill_: _fill,
-    aten.detach: lambda source: OffloadedGradient(source, source.host_sum),
-    aten.alias: lambda source: OffloadedGradient(source, source.host_sum),
-    aten.linalg_vector_norm: _norm,
-    aten.norm: _norm,
-    aten.clone: _copy_out,
-    aten._to_copy: _copy_out,
-    aten.copy_: _copy_into,
-    aten._amp_foreach_non_finite_check_and_unscale_: _unscale,
-    aten._foreach_add_: _for_each(Tensor.add_),
-    aten._foreach_mul_: _scale_each(Tensor.mul_),
-    aten._foreach_div_: _scale_each(Tensor.div_),
-    aten._foreach_zero_: _for_each(Tensor.zero_),
-    aten._foreach_norm: _norm_of_each,
+# By name, so that an operator which PyTorch renames is refused, and breaks no import.
+_HANDLERS: dict[str, Callable[..., Any]] = {
+    "add_": _add,
+    "mul_": _multiply,
+    "div_": _divide,
+    "zero_": _fill,
+    "fill_": _fill,
+    "linalg_vector_norm": _norm,
+    "norm": _norm,
+    "clone": _copy_out,
+    "_to_copy": _copy_out,
+    "copy_": _copy_into,
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "_foreach_add_": _for_each(Tensor.add_),
+    "_foreach_mul_": _scale_each(Tensor.mul_),
+    "_foreach_div_": _scale_each(Tensor.div_),
+    "_foreach_zero_": _for_each(Tensor.zero_),
+    "_foreach_norm": _norm_of_each,
 }

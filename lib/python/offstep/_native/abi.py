@@ -1,6 +1,4 @@
-"""offstep.h, through ctypes. Calls release the GIL."""
-
-from __future__ import annotations
+"""offstep.h, through ctypes. That header documents each struct. Calls release the GIL."""
 
 import ctypes
 import errno
@@ -96,6 +94,7 @@ class Tensor(Struct):
 
 class StepOptions(Struct):
     init_function = "offstep_step_options_init"
+    held: object  # whatever owns the memory that `gradients` points to
     _fields_ = _fields(
         (POINTER(c_void_p), "gradients"),
         (c_size_t, "gradient_count"),

@@ -1,6 +1,4 @@
-"""Owns one native optimizer."""
-
-from __future__ import annotations
+"""The handle of the native optimizer."""
 
 import atexit
 import contextlib
@@ -9,55 +7,88 @@ import os
 import threading
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from offstep._dist.collectives import Collectives
 from offstep._native import abi
-from offstep._options import Options, native_group
 
-
-class Lease:
-    """Keeps the state's memory mapped for as long as any tensor views it."""
-
-    def __init__(self, engine: Engine) -> None:
-        handle = ctypes.c_void_p()
-        engine.call("lease_state", handle)
-        weakref.finalize(self, abi.library.offstep_release_state, handle).atexit = False
+_TOTALS = ("bytes_to_host", "bytes_to_device", "copies", "collectives", "skipped_steps")
 
 
 class Engine:
-    def __init__(self, options: Options, collectives: Collectives | None = None) -> None:
+    """Calls the native optimizer, and turns its statuses and warnings into Python's.
+
+    The native optimizer is made at the first call, so the process may fork until then.
+    """
+
+    def __init__(self, config: abi.Config) -> None:
         self._handle = ctypes.c_void_p()
-        self.collectives = collectives
         self._destroy = abi.library.offstep_destroy  # modules are emptied at exit
-        self._owner = os.getpid()
+        self._owner = 0
+        self.closed = False
         self._turn = threading.RLock()  # so that close() never frees what a call is using
         self._groups: dict[int, bytes] = {}
+        self._earlier_totals: Counter[str] = Counter()  # from before the last start
+        self._raise_cause: Callable[[], None] | None = None
         self._warnings: dict[bytes, None] = {}
+        self._config = config
         # A callback written in Python would swallow a Ctrl-C that came during the step.
-        self._warn = abi.Warn(self._warnings.__setitem__)
-        config = options.native_config()
-        config.warn = self._warn
-        if collectives:
-            config.ranks = ctypes.pointer(collectives.describe(options.reduce_gradients))
-        self._check(abi.library.offstep_create(config, self._handle))
-        _open_engines.add(self)
+        config.warn = abi.Warn(self._warnings.__setitem__)
 
     @property
-    def inherited(self) -> bool:
+    def is_running(self) -> bool:
+        return bool(self._handle)
+
+    @property
+    def is_inherited(self) -> bool:
         """Whether this is a forked child's copy, which has no threads and no state."""
-        return os.getpid() != self._owner
+        return self.is_running and os.getpid() != self._owner
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("offstep: this optimizer is closed")
+
+    def start(
+        self, ranks: abi.Ranks | None = None, raise_cause: Callable[[], None] | None = None
+    ) -> None:
+        """Collective if there are ranks. `raise_cause` raises what their callbacks have caught."""
+        self.require_open()
+        self._config.ranks = ctypes.pointer(ranks) if ranks else None
+        self._owner, self._raise_cause = os.getpid(), raise_cause
+        self._check(abi.library.offstep_create(self._config, self._handle))
+        _started.add(self)
+
+    def stop(self) -> None:
+        """Frees the native optimizer. State that a tensor still views stays mapped."""
+        if self.is_running and not self.is_inherited:
+            with self._turn:
+                handle, self._handle.value = self._handle.value, None
+                self._destroy(handle)
+        self._groups.clear()
+        self._raise_cause = None
+
+    def keep_totals(self) -> None:
+        """Makes stats() go on counting from here after the next start."""
+        if self.is_running:
+            stats = self.stats()
+            self._earlier_totals = Counter({key: stats[key] for key in _TOTALS})
+
+    def close(self) -> None:
+        self.closed = True
+        self.stop()
+
+    __del__ = close
 
     def _check(self, status: int) -> None:
-        if status and self.collectives:
-            self.collectives.raise_failure()
+        if status and self._raise_cause:
+            self._raise_cause()
         abi.check(status)
 
     def _status_of(self, name: str, *arguments: Any) -> int:
         with self._turn:
             if not self._handle:
-                raise RuntimeError("offstep: this optimizer is closed")
+                self.start()
             status: int = getattr(abi.library, f"offstep_{name}")(self._handle, *arguments)
             return status
 
@@ -66,42 +97,27 @@ class Engine:
             self._check(status)
 
     def attempt(self, name: str, *arguments: Any) -> bool:
-        """Returns False if the call has to wait for another time."""
+        """Returns False if the engine cannot do this yet."""
         status = self._status_of(name, *arguments)
         if status != abi.INVALID_STATE:
             self._check(status)
         return status == 0
 
-    def state_of(self, index: int) -> abi.State:
-        state = abi.State()
-        self.call("get_state", index, state)
-        return state
-
-    def norm(self, name: str, *arguments: Any) -> float:
-        norm = ctypes.c_double()
-        self.call(name, *arguments, norm)
-        return norm.value
+    def ask(self, kind: Any, name: str, *arguments: Any) -> Any:
+        """For a call whose last argument receives a struct or a number of this kind."""
+        answer = kind()
+        self.call(name, *arguments, answer)
+        return getattr(answer, "value", answer)
 
     def pass_on_warnings(self) -> None:
         while self._warnings:
             message, _ = self._warnings.popitem()
             warnings.warn(message.decode(errors="replace"), RuntimeWarning, stacklevel=2)
 
-    def set_groups(self, groups: list[dict[str, Any]]) -> None:
-        for index, group in enumerate(groups):
-            values = native_group(group, index)
-            if self._groups.get(index) == bytes(values):
-                continue
-            try:
-                self.call("set_group", index, values)
-            except ValueError as error:
-                raise ValueError(f"{error} (in parameter group {index})") from None
+    def set_group(self, index: int, values: abi.Group) -> None:
+        if self._groups.get(index) != bytes(values):
+            self.call("set_group", index, values)
             self._groups[index] = bytes(values)
-
-    def read_group(self, index: int) -> abi.Group:
-        group = abi.Group()
-        self.call("get_group", index, group)
-        return group
 
     def load(self, folder: bytes, then: Callable[[], None] = lambda: None) -> None:
         """`then` runs if the engine has loaded, even if a Ctrl-C came meanwhile."""
@@ -115,30 +131,27 @@ class Engine:
                 then()
         self._check(statuses[0])
 
-    def stats(self) -> abi.Stats:
-        stats = abi.Stats()
-        self.call("get_stats", stats)
-        return stats
-
-    def close(self) -> None:
-        if self.inherited:
-            return
-        with self._turn:
-            handle, self._handle.value = self._handle.value, None
-            self._destroy(handle)
-
-    def __del__(self) -> None:
-        if self._handle:
-            self.close()
+    def stats(self) -> dict[str, Any]:
+        native = self.ask(abi.Stats, "get_stats")
+        stats = {name: getattr(native, name) for name, *_ in abi.Stats._fields_[1:]}
+        return stats | {key: stats[key] + self._earlier_totals[key] for key in _TOTALS}
 
 
-_open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+class StateLease:
+    """Keeps the state's memory mapped for as long as any tensor views it."""
+
+    def __init__(self, engine: Engine) -> None:
+        handle = engine.ask(ctypes.c_void_p, "lease_state")
+        weakref.finalize(self, abi.library.offstep_release_state, handle).atexit = False
+
+
+_started: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 @atexit.register
 def _let_steps_end() -> None:
     """No worker may still be writing to a tensor when the interpreter frees it."""
-    for engine in list(_open_engines):
-        if not engine.inherited:
+    for engine in list(_started):
+        if engine.is_running and not engine.is_inherited:
             with contextlib.suppress(RuntimeError):
                 engine.call("wait")

@@ -1,34 +1,33 @@
 """The public optimizer."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
+import math
 import os
-import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from offstep._dist.groups import reachable_device, require_shardable, start_from_rank_0
 from offstep._native.engine import Engine
 from offstep._optim import checkpoints
 from offstep._optim.join import Follower
-from offstep._optim.runtime import Runtime
-from offstep._optim.session import Binder, outside_autograd
-from offstep._options import Options, norm_limit
+from offstep._optim.session import Session
+from offstep._options import Options, TrainerOptions, norm_limit
 from offstep._params.checks import require_floating
-from offstep._params.index import Roster, name_of
-from offstep._state.adamw import require_loadable
+from offstep._params.index import params_in, positions_in
+from offstep._state.adamw import AdamWState
 from offstep._state.consolidate import gather_state
+from offstep._state.state_dict import DECOUPLED, entries_from, groups_from
 from offstep._torch import cuda
-
-_DECOUPLED = "decoupled_weight_decay"
+from offstep._torch.autograd import outside_autograd
+from offstep._torch.dtensor import is_dtensor
+from offstep._torch.optim import called_by_checkpoint_helper, set_unscales_in_step
+from offstep._torch.tensors import never_compiled
 
 
 class AdamW(torch.optim.Optimizer, Joinable):
@@ -54,9 +53,6 @@ class AdamW(torch.optim.Optimizer, Joinable):
         seed: Seeds stochastic rounding. Unless it is 0, it is kept in each parameter group.
     """
 
-    # GradScaler then leaves unscaling and skipping to step().
-    _step_supports_amp_scaling = True
-
     def __init__(
         self,
         params: Iterable[Any],
@@ -71,34 +67,23 @@ class AdamW(torch.optim.Optimizer, Joinable):
         fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
-        master_weights: bool = False,
-        moments: str | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool | None = None,
-        offload_gradients: bool = False,
-        step_in_backward: bool = False,
-        transfer: str = "auto",
+        master_weights: bool = Options.master_weights,
+        moments: str | None = Options.moments,
+        max_grad_norm: float | None = Options.max_grad_norm,
+        skip_nonfinite: bool | None = Options.skip_nonfinite,
+        offload_gradients: bool = Options.offload_gradients,
+        step_in_backward: bool = Options.step_in_backward,
+        transfer: str = Options.transfer,
         process_group: Any = None,
-        reduce_gradients: bool = True,
-        threads: int | None = None,
-        bucket_bytes: int | None = None,
-        seed: int = 0,
+        reduce_gradients: bool = Options.reduce_gradients,
+        threads: int | None = Options.threads,
+        bucket_bytes: int | None = Options.bucket_bytes,
+        seed: int = TrainerOptions.seed,
     ) -> None:
         if capturable or differentiable:
             name = "capturable" if capturable else "differentiable"
             raise ValueError(f"offstep: {name} must be False, since the step runs outside torch")
-        self._options = Options(
-            master_weights=master_weights,
-            moments=moments,
-            max_grad_norm=max_grad_norm,
-            skip_nonfinite=skip_nonfinite,
-            offload_gradients=offload_gradients,
-            step_in_backward=step_in_backward,
-            transfer=transfer,
-            reduce_gradients=reduce_gradients,
-            threads=threads,
-            bucket_bytes=bucket_bytes,
-        )
+        self._options = Options(**Options.among(locals()))
         if process_group is not None:
             require_shardable(process_group, self._options)
         defaults = {
@@ -114,87 +99,95 @@ class AdamW(torch.optim.Optimizer, Joinable):
             "differentiable": False,
             "fused": fused,
         }
-        if _DECOUPLED in inspect.signature(torch.optim.Adam).parameters:
-            defaults[_DECOUPLED] = True
+        if DECOUPLED in inspect.signature(torch.optim.Adam).parameters:
+            defaults[DECOUPLED] = True
         if seed != 0:
             defaults["seed"] = seed
         super().__init__(params, defaults)
         self._validate_groups()
         self._start(process_group)
-        self._share_weights(self.param_groups)
+        self._share_weights(0)
 
     def _start(self, process_group: Any) -> None:
         Joinable.__init__(self)
         self._owner = id(self)
-        self._binder = Binder(self, self._options, process_group)
-        self._runtime = Runtime(self._binder)
-        self._binder.look_at_parameters()
+        self._session = Session(self, self._options, process_group, AdamWState)
+        self._session.look_at_parameters()
 
     def _restart(self, options: Options, process_group: Any) -> None:
-        """For integrations, which learn these late. The state is kept."""
+        """Starts a session with new options, and keeps the state. A framework knows its process
+        group only after the optimizer exists."""
         if process_group is not None:
             require_shardable(process_group, options)
-        if binder := self.__dict__.get("_binder"):
-            if (options, process_group) == (self._options, binder.process_group):
+        if session := self.__dict__.get("_session"):
+            if (options, process_group) == (self._options, session.process_group):
                 return
-            binder.int8_copies.write_back()
-            binder.close()
+            session.state.collect_edits()
+            session.close()
         self._options = options
         self._start(process_group)
 
-    def _share_weights(self, groups: list[dict[str, Any]]) -> None:
-        if self._binder.process_group is None:
+    @property
+    def _views(self) -> AdamWState:
+        return cast(AdamWState, self._session.state)
+
+    def _gathers_weights(self) -> bool:
+        """Whether the ranks slice any tensor, so that a step must reduce and gather it."""
+        plain = (x for x in params_in(self.param_groups) if x.requires_grad and not is_dtensor(x))
+        return self._session.process_group is not None and next(plain, None) is not None
+
+    def _share_weights(self, first_group: int) -> None:
+        if self._session.process_group is None:
             return
-        if self._options.step_in_backward and self._runtime.gathers_weights():
+        if self._options.step_in_backward and self._gathers_weights():
             raise ValueError(
                 "offstep: step_in_backward cannot step gradients that the ranks must first reduce. "
                 "Use offload_gradients=True, or shard the model with FSDP2"
             )
-        roster = Roster()
-        roster.refresh(self.param_groups)
-        first = len(self.param_groups) - len(groups)
-        places = [place for place in roster.places.values() if place.group >= first]
+        new = (x for x in positions_in(self.param_groups).values() if x.group >= first_group)
         with outside_autograd():
-            start_from_rank_0([(p.name, p.param) for p in places], self._binder.process_group)
+            start_from_rank_0([(x.name, x.param) for x in new], self._session.process_group)
 
     def _validate_groups(self) -> None:
-        for index, group in enumerate(self.param_groups):
-            for position, param in enumerate(group["params"]):
-                require_floating(param, name_of(group, index, position))
+        for position in positions_in(self.param_groups).values():
+            require_floating(position.param, position.name)
         # An engine with no tensors takes no memory. It is not kept, as the process may yet fork.
-        with contextlib.closing(Engine(self._options)) as engine:
-            engine.set_groups(self.param_groups)
+        with contextlib.closing(Engine(self._options.native_config())) as engine:
+            engine.start()
+            AdamWState(engine, dict).set_groups(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        if hasattr(self, "_runtime"):
+        if hasattr(self, "_session"):
             try:
                 self._validate_groups()
-                self._share_weights(self.param_groups[-1:])
+                self._share_weights(len(self.param_groups) - 1)
             except BaseException:
                 self.param_groups.pop()
                 raise
-            self._binder.look_at_parameters()
+            self._session.look_at_parameters()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps every parameter that has a gradient, and returns what the closure returned."""
         return self._step(closure)
 
     # torch runs its hooks around the step() of each class, so a subclass's calls this instead.
-    @_disable_dynamo
+    @never_compiled
     def _step(self, closure: Callable[[], Any] | None, factor: float = 1.0) -> Any:
         loss, grad_scale = None, getattr(self, "grad_scale", None)
         try:
-            self._binder.refuse_capture("step()")
-            if not self.state and _called_by_torchs_helper():
+            cuda.refuse_capture("step()", params_in(self.param_groups))
+            if not self.state and called_by_checkpoint_helper():
                 # It steps on zeros to see the state's layout, which must not count.
-                return self._runtime.make_entries()
+                self._session.bind_for_training()
+                trained = [x for x in self._session.bound.values() if x.param.requires_grad]
+                return self._session.state.show(also_unstepped=trained)
             if closure is not None:
                 with torch.enable_grad():
                     loss = closure()
             if hasattr(self, "found_inf"):
                 self._require_agreeing_scalers()
-            self._runtime.step(
+            self._session.step(
                 gradient_scale=factor if grad_scale is None else factor / float(grad_scale),
                 found_inf=bool(getattr(self, "found_inf", False)),
             )
@@ -206,8 +199,8 @@ class AdamW(torch.optim.Optimizer, Joinable):
         return loss
 
     def _require_agreeing_scalers(self) -> None:
-        options = self._options
-        if options.reduce_gradients and not options.offloads and self._runtime.gathers_weights():
+        reduces_in_step = self._options.reduce_gradients and not self._session.gradients.offloads
+        if reduces_in_step and self._gathers_weights():
             raise RuntimeError(
                 "offstep: GradScaler would see each rank's gradients before they are reduced, so "
                 "the ranks' scales would drift apart. Use offload_gradients=True, or DDP with "
@@ -216,18 +209,21 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        self._runtime.forget_limit()
-        self._binder.look_at_parameters()
+        self._session.next_limit = None
+        self._session.look_at_parameters()
 
-    @_disable_dynamo
+    @never_compiled
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Returns the global 2-norm, and clips the next step to `max_norm`. `.grad` is unchanged.
 
         Of several limits, `max_grad_norm` among them, the smallest wins. Infinity only measures.
         """
-        self._binder.refuse_capture("clip_grad_norm_()")
-        norm = self._runtime.clip_next_step(norm_limit("max_norm", max_norm))
-        params = (param for group in self.param_groups for param in group["params"])
+        cuda.refuse_capture("clip_grad_norm_()", params_in(self.param_groups))
+        if (limit := norm_limit("max_norm", max_norm)) < math.inf:
+            self._options.require_all_gradients("clip_grad_norm_")
+        norm = self._session.norm()
+        self._session.next_limit = min(limit, self._session.next_limit or math.inf)
+        params = params_in(self.param_groups)
         device = next((param.device for param in params if param.grad is not None), "cpu")
         return torch.tensor(norm, dtype=torch.float32, device=device)
 
@@ -235,16 +231,20 @@ class AdamW(torch.optim.Optimizer, Joinable):
         """From now on step() does not wait for the update; each module waits for its own."""
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"offstep: model must be a torch.nn.Module, not {type(model).__name__}")
-        ours = {id(param) for group in self.param_groups for param in group["params"]}
+        ours = set(map(id, params_in(self.param_groups)))
         if ours.isdisjoint(map(id, model.parameters())):
             raise ValueError("offstep: this model has none of the optimizer's parameters")
-        self._runtime.overlap_forward(model)
+        if self._gathers_weights():
+            raise ValueError(
+                "offstep: with a process_group the step ends by gathering the weights, which "
+                "forward cannot do, since one rank may run it alone. To overlap, shard the model "
+                "with FSDP2, and leave process_group as None"
+            )
+        self._session.overlap_forward(model)
 
     def wait(self) -> None:
         """Waits for an overlapped step to end."""
-        self._binder.wait()
-        if self._binder.binding and not cuda.is_capturing():
-            self._binder.binding.finish_checksums()
+        self._session.wait()
 
     def state_dict(self) -> dict[str, Any]:
         """torch.optim.AdamW's layout. The tensors are views of the live state, in host memory.
@@ -252,11 +252,11 @@ class AdamW(torch.optim.Optimizer, Joinable):
         With a process group they are what consolidate_state_dict() has just gathered. int8 moments
         come as bf16 copies, whose edits count until training goes on.
         """
-        self._runtime.make_state_readable()
-        binding, gathered = self._binder.binding, self._runtime.gathered
+        self._session.make_state_readable()
+        gathered = self._session.consolidated
         # torch's helpers are collective, and need every rank's answer to be of one kind.
-        if gathered is None or not self.state or _called_by_torchs_helper():
-            parts = binding.state.parts.values() if binding else ()
+        if gathered is None or not self.state or called_by_checkpoint_helper():
+            parts = self._views.parts.values()
             if any(self.state.values()) and any(part.is_flat for part in parts):
                 raise RuntimeError(
                     "offstep: this rank holds only a slice of the state, and the rest has not been "
@@ -266,7 +266,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
             # Another optimizer would step an int8 moment in place, and round it with a bias.
             gathered = (
                 {
-                    param: {key: self._binder.int8_copies.of(value) for key, value in entry.items()}
+                    param: {key: self._views.int8_copies.of(value) for key, value in entry.items()}
                     for param, entry in self.state.items()
                 }
                 if self._options.moments == "int8"
@@ -280,51 +280,52 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """On every rank: gathers the state, so that rank `to` can call state_dict()."""
-        self._binder.refuse_in_join("consolidate_state_dict")
-        self._runtime.gathered = None
-        binding = self._binder.bind(self.param_groups, self.state, lambda _: False, True)
-        if binding.collectives:
-            if not (isinstance(to, int) and 0 <= to < binding.collectives.size):
+        session = self._session
+        session.refuse_in_join("consolidate_state_dict")
+        session.consolidated = None
+        session.bind(only_reads=True)
+        if ranks := session.collectives:
+            if not (isinstance(to, int) and 0 <= to < ranks.size):
                 raise ValueError(
-                    f"offstep: to must be a rank from 0 to {binding.collectives.size - 1}, "
-                    f"not {to!r}"
+                    f"offstep: to must be a rank from 0 to {ranks.size - 1}, not {to!r}"
                 )
             with outside_autograd():
-                self._runtime.gathered = gather_state(binding, self.state, to)
+                session.consolidated = gather_state(
+                    session.engine, ranks, self._views, self.state, to
+                )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """On every rank: writes the state and hyperparameters to a folder, all or nothing."""
-        checkpoints.save(self._binder, path)
+        checkpoints.save(self._session, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """On every rank: reads what save() wrote, on any number of ranks, or changes nothing."""
-        self._runtime.before_load()
-        checkpoints.load(self._binder, path)
+        checkpoints.load(self._session, path)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """For torch.distributed.algorithms.Join. Takes DDP's `divide_by_initial_world_size`."""
-        return Follower(self, self._runtime, not kwargs.get("divide_by_initial_world_size", True))
+        return Follower(self, self._session, not kwargs.get("divide_by_initial_world_size", True))
 
     @property
     def join_device(self) -> torch.device:
-        params = (param for group in self.param_groups for param in group["params"])
+        params = params_in(self.param_groups)
         return reachable_device(self.join_process_group, params)
 
     @property
     def join_process_group(self) -> Any:
-        return self._binder.process_group
+        return self._session.process_group
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in a state dict of this class or of torch.optim.AdamW, or changes nothing."""
         entries: dict[Tensor, Any] = {}
 
         def check(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
-            groups = self._groups_from(loaded)
-            entries.update(_entries_from(loaded, groups))
-            self._runtime.before_load()
-            self._binder.bind(groups, entries, lambda _: False)
+            groups = groups_from(loaded, self)
+            entries.update(entries_from(loaded, groups))
+            self._session.before_load()
+            self._session.bind(loaded=(groups, entries))
             if entries:
-                self._binder.replicas.doubt_weights()
+                self._session.replicas.doubt_weights()
             # torch would cast the state to the parameters' type, and move it to their device.
             saved = [
                 {**group, "params": old["params"]}
@@ -342,91 +343,40 @@ class AdamW(torch.optim.Optimizer, Joinable):
         ):
             super().load_state_dict(state_dict)
 
-    def _groups_from(self, loaded: Mapping[str, Any]) -> list[dict[str, Any]]:
-        if "offstep" in loaded:
-            raise ValueError(
-                f"offstep: this state dict only stands for the folder {loaded['offstep']}, which "
-                "is missing or was not read. Resume with offstep.attach(), or pass it to load()"
-            )
-        if not {"state", "param_groups"} <= loaded.keys():
-            raise ValueError("offstep: an optimizer's state dict has 'state' and 'param_groups'")
-        sizes = [len(group["params"]) for group in self.param_groups]
-        saved_sizes = [len(group["params"]) for group in loaded["param_groups"]]
-        if sizes != saved_sizes:
-            raise ValueError(
-                f"offstep: the state dict's parameter groups have sizes {saved_sizes}, "
-                f"but this optimizer's have {sizes}"
-            )
-        groups = []
-        for index, (live, saved) in enumerate(
-            zip(self.param_groups, loaded["param_groups"], strict=True)
-        ):
-            _require_same_decay(saved, live, index)
-            kept = {key: live[key] for key in (*self.defaults, "param_names") if key in live}
-            group = {**kept, **saved, "params": live["params"]}
-            if _DECOUPLED in live or _DECOUPLED in saved:
-                group[_DECOUPLED] = live.get(_DECOUPLED, True)
-            groups.append(group)
-        return groups
-
     def stats(self) -> dict[str, Any]:
         """Memory, traffic, and the last step's norm and times. docs/python.md lists the keys."""
-        return self._runtime.stats()
+        stats = self._session.engine.stats()
+        return stats | {
+            "backend": stats["backend"].decode(),
+            "simd_target": stats["simd_target"].decode(),
+            "last_step_skipped": bool(stats["last_step_skipped"]),
+            "grad_norm": None if stats["grad_norm"] < 0 else stats["grad_norm"],
+            "step_seconds": self._session.step_seconds,
+            "engine_seconds": stats["step_seconds"],
+        }
 
     def close(self) -> None:
         """Frees memory, threads and hooks. A state dict taken earlier stays valid."""
-        self._binder.close()
-        self._runtime.gathered = None
+        self._session.close()
         self.state = defaultdict(dict)
 
     def __del__(self) -> None:
         # A wrapper that subclasses this and forwards attributes, as Lightning's does, owns nothing.
-        if self.__dict__.get("_owner") == id(self) and "_binder" in self.__dict__:
-            self._binder.close()
+        if self.__dict__.get("_owner") == id(self) and "_session" in self.__dict__:
+            self._session.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._binder.process_group is not None:
+        if self._session.process_group is not None:
             raise TypeError(
                 "offstep: an optimizer with a process_group cannot be copied or pickled"
             )
-        self._runtime.make_state_readable()
+        self._session.make_state_readable()
         return {**super().__getstate__(), "_options": self._options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if not hasattr(self, "_runtime"):
+        if not hasattr(self, "_session"):
             self._start(None)
 
 
-def _called_by_torchs_helper() -> bool:
-    return any(
-        frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
-
-
-def _require_same_decay(saved: Mapping[str, Any], live: Mapping[str, Any], index: int) -> None:
-    decoupled = live.get(_DECOUPLED, True)
-    if saved.get(_DECOUPLED, decoupled) != decoupled and saved.get("weight_decay"):
-        raise ValueError(
-            f"offstep: parameter group {index} was saved with {_DECOUPLED}={not decoupled}, but "
-            f"here it is {decoupled}. Adam's L2 decay and AdamW's are applied differently"
-        )
-
-
-def _entries_from(loaded: Mapping[str, Any], groups: list[dict[str, Any]]) -> dict[Tensor, Any]:
-    roster = Roster()
-    roster.refresh(groups)
-    params = {
-        key: param
-        for saved, group in zip(loaded["param_groups"], groups, strict=True)
-        for key, param in zip(saved["params"], group["params"], strict=True)
-    }
-    entries = {}
-    for key, entry in loaded["state"].items():
-        if key not in params:
-            raise ValueError(f"offstep: the state dict has state for {key!r}, which is in no group")
-        require_loadable(entry, roster.places[id(params[key])])
-        if entry:
-            entries[params[key]] = dict(entry)
-    return entries
+set_unscales_in_step(AdamW, True)

@@ -1,13 +1,13 @@
-"""Binds late: keeps an engine in step with whatever is in param_groups when training needs one."""
-
-from __future__ import annotations
+"""Ties an optimizer's parameters to an engine, and runs its steps."""
 
 import contextlib
+import ctypes
+import math
 import sys
-import threading
+import time
+import warnings
 import weakref
-from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -15,109 +15,333 @@ from torch import Tensor
 
 from offstep._dist.collectives import Collectives
 from offstep._dist.groups import collectives_for
-from offstep._dist.replicas import Replicas
-from offstep._gradients.footprint import CompileWatch, warn_if_gradients_cannot_fit
-from offstep._gradients.hooks import GradientHooks, refuse_ddp, weakly
-from offstep._gradients.offloaded import Offloader, backward_id
-from offstep._gradients.placeholder import OffloadedGradient
-from offstep._gradients.reduced import ReducingOffloader
-from offstep._optim.binding import Binding
+from offstep._dist.replicas import ReplicaChecks
+from offstep._gradients.at_step import AtStep
+from offstep._gradients.footprint import warn_if_gradients_cannot_fit
+from offstep._gradients.in_backward import InBackward
+from offstep._gradients.mode import GradientMode, SessionCalls
+from offstep._gradients.offloaded import Offloaded
+from offstep._gradients.reduced import Reduced
+from offstep._native import abi
+from offstep._native.engine import Engine
 from offstep._options import Options
-from offstep._params.bound import Slot
-from offstep._params.checks import memory_order, realign, require_real_device
-from offstep._params.index import Place, Roster
-from offstep._params.shards import is_dtensor, local_of
-from offstep._state.adamw import Entries
-from offstep._state.int8 import Copies
+from offstep._params.bound import BoundParam, packs_first, require_disjoint
+from offstep._params.checks import memory_order, realign, require_real_device, require_steppable
+from offstep._params.index import ParamIndex, ParamPosition, params_in
+from offstep._state.rule import Entries, RuleState
 from offstep._torch import cuda
-from offstep._weights.overlap import Overlap
-
-COUNTERS = ("bytes_to_host", "bytes_to_device", "copies", "collectives", "skipped_steps")
-
-
-@contextlib.contextmanager
-def outside_autograd() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+from offstep._torch.autograd import outside_autograd
+from offstep._torch.dtensor import is_dtensor, local_of
+from offstep._torch.tensors import without_subclass_hooks
+from offstep._weights.delivery import WeightDelivery
+from offstep._weights.edits import make_detectors
+from offstep._weights.overlap import Overlapped
+from offstep._weights.updates import Updates
 
 
-class Binder:
-    def __init__(self, optimizer: torch.optim.Optimizer, options: Options, group: Any) -> None:
-        self.options, self.process_group = options, group
-        self.optimizer: Any = weakref.proxy(optimizer)
+def _gradient_mode(options: Options, slices: bool) -> type[GradientMode]:
+    if options.step_in_backward:
+        return InBackward
+    if options.offload_gradients:
+        return Reduced if slices else Offloaded
+    return AtStep
+
+
+class Session:
+    """Owns an optimizer's engine, and the parameters that are bound to it.
+
+    It binds as late as it can, since trainers move, cast, shard and swap parameters after making
+    the optimizer. If a bound parameter changes so, it restarts the engine, which takes the state
+    back from optimizer.state.
+    """
+
+    def __init__(
+        self, optimizer: Any, options: Options, process_group: Any, rule: type[RuleState]
+    ) -> None:
+        self.options, self.process_group = options, process_group
+        self._slices = process_group is not None
+        self.optimizer = weakref.proxy(optimizer)
         reference = weakref.ref(optimizer)
-        self._entries: Callable[[], Entries] = lambda: getattr(reference(), "state", {})
-        self.roster = Roster()
-        self.replicas = Replicas()
-        self.int8_copies = Copies()
-        self.binding: Binding | None = None
-        self.offloader: Offloader | None = None
-        self.overlap: Overlap | None = None
-        self.on_collective: Callable[[], None] | None = None  # set inside a Join
-        self.bound_for_backward = False  # since the last step
-        self.earlier_counts: Counter[str] = Counter()  # of engines that were replaced
-        self.closed = False
-        self._hooks = (
-            GradientHooks(self._on_gradient, self._on_forward) if options.offloads else None
+        self.engine = Engine(options.native_config())
+        self.collectives: Collectives | None = None
+        self.bound: dict[int, BoundParam] = {}  # by id(param)
+        self._index = ParamIndex()
+        self._devices: set[int] = set()
+
+        self.state = rule(self.engine, lambda: getattr(reference(), "state", {}))
+        self._updates = Updates(self.engine, self.state.show)
+        self._delivery = WeightDelivery(self._updates)
+        calls = SessionCalls(
+            self.look_at_parameters,
+            self._bind_for_gradient,
+            lambda params: self._delivery.hand_over(params),
+            self._before_collective,
         )
-        self._looked_for_ddp = False
-        self._autograd_turn = threading.Lock()  # autograd has a thread for each GPU
-        self._looks_at_gpu_memory = True
-        self._compile_watch = CompileWatch(options.mode)
+        parts = (options, self.engine, self._index, self.bound, self._updates, calls)
+        self.gradients = _gradient_mode(options, self._slices)(*parts)
+        self.replicas = ReplicaChecks(self.engine, self._slices, options.reduce_gradients)
+
+        self.on_collective: Callable[[], None] | None = None  # set inside a Join
+        self.consolidated: Entries | None = None  # every rank's state, until it next changes
+        self.next_limit: float | None = None  # from clip_grad_norm_
+        self.step_seconds = 0.0
+        self._is_bound_for_backward = False  # since the last step
+        self._may_warn_of_memory = True
+
+    # ---- Binding ----
 
     def look_at_parameters(self) -> None:
-        """Sets hooks on whatever is in param_groups now. Takes no memory."""
-        if self.closed or not (self._hooks or self._looks_at_gpu_memory):
+        """Shows the gradient mode whatever is in param_groups now. Takes no memory."""
+        offloads = self.gradients.offloads
+        if self.engine.closed or not (offloads or self._may_warn_of_memory):
             return
-        with torch._C.DisableTorchFunctionSubclass():  # no value is read, so nothing need wait
-            self.roster.refresh(self.optimizer.param_groups)
-            if self._hooks:
-                self._hooks.watch(self.roster.params())
-            if self._looks_at_gpu_memory and warn_if_gradients_cannot_fit(
-                self.roster.params(), self.options.offloads
-            ):
-                self._looks_at_gpu_memory = False
+        with without_subclass_hooks():  # no value is read, so nothing need wait
+            self._index.refresh(self.optimizer.param_groups)
+            self.gradients.watch_parameters()
+            if self._may_warn_of_memory and warn_if_gradients_cannot_fit(self._index, offloads):
+                self._may_warn_of_memory = False
 
-    def refuse_capture(self, action: str) -> None:
-        groups = self.optimizer.param_groups
-        cuda.refuse_capture(action, (param for group in groups for param in group["params"]))
+    def _is_shared(self, position: ParamPosition) -> bool:
+        return self._slices or is_dtensor(position.param)
 
-    def _on_forward(self, *_: Any) -> None:
-        assert self._hooks
-        self._hooks.training_started()
-        self.look_at_parameters()
+    def _trains(self, position: ParamPosition) -> bool:
+        param = position.param
+        if param.requires_grad:
+            require_real_device(param, position.name)
+        # Ranks must bind the same tensors, whichever each has used.
+        is_eager = self.gradients.offloads or self._is_shared(position)
+        return param.grad is not None or (is_eager and param.requires_grad)
 
-    def _on_gradient(self, param: Tensor) -> None:
-        try:
-            self.refuse_capture(f"a backward with {self.options.mode}=True")
-        except RuntimeError:
-            if not isinstance(local_of(param.grad), OffloadedGradient):
-                param.grad = None  # its kernels were recorded, and never ran
-            raise
-        with self._autograd_turn:
-            self._offload(param)
-            self._compile_watch.look(backward_id(), self.roster.params())
-
-    def _offload(self, param: Tensor) -> None:
-        if not self._looked_for_ddp:
-            refuse_ddp(self.roster.params(), self.options.mode)
-            self._looked_for_ddp = True
-        if not self.bound_for_backward or not self._is_current(param):
+    def _bind_for_gradient(self, param: Tensor) -> None:
+        bound = self.bound.get(id(param)) if self._is_bound_for_backward else None
+        position = self._index.positions.get(id(param))
+        if not (bound and bound.address == bound.local.data_ptr() and bound.still_fits(position)):
             self.bind_for_training()
-            self.bound_for_backward = True
-        assert self.offloader
-        if slot := self.offloader.binding.slots.get(id(param)):
-            self.offloader.take(slot)
+            self._is_bound_for_backward = True
 
-    def _is_current(self, param: Tensor) -> bool:
-        slot = self.binding.slots.get(id(param)) if self.binding else None
-        return (
-            slot is not None
-            and slot.address == slot.local.data_ptr()
-            and slot.still_fits(self.roster.places.get(id(param)))
+    def bind_for_training(self) -> None:
+        self._may_warn_of_memory = False
+        self.gradients.training_started()
+        self.look_at_parameters()
+        self.bind(self._trains)
+        self.state.collect_edits(is_last=True)
+        with outside_autograd():
+            self.replicas.before_training(self.collectives, self.bound.values())
+
+    def bind_shared(self, only_reads: bool = False) -> None:
+        """Binds what the ranks share, so that the engine has its ranks before a collective call."""
+        self.bind(lambda x: x.param.requires_grad and self._is_shared(x), only_reads)
+
+    def bind(
+        self,
+        wants: Callable[[ParamPosition], bool] = lambda _: False,
+        only_reads: bool = False,
+        loaded: tuple[list[dict[str, Any]], Entries] | None = None,
+    ) -> None:
+        """Binds the parameters that are wanted or have state, and gives the engine the optimizer's
+        groups and state, or the `loaded` ones that are about to replace them.
+
+        To read the state it need not follow weights that have moved, as they do when training ends.
+        """
+        groups, entries = loaded or (self.optimizer.param_groups, self.optimizer.state)
+        cuda.refuse_capture("reading or loading the optimizer's state", params_in(groups))
+        self._delivery.wait()
+        self.engine.require_open()
+
+        def wanted_beside(bound: Container[int]) -> list[ParamPosition]:
+            unbound = (x for key, x in self._index.positions.items() if key not in bound)
+            return [x for x in unbound if wants(x) or entries.get(x.param)]
+
+        with outside_autograd():
+            self.state.collect_edits()
+            self._index.refresh(groups)
+            new, positions = wanted_beside(self.bound), self._index.positions
+            anywhere = only_reads and not new
+            needs_ranks = not self.collectives and any(map(self._is_shared, new))
+            if needs_ranks or not all(
+                bound.still_fits(positions.get(key), anywhere) for key, bound in self.bound.items()
+            ):
+                new = wanted_beside(())
+                self._restart_engine(collectives_for(new, self.process_group))
+            self.state.set_groups(groups)
+            if new or not only_reads:
+                self._follow_moves()
+            if new:
+                self._add(new, wants == self._trains)
+            self.state.take_over(entries)
+
+    def _add(self, positions: list[ParamPosition], is_training: bool) -> None:
+        for position in positions:
+            realign(position.param)
+            require_steppable(local_of(position.param), position.name)
+        collectives = self.collectives
+        self.replicas.before_binding(collectives, positions, is_training)
+        params = [BoundParam(position, self._slices) for position in positions]
+        require_disjoint([*self.bound.values(), *params])
+        detectors = make_detectors(
+            [x for x in params if x.device != abi.HOST or self.options.transfer == "stream"],
+            # FSDP reads weights on streams of its own, and collectives pack slices themselves.
+            packs_weights=self.gradients.packs_weights and not collectives,
+            packs_gradients=not self.gradients.offloads,
         )
+        described = (abi.Tensor * len(params))(*(x.describe() for x in packs_first(params)))
+        devices = self._devices | {bound.device for bound in params}
+        cuda.before_pinning(devices)
+        self.engine.call("add_tensors", described, len(described))
+        self.state.add(params, self._index.count, bool(collectives and collectives.size > 1))
+        self.bound.update((id(bound.param), bound) for bound in params)
+        self._updates.detectors.update(detectors)
+        self._devices = devices
+        if collectives and collectives.device.type == "cpu":
+            collectives.targets += [bound.param for bound in params if bound.sliced]
+        self.engine.pass_on_warnings()
 
-    def before_collective(self) -> None:
+    def _follow_moves(self) -> None:
+        moved = [bound for bound in self.bound.values() if bound.local.data_ptr() != bound.address]
+        try:
+            for bound in moved:
+                require_steppable(bound.local, bound.name)
+                realign(bound.param)
+                bound.address = bound.local.data_ptr()
+                self.engine.call("set_weights", bound.index, bound.weights_address)
+            require_disjoint(self.bound.values() if moved else ())
+        except BaseException:
+            for bound in moved:
+                bound.address = -1  # so that the next call looks again
+            raise
+
+    def _restart_engine(self, collectives: Collectives | None) -> None:
+        entries = self.optimizer.state
+        if self.gradients.has_sums():
+            raise RuntimeError(
+                f"offstep: a parameter's type, device, layout or group changed while "
+                f"{self.gradients.name}=True held gradients for it. Call zero_grad() first"
+            )
+        for bound in self.bound.values() if self.collectives and self.collectives.size > 1 else ():
+            if (
+                bound.sliced
+                and memory_order(bound.param) != bound.order
+                and entries.get(bound.param)
+            ):
+                raise RuntimeError(
+                    f"offstep: the memory format of {bound.name} changed, but the ranks have "
+                    "sliced its state in the old one. Change it before training starts"
+                )
+        self.engine.keep_totals()
+        self._stop_engine()
+        for param, entry in entries.items():
+            if id(param) not in self._index.positions:  # its views would keep all the old state
+                entry.update({k: v.clone() for k, v in entry.items() if isinstance(v, Tensor)})
+        if collectives:
+            ranks = collectives.describe(self.options.reduce_gradients)
+            cuda.before_pinning([ranks.device])
+            self.engine.start(ranks, collectives.raise_failure)
+            self.collectives, self._devices = collectives, {ranks.device}
+
+    def _stop_engine(self) -> None:
+        self.engine.stop()
+        for part in (self.gradients, self._updates, self.state, self.bound, self._devices):
+            part.clear()
+        self.collectives = None
+
+    # ---- Stepping ----
+
+    def step(self, gradient_scale: float, found_inf: bool) -> None:
+        start, self.consolidated = time.perf_counter(), None
+        request = abi.StepOptions(
+            gradient_scale=gradient_scale,
+            max_grad_norm=min(self.options.norm_limit, self.next_limit or math.inf),
+            measure_norm=self.next_limit is not None or self.options.max_grad_norm is not None,
+            keep_gradients=True,  # as in torch, until zero_grad()
+            overlap=self._delivery.overlaps,
+        )
+        if self.options.skip_nonfinite is not None:
+            request.skip_nonfinite = self.options.skip_nonfinite
+        if found_inf:
+            request.skip_nonfinite, request.grad_norm = True, math.inf
+        with outside_autograd():
+            if self._is_bound_for_backward and self.gradients.has_open_step() and self._binds_all():
+                self.state.set_groups(self.optimizer.param_groups)  # bind() would wait for the step
+            else:
+                self.bind_for_training()
+            try:
+                params = self.gradients.collect(request)
+                self._check_gradients(params)
+            except BaseException:
+                self._end_open_step(request)
+                raise
+            self._before_collective()
+            # Another rank may have a gradient where this one has none.
+            self._update(request, list(self.bound.values()) if self._slices else params)
+        self.step_seconds = time.perf_counter() - start
+        self.engine.pass_on_warnings()
+
+    def _binds_all(self) -> bool:
+        positions = self._index.positions.items()
+        return all(key in self.bound or x.param.grad is None for key, x in positions)
+
+    def _check_gradients(self, params: list[BoundParam]) -> None:
+        if not params and not self.optimizer.state:
+            warnings.warn(
+                "offstep: none of the optimizer's parameters has a gradient. If the model's have "
+                "been replaced, as fully_shard does, make the optimizer after that",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if not self.on_collective:
+            self.replicas.before_step(self.collectives, self.bound.values())
+
+    def _update(self, request: abi.StepOptions, params: list[BoundParam]) -> None:
+        params = self.gradients.begin_update(params)
+        if self._updates.in_backward:  # which raised, so the weights have been open to edits since
+            self._delivery.wait()
+        self._delivery.before_step()
+        self._announce_streams()
+        try:
+            self.engine.call("step", request)
+            self._delivery.hand_over(params)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):
+                self._delivery.wait()  # nothing guards the weights that are still in flight
+            raise
+        finally:
+            self.next_limit, self._is_bound_for_backward = None, False
+
+    def _end_open_step(self, request: abi.StepOptions) -> None:
+        """Whatever backward has stepped stays stepped, so such a step is ended and not undone."""
+        if self.gradients.has_open_step():
+            self._update(request, [])
+
+    def _announce_streams(self) -> None:
+        """The engine reads gradients, and overwrites weights, only after the work on these."""
+        for device in self._devices:
+            self.engine.call("set_stream", device, cuda.current_stream(device))
+
+    def norm(self) -> float:
+        request = abi.StepOptions(measure_norm=True)
+        self.bind_for_training()
+        with outside_autograd():
+            self.gradients.collect(request)
+        if request.grad_norm >= 0:
+            return float(request.grad_norm)
+        self._announce_streams()
+        self._before_collective()
+        gradients = (request.gradients, request.gradient_count)
+        return float(self.engine.ask(ctypes.c_double, "gradient_norm", *gradients))
+
+    def follow(self, divide_by_active_ranks: bool) -> int:
+        """For a rank in a Join: takes part in the others' next call, and returns which that was."""
+        self.consolidated = self.next_limit = None
+        self.bind_for_training()
+        with outside_autograd():
+            self.gradients.begin_update(list(self.bound.values()))
+            self._announce_streams()
+            followed: int = self.engine.ask(ctypes.c_int32, "join", divide_by_active_ranks)
+            self._delivery.wait()
+        self.engine.pass_on_warnings()
+        return followed
+
+    def _before_collective(self) -> None:
         if self.on_collective:
             self.on_collective()
 
@@ -128,158 +352,45 @@ class Binder:
                 "loop. Call it after the Join"
             )
 
-    def open(self, collectives: Collectives | None = None) -> Binding:
-        """Until it has tensors an engine has no ranks, so that this is never collective."""
-        if self.closed:
-            raise RuntimeError("offstep: this optimizer is closed")
-        if self.binding is None:
-            slices = self.process_group is not None
-            self.binding = binding = Binding(self.options, self._entries, collectives, slices)
-            on_stepped = weakly(self.guard_or_wait)
-            if self.options.offloads and binding.slices:
-                self.offloader = ReducingOffloader(
-                    binding, on_stepped, weakly(self.before_collective)
-                )
-            elif self.options.offloads:
-                self.offloader = Offloader(binding, on_stepped)
-        return self.binding
+    # ---- Between steps ----
 
-    def _release_engine(self) -> None:
-        """The state stays in optimizer.state, from where another engine can take it over."""
-        if self.binding is None:
-            return
-        if self.offloader:
-            self.offloader.drop_sums()
-        self.binding.engine.close()
-        self.binding = self.offloader = None
-
-    def _replace_engine(self, collectives: Collectives | None) -> Binding:
-        offloader, old = self.offloader, self.open()
-        if offloader and any(map(offloader.holds, offloader.with_sums())):
-            raise RuntimeError(
-                f"offstep: a parameter's type, device, layout or group changed while "
-                f"{self.options.mode}=True held gradients for it. Call zero_grad() first"
-            )
-        for slot, part in old.state.parts.items():
-            reordered = part.is_flat and memory_order(slot.param) != slot.order
-            if reordered and self._entries().get(slot.param):
-                raise RuntimeError(
-                    f"offstep: the memory format of {slot.name} changed, but the ranks have "
-                    "sliced its state in the old one. Change it before training starts"
-                )
-        stats = old.engine.stats()
-        self.earlier_counts.update({key: getattr(stats, key) for key in COUNTERS})
-        self._release_engine()
-        for param, entry in self._entries().items():
-            if id(param) not in self.roster.places:  # its views would keep all the old state alive
-                entry.update({k: v.clone() for k, v in entry.items() if isinstance(v, Tensor)})
-        return self.open(collectives)
-
-    def _is_shared(self, place: Place) -> bool:
-        return self.process_group is not None or is_dtensor(place.param)
-
-    def _trains(self, place: Place) -> bool:
-        param = place.param
-        if param.requires_grad:
-            require_real_device(param, place.name)
-        # Ranks must bind the same tensors, whichever each has used.
-        eager = self.options.offloads or self._is_shared(place)
-        return param.grad is not None or (eager and param.requires_grad)
-
-    def bind_for_training(self) -> Binding:
-        self._looks_at_gpu_memory = False
-        if self._hooks:
-            self._hooks.training_started()
-            self.look_at_parameters()
-        binding = self.bind(self.optimizer.param_groups, self.optimizer.state, self._trains)
-        self.int8_copies.forget()
-        with outside_autograd():
-            self.replicas.before_training(binding)
-        return binding
-
-    def bind_shared(self, only_reads: bool = False) -> Binding:
-        """Binds what the ranks share, so that the engine has them, and what has state."""
-        groups, entries = self.optimizer.param_groups, self.optimizer.state
-        return self.bind(
-            groups, entries, lambda p: p.param.requires_grad and self._is_shared(p), only_reads
-        )
-
-    def bind_for_saving(self) -> Binding:
-        """After a device error the engine takes no changes, but its state may still be whole."""
-        try:
-            self.wait()
-        except RuntimeError:
-            return self.open()
-        return self.bind_shared(only_reads=True)
-
-    def bind(
-        self,
-        groups: list[dict[str, Any]],
-        entries: Entries,
-        trains: Callable[[Place], bool],
-        only_reads: bool = False,
-    ) -> Binding:
-        """Brings the engine up to date with the parameters, their groups and their state.
-
-        To read the state it need not follow weights that have moved, as they do when training ends.
-        """
-        self.refuse_capture("reading or loading the optimizer's state")
-        self.wait()
-        binding, roster = self.open(), self.roster
-
-        def wanted_beside(bound: Container[int]) -> list[Place]:
-            return [
-                place
-                for key, place in roster.places.items()
-                if key not in bound and (trains(place) or entries.get(place.param))
-            ]
-
-        with outside_autograd():
-            self.int8_copies.write_back()
-            roster.refresh(groups)
-            new = wanted_beside(binding.slots)
-            needs_ranks = not binding.collectives and any(map(self._is_shared, new))
-            if needs_ranks or not binding.fits(roster, only_reads and not new):
-                new = wanted_beside(())
-                binding = self._replace_engine(collectives_for(new, self.process_group))
-            binding.engine.set_groups(groups)
-            if new or not only_reads:
-                binding.follow_moves()
-            if new:
-                for place in new:
-                    realign(place.param)
-                self.replicas.before_binding(binding, new, trains == self._trains)
-                binding.add(new, roster.count)
-                binding.engine.pass_on_warnings()
-            binding.state.take_over(entries)
-        return binding
-
-    def guard_or_wait(self, slots: list[Slot]) -> None:
-        """Makes it safe to hand control back while these slots are being stepped."""
-        if self.overlap:
-            self.overlap.guard(self.open(), slots)
-        else:
-            self.wait()
+    def overlap_forward(self, model: torch.nn.Module) -> None:
+        self.engine.require_open()
+        if not isinstance(self._delivery, Overlapped):
+            self._delivery = Overlapped(self._updates, self.bound)
+        self._delivery.watch(model)
 
     def wait(self) -> None:
-        if self.binding:
-            self.binding.settle()
-        if self.overlap:
-            self.overlap.unguard_all()
+        self._delivery.wait()
+        self._updates.wait_for_checksums()
+
+    def make_state_readable(self) -> None:
+        """Waits for the step. Works after a device error too, if that left the state whole."""
+        self.engine.require_open()
+        if self.engine.is_running:
+            with contextlib.suppress(RuntimeError):
+                self._delivery.wait()
+            self.engine.call("get_step_counts", None, 0)  # which fails if the state is not whole
+            if self._updates.in_flight:
+                self.state.show()
+            self.state.collect_edits()
+
+    def before_load(self) -> None:
+        self.refuse_in_join("load")
+        self.consolidated = None
+        self._end_open_step(abi.StepOptions())
 
     def close(self) -> None:
-        if self.closed:
-            return
-        self.closed = True
+        if sys.is_finalizing():  # modules are being emptied, so only the threads can be stopped
+            return self.engine.close()
         try:
-            if self.binding and not (self.binding.engine.inherited or sys.is_finalizing()):
+            if not self.engine.is_inherited:
                 with contextlib.suppress(RuntimeError):  # a device error has been raised before
-                    self.binding.settle()
+                    self._updates.wait_for_all()
         finally:
-            for part in (self.overlap, self._hooks):
-                if part:
-                    part.close()
-            self.int8_copies.forget()
-            self._release_engine()
-            self.overlap = self._hooks = self.on_collective = None
-            self.roster = Roster()
+            self._delivery.close()
+            self.gradients.close()
+            self.engine.close()
+            self._stop_engine()
+            self._index.refresh([])
+            self.on_collective = self.consolidated = None

@@ -1,85 +1,101 @@
-"""A parameter that the engine holds state for."""
+"""A parameter as the engine knows it."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from offstep._native import abi
-from offstep._params.checks import DTYPES, memory_order, require_gradient_of
-from offstep._params.index import Place
-from offstep._params.shards import is_dtensor, local_gradient, shard_of
-from offstep._torch import cuda
-
-if TYPE_CHECKING:
-    from offstep._weights.edits import Mirror
+from offstep._params.checks import DTYPES, is_plain, memory_order
+from offstep._params.index import ParamPosition
+from offstep._params.shards import local_gradient, shard_of
+from offstep._torch.dtensor import is_dtensor, local_of
+from offstep._torch.tensors import is_lazy
 
 
-def _form(param: Tensor) -> tuple[Any, ...]:
-    return (param.device, param.dtype, param.shape, param.stride())
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return (tensor.dtype, tensor.device, tensor.shape, tensor.stride())
 
 
-class Slot:
-    def __init__(self, place: Place, slices: bool) -> None:
+class BoundParam:
+    """A parameter that is registered with the engine, and what the engine was told about it."""
+
+    def __init__(self, position: ParamPosition, slices: bool) -> None:
         """`slices` says that the ranks divide any tensor that is not already sharded."""
-        self.param, self.index, self.group, self.amsgrad, self.name = place
+        self.param, self.index, self.group, self.amsgrad, self.name = position
         self.shard = shard_of(self.param, self.name) if is_dtensor(self.param) else None
         self.sliced = slices and self.shard is None
         local = self.local
-        self.device = cuda.device_number(local)
+        self.device = local.get_device()  # which for the CPU is abi.HOST
         self.address = local.data_ptr()
         self._form = _form(local)
         self.order = memory_order(local)
-        self.mirror: Mirror | None = None  # None in place
-        # In a pack, the engine reads and writes these instead of the parameter and its gradient.
+        # Small tensors travel in packs. The engine then uses the two views below, and not the
+        # parameter and its gradient.
+        self.pack: list[BoundParam] = []
         self.packed_weights: Tensor | None = None
         self.packed_gradient: Tensor | None = None
 
     @property
     def local(self) -> Tensor:
         """The weights that this process has. FSDP may replace them."""
-        return self.param._local_tensor if self.shard else self.param  # type: ignore[attr-defined,no-any-return]
-
-    def local_gradient(self, gradient: Tensor) -> Tensor:
-        """The part of a `.grad` that this process has, checked."""
-        if self.shard:
-            gradient = local_gradient(self.param, gradient, self.name)
-        require_gradient_of(self.local, gradient, self.name)
-        return gradient
-
-    def takes_as_it_is(self, gradient: Tensor) -> bool:
-        """A quick test for the usual gradient, which needs no other check, and no copy."""
-        return (
-            type(gradient) is Tensor
-            and self.shard is None
-            and gradient.layout is torch.strided
-            and _form(gradient) == self._form
-            and not (gradient.is_neg() or gradient._is_zerotensor())
-        )
-
-    def still_fits(self, place: Place | None, on_any_device: bool = False) -> bool:
-        """Whether the engine's record holds, if perhaps for the address."""
-        form = _form(self.local)
-        return (
-            place is not None
-            and place[1:4] == (self.index, self.group, self.amsgrad)
-            and (form == self._form or (on_any_device and form[1:] == self._form[1:]))
-        )
+        return local_of(self.param) if self.shard else self.param
 
     @property
     def weights_address(self) -> int:
         return self.address if self.packed_weights is None else self.packed_weights.data_ptr()
 
-    def _shape(self) -> str:
-        """Says, too, in what order the engine sees the elements, unless that is the usual one."""
-        shape = str(list(self.param.shape))
-        if self.shard:
-            return shape + self.shard.layout
-        return shape if self.param.is_contiguous() else f"{shape} in order {self.order}"
+    def readable_grad(self) -> Tensor | None:
+        """This process's part of `.grad`, as the engine can read it."""
+        gradient = self.param.grad
+        if gradient is None:
+            return None
+        return self.readable(
+            local_gradient(self.param, gradient, self.name) if self.shard else gradient
+        )
+
+    def readable(self, gradient: Tensor) -> Tensor:
+        """Checks a gradient, and copies it if its memory does not line up with the weights'."""
+        if gradient.layout is not torch.strided:
+            raise TypeError(f"offstep: the gradient of {self.name} is sparse; use sparse=False")
+        if type(gradient) is not Tensor and not is_plain(gradient):
+            raise TypeError(
+                f"offstep: the gradient of {self.name} is a {type(gradient).__name__}, which this "
+                "optimizer cannot read. If another optimizer offloads it, close() that one"
+            )
+        form = _form(gradient)
+        lines_up = form == self._form
+        if not lines_up:
+            if form[:3] != self._form[:3]:
+                raise TypeError(
+                    f"offstep: {self.name} is {self._form[0]} on {self._form[1]}, but its gradient "
+                    f"is {gradient.dtype} on {gradient.device}, with shape {tuple(gradient.shape)}"
+                )
+            lines_up = gradient.is_contiguous() and self.local.is_contiguous()
+        if lines_up and not is_lazy(gradient):
+            return gradient
+        return torch.empty_like(self.local, requires_grad=False).copy_(gradient.detach())
+
+    def still_fits(self, position: ParamPosition | None, on_any_device: bool = False) -> bool:
+        """Whether what the engine was told still holds, except perhaps for the address."""
+        form, old = _form(self.local), self._form
+        return (
+            position is not None
+            and position[1:4] == (self.index, self.group, self.amsgrad)
+            and (form == old or (on_any_device and (form[0], *form[2:]) == (old[0], *old[2:])))
+        )
 
     def describe(self) -> abi.Tensor:
+        # Checkpoints compare this text, so it also gives any unusual order of the elements.
+        shape = str(list(self.param.shape))
+        if self.shard:
+            shape += self.shard.layout
+        elif not self.param.is_contiguous():
+            shape += f" in order {self.order}"
         return abi.Tensor(
             name=self.name.encode(errors="replace"),
             weights=self.weights_address,
@@ -89,7 +105,24 @@ class Slot:
             device=self.device,
             group=self.group,
             amsgrad=self.amsgrad,
-            shape=self._shape().encode(),
+            shape=shape.encode(),
             total_elements=-1 if self.sliced else self.param.numel(),
             first_element=self.shard.first if self.shard else 0,
         )
+
+
+def packs_first(params: list[BoundParam]) -> list[BoundParam]:
+    """Keeps the order given, but puts each whole pack in front, so that it goes in one copy."""
+    packs = {id(bound.pack): bound.pack for bound in params if bound.pack}
+    return [x for pack in packs.values() for x in pack] + [x for x in params if not x.pack]
+
+
+def require_disjoint(params: Iterable[BoundParam]) -> None:
+    """The engine cannot check this for packed tensors, of which it sees only the pack."""
+    held = sorted((x for x in params if x.local.numel()), key=lambda x: (x.device, x.address))
+    for low, high in pairwise(held):
+        if low.device == high.device and high.address < low.address + low.local.nbytes:
+            raise ValueError(
+                f"offstep: {low.name} and {high.name} overlap in memory. "
+                "Tied weights must be one tensor, given once"
+            )

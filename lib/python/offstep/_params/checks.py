@@ -1,11 +1,10 @@
 """Which tensors offstep can step, and how it sees their memory."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
 from offstep._native import abi
+from offstep._torch.fsdp import is_fsdp1
 
 DTYPES = {torch.bfloat16: abi.BF16, torch.float16: abi.FP16, torch.float32: abi.FP32}
 
@@ -37,8 +36,8 @@ def require_real_device(tensor: Tensor, name: str) -> None:
 
 
 def refuse_fsdp1(tensor: Tensor, name: str) -> None:
-    """Its shards look like whole tensors, so they would be sliced, or their norm taken alone."""
-    if getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False):
+    """Its shards would be sliced again, or their norm taken alone."""
+    if is_fsdp1(tensor):
         raise TypeError(
             f"offstep: {name} belongs to FullyShardedDataParallel. Use FSDP2's fully_shard"
         )
@@ -87,33 +86,6 @@ def as_flat(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((tensor.numel(),), (1,))
 
 
-def require_gradient_of(param: Tensor, gradient: Tensor, name: str) -> None:
-    if gradient.layout != torch.strided:
-        raise TypeError(f"offstep: the gradient of {name} is sparse; use sparse=False")
-    if not is_plain(gradient):
-        raise TypeError(
-            f"offstep: the gradient of {name} is a {type(gradient).__name__}, which this "
-            "optimizer cannot read. If another optimizer offloads it, close() that one"
-        )
-    found = (gradient.dtype, gradient.device, gradient.shape)
-    if found != (param.dtype, param.device, param.shape):
-        raise TypeError(
-            f"offstep: {name} is {param.dtype} on {param.device}, but its gradient is "
-            f"{gradient.dtype} on {gradient.device}, with shape {tuple(gradient.shape)}"
-        )
-
-
-def laid_out_like(param: Tensor, gradient: Tensor) -> Tensor:
-    """The gradient, or a copy of it, with its elements in the same order as the parameter's."""
-    same_order = gradient.stride() == param.stride() or (
-        gradient.is_contiguous() and param.is_contiguous()
-    )
-    # Lazily negated and lazily zero tensors do not hold their values.
-    if same_order and not gradient.is_neg() and not gradient._is_zerotensor():
-        return gradient
-    return torch.empty_like(param, requires_grad=False).copy_(gradient.detach())
-
-
 def address_of_gradient(gradient: Tensor) -> int:
     """An empty tensor has no address, but to the engine null means that there is no gradient."""
     if address := gradient.data_ptr():
@@ -121,16 +93,3 @@ def address_of_gradient(gradient: Tensor) -> int:
     if gradient.numel() > 0:
         raise ValueError("offstep: a gradient's storage has been freed")
     return 64
-
-
-if torch.__version__ >= "2.5":
-
-    def mark_written(params: list[Tensor]) -> None:
-        """Makes autograd refuse a graph that saved these weights before the step."""
-        torch.autograd.graph.increment_version(params)
-
-else:
-
-    def mark_written(params: list[Tensor]) -> None:
-        for param in params:
-            torch.autograd.graph.increment_version(param)

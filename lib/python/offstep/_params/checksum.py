@@ -1,7 +1,5 @@
 """A checksum of a whole tensor, taken on its device with integer arithmetic."""
 
-from __future__ import annotations
-
 import math
 
 import torch

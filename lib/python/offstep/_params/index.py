@@ -1,19 +1,24 @@
 """Follows which parameters are in param_groups, and where."""
 
-from __future__ import annotations
-
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 
-class Place(NamedTuple):
+class ParamPosition(NamedTuple):
+    """A parameter, and where it is in param_groups."""
+
     param: Tensor
     number: int  # among the parameters of all groups; a repeated one keeps its first
     group: int
     amsgrad: bool
     name: str
+
+
+def params_in(groups: list[dict[str, Any]]) -> Iterator[Tensor]:
+    return (param for group in groups for param in group["params"])
 
 
 def name_of(group: dict[str, Any], group_index: int, position: int) -> str:
@@ -24,24 +29,30 @@ def name_of(group: dict[str, Any], group_index: int, position: int) -> str:
     return f"parameter {position} of group {group_index} (shape {shape})"
 
 
-class Roster:
+def positions_in(groups: list[dict[str, Any]]) -> dict[int, ParamPosition]:
+    """By id(param)."""
+    positions: dict[int, ParamPosition] = {}
+    numbers = itertools.count()
+    for index, group in enumerate(groups):
+        for at, param in enumerate(group["params"]):
+            where = (next(numbers), index, group["amsgrad"], name_of(group, index, at))
+            positions.setdefault(id(param), ParamPosition(param, *where))
+    return positions
+
+
+class ParamIndex:
+    """Keeps the positions of an optimizer's parameters until its groups change."""
+
     def __init__(self) -> None:
-        self.places: dict[int, Place] = {}  # by id(param)
+        self.positions: dict[int, ParamPosition] = {}
         self.count = 0
         self._seen: list[tuple[Any, list[int]]] = []
 
     def refresh(self, groups: list[dict[str, Any]]) -> None:
         seen = [(group["amsgrad"], list(map(id, group["params"]))) for group in groups]
-        if seen == self._seen:
-            return
-        places: dict[int, Place] = {}
-        number = 0
-        for index, group in enumerate(groups):
-            for position, param in enumerate(group["params"]):
-                name = name_of(group, index, position)
-                places.setdefault(id(param), Place(param, number, index, group["amsgrad"], name))
-                number += 1
-        self.places, self.count, self._seen = places, number, seen
+        if seen != self._seen:
+            self.positions, self.count = positions_in(groups), sum(len(ids) for _, ids in seen)
+            self._seen = seen
 
     def params(self) -> Iterator[Tensor]:
-        return (place.param for place in self.places.values())
+        return (position.param for position in self.positions.values())

@@ -1,7 +1,5 @@
 """Parameters that are already sharded, as FSDP2's are."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
@@ -9,46 +7,11 @@ import torch
 from torch import Tensor
 
 from offstep._torch import cuda
-
-
-def is_dtensor(tensor: Any) -> bool:
-    """Without importing DTensor, which is slow, and has moved between versions."""
-    return "_local_tensor" in getattr(type(tensor), "__slots__", ())
-
-
-def local_of(tensor: Any) -> Tensor:
-    local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return local
-
-
-def sharded_like(param: Any, local: Tensor) -> Tensor:
-    """`local` as this rank's part of a tensor like `param`. from_local would move it to the GPU."""
-    if not is_dtensor(param):
-        return local
-    spec = param._spec
-    if local.dtype != param.dtype:
-        meta = spec.tensor_meta._replace(dtype=local.dtype)
-        spec = type(spec)(spec.mesh, spec.placements, tensor_meta=meta)
-    whole: Tensor = type(param)(local, spec, requires_grad=False)
-    return whole
-
-
-def as_byte_pairs(param: Any, local: Tensor) -> Tensor:
-    """A shard of int16, which neither NCCL nor gloo carries, as a DTensor of bytes."""
-    spec = param._spec
-    meta = spec.tensor_meta._replace(
-        shape=torch.Size([*param.shape, 2]),
-        stride=(*(2 * stride for stride in param.stride()), 1),
-        dtype=torch.uint8,
-    )
-    pairs = local.unsqueeze(-1).view(torch.uint8)
-    spec = type(spec)(spec.mesh, spec.placements, tensor_meta=meta)
-    whole: Tensor = type(param)(pairs, spec, requires_grad=False)
-    return whole
+from offstep._torch.dtensor import is_dtensor, local_of, sharded_like
 
 
 def from_byte_pairs(value: Any, param: Any) -> Any:
-    """Undoes that, for a shard or for the whole. Any other value stays as it is."""
+    """Undoes as_byte_pairs, for a shard or for the whole. Any other value stays as it is."""
     if getattr(value, "dtype", None) != torch.uint8 or value.shape != (*param.shape, 2):
         return value
     local = local_of(value)
@@ -74,18 +37,20 @@ def local_gradient(param: Any, gradient: Any, name: str) -> Tensor:
             f"offstep: {name} is placed as {param.placements}, but its gradient as {found}. "
             "Redistribute the gradient before the step"
         )
-    local: Tensor = gradient._local_tensor
+    local = local_of(gradient)
     cuda.await_offloaded_gradient(param.device_mesh.device_type, local)
     return local
 
 
 class Shard(NamedTuple):
+    """Where this rank's part of a sharded tensor lies in the whole."""
+
     first: int  # of the local elements, among all
     layout: str  # empty if that counts in the whole tensor's own order
 
 
 def shard_of(param: Any, name: str) -> Shard:
-    mesh, local = param.device_mesh, param._local_tensor
+    mesh, local = param.device_mesh, local_of(param)
     coordinate = mesh.get_coordinate()
     if coordinate is None or any(placement.is_partial() for placement in param.placements):
         raise ValueError(

@@ -1,9 +1,7 @@
-"""optimizer.state, as views of the engine's memory."""
-
-from __future__ import annotations
+"""AdamW's hyperparameters, and its state as views of the engine's memory."""
 
 import ctypes
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -11,30 +9,22 @@ import torch
 from torch import Tensor
 
 from offstep._native import abi
-from offstep._native.engine import Engine, Lease
-from offstep._options import number
-from offstep._params.bound import Slot
+from offstep._native.engine import Engine, StateLease
+from offstep._options import DROP_IN_OPTIONS, flag, number
+from offstep._params.bound import BoundParam
 from offstep._params.checks import is_plain
-from offstep._params.index import Place
-from offstep._params.shards import (
-    as_byte_pairs,
-    from_byte_pairs,
-    is_dtensor,
-    is_sharded_like,
-    local_of,
-    shard_of,
-    sharded_like,
-)
-from offstep._state.int8 import Int8Array, Int8Moment, address_of
-
-Entries = MutableMapping[Tensor, Any]
+from offstep._params.index import ParamPosition
+from offstep._params.shards import from_byte_pairs, is_sharded_like, shard_of
+from offstep._state.int8 import Int8Array, Int8Copies, Int8Moment, address_of
+from offstep._state.rule import Entries
+from offstep._torch.dtensor import as_byte_pairs, is_dtensor, local_of, sharded_like
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _ARRAYS = (*_MOMENTS, "master_remainder")
 
 
 class Part(NamedTuple):
-    """Of a tensor's elements, in the order that they lie in memory."""
+    """The run of a tensor's elements, in their order in memory, whose state this rank holds."""
 
     first: int
     length: int
@@ -49,24 +39,43 @@ class _Shown(NamedTuple):
     addresses: list[int]
 
 
+def _native_group(group: dict[str, Any]) -> abi.Group:
+    betas = group["betas"]
+    if not hasattr(betas, "__len__") or len(betas) != 2:
+        raise ValueError(f"offstep: betas must be a pair of numbers, not {betas!r}")
+    flag("amsgrad", group["amsgrad"])
+    return abi.Group(
+        lr=number("lr", group["lr"]),
+        beta1=number("betas[0]", betas[0]),
+        beta2=number("betas[1]", betas[1]),
+        eps=number("eps", group["eps"]),
+        weight_decay=number("weight_decay", group["weight_decay"]),
+        seed=DROP_IN_OPTIONS["seed"]["check"]("seed", group.get("seed", 0)),
+        maximize=flag("maximize", group["maximize"]),
+        l2_decay=not group.get("decoupled_weight_decay", True),
+    )
+
+
 def _local_address(value: Tensor) -> int:
     return address_of(local_of(value))
 
 
-def require_loadable(entry: Any, place: Place | Slot, part: Part | None = None) -> None:
+def require_loadable(
+    entry: Any, position: ParamPosition | BoundParam, part: Part | None = None
+) -> None:
     """Raises unless this is AdamW's state for the parameter. An empty entry means a fresh start.
 
     It may be whole, sharded as the parameter is, or the `part` that this rank holds.
     """
-    subject, param = f"offstep: the state of {place.name}", place.param
+    subject, param = f"offstep: the state of {position.name}", position.param
     if not isinstance(entry, Mapping):
         raise TypeError(f"{subject} must be a dict, not {type(entry).__name__}")
     if not entry:
         return
-    for key in ("step", *_MOMENTS[: 2 + place.amsgrad]):
+    for key in ("step", *_MOMENTS[: 2 + position.amsgrad]):
         if key not in entry:
             raise ValueError(f"{subject} has no {key!r}")
-    step = number(f"the step count of {place.name}", entry["step"])
+    step = number(f"the step count of {position.name}", entry["step"])
     if not (0 <= step <= 2**53 and step.is_integer()):
         raise ValueError(f"{subject} has {step} as its step count")
     for key in entry.keys() & _ARRAYS:
@@ -80,17 +89,17 @@ def require_loadable(entry: Any, place: Place | Slot, part: Part | None = None) 
                 f"{subject} is sharded in {key!r} as the parameter is not. To reshard, load "
                 "through torch.distributed.checkpoint"
             )
-        if is_dtensor(param) and not is_dtensor(value) and shard_of(param, place.name).layout:
+        if is_dtensor(param) and not is_dtensor(value) and shard_of(param, position.name).layout:
             raise ValueError(f"{subject} must be sharded as the parameter is, in {key!r}")
         is_part = part is not None and part.is_flat and value.shape == (part.length,)
         if value.shape != param.shape and not is_part:
             raise ValueError(
                 f"{subject} has shape {tuple(value.shape)} in {key!r}, but the parameter has "
-                f"shape {tuple(place.param.shape)}"
+                f"shape {tuple(position.param.shape)}"
             )
 
 
-def _view(state: abi.State, key: str, like: Tensor, part: Part, lease: Lease) -> Tensor:
+def _view(state: abi.State, key: str, like: Tensor, part: Part, lease: StateLease) -> Tensor:
     shape, strides = ((part.length,), (1,)) if part.is_flat else (like.shape, like.stride())
     moments = torch.float32 if state.moment_dtype == abi.FP32 else torch.bfloat16
     address, dtype = getattr(state, key), moments if key in _MOMENTS else torch.int16
@@ -104,41 +113,60 @@ def _view(state: abi.State, key: str, like: Tensor, part: Part, lease: Lease) ->
     return torch.frombuffer(buffer, dtype=dtype).as_strided(shape, strides)
 
 
-def _own_part(value: Tensor, slot: Slot, part: Part) -> Tensor:
-    if is_dtensor(value) or value.shape != slot.param.shape or not (slot.shard or part.is_flat):
+def _own_part(value: Tensor, bound: BoundParam, part: Part) -> Tensor:
+    if is_dtensor(value) or value.shape != bound.param.shape or not (bound.shard or part.is_flat):
         return local_of(value)
-    flat = value.permute(slot.order).reshape(-1)[part.first : part.first + part.length]
-    return flat if part.is_flat else flat.view(slot.local.shape)
+    flat = value.permute(bound.order).reshape(-1)[part.first : part.first + part.length]
+    return flat if part.is_flat else flat.view(bound.local.shape)
 
 
-class StateViews:
+class AdamWState:
     """Shows the engine's state in optimizer.state, and takes over whatever else is put there.
 
     So resetting or replacing an entry counts, as it does with torch's optimizers.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.views: dict[Slot, dict[str, Tensor]] = {}
-        self.parts: dict[Slot, Part] = {}
-        self._shown: dict[Slot, _Shown] = {}
+    def __init__(self, engine: Engine, entries: Callable[[], Entries]) -> None:
+        self._engine, self._entries = engine, entries
+        self.int8_copies = Int8Copies()
+        self.clear()
+
+    def set_groups(self, groups: list[dict[str, Any]]) -> None:
+        for index, group in enumerate(groups):
+            try:
+                self._engine.set_group(index, _native_group(group))
+            except KeyError as error:
+                raise ValueError(f"offstep: parameter group {index} has no {error}") from None
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{error} (in parameter group {index})") from None
+
+    def collect_edits(self, is_last: bool = False) -> None:
+        self.int8_copies.write_back()
+        if is_last:
+            self.int8_copies.forget()
+
+    def clear(self) -> None:
+        self.int8_copies.forget()
+        self.views: dict[BoundParam, dict[str, Tensor]] = {}
+        self.parts: dict[BoundParam, Part] = {}
+        self._shown: dict[BoundParam, _Shown] = {}
         self._exact_steps = torch.zeros(0, dtype=torch.int64, device="cpu")
         self._steps = self._exact_steps.float()  # torch's type; entries view its elements
 
-    def add(self, slots: list[Slot], index_count: int, has_peers: bool) -> None:
-        lease = Lease(self._engine)
-        for slot in slots:
-            state = self._engine.state_of(slot.index)
-            part = Part(state.first_element, state.element_count, slot.sliced and has_peers)
-            self.parts[slot] = part
-            self.views[slot] = {
-                key: _view(state, key, slot.local, part, lease)
+    def add(self, params: list[BoundParam], index_count: int, has_peers: bool) -> None:
+        lease = StateLease(self._engine)
+        for bound in params:
+            state = self._engine.ask(abi.State, "get_state", bound.index)
+            part = Part(state.first_element, state.element_count, bound.sliced and has_peers)
+            self.parts[bound] = part
+            self.views[bound] = {
+                key: _view(state, key, bound.local, part, lease)
                 for key in _ARRAYS
                 if getattr(state, key)
             }
         known = len(self._steps)
         if index_count > known:
-            # In place, so that the entries' views follow. take_over() notes their new addresses.
+            # In position, so that the entries' views follow. take_over() notes their new addresses.
             for counters in (self._exact_steps, self._steps):
                 counters.resize_(index_count)[known:] = 0
 
@@ -148,41 +176,37 @@ class StateViews:
         self._steps.copy_(exact)
 
     def take_over(self, entries: Entries) -> None:
-        """Copies in every entry that is not the engine's own. Needs the engine at rest."""
         recounted = set((self._steps != self._exact_steps.float()).nonzero().flatten().tolist())
         foreign = [
-            slot
-            for slot in self.views
-            if not self._is_own(slot, entries.get(slot.param)) or slot.index in recounted
+            bound
+            for bound in self.views
+            if not self._is_own(bound, entries.get(bound.param)) or bound.index in recounted
         ]
-        for slot in foreign:
-            require_loadable(entries.get(slot.param, {}), slot, self.parts[slot])
-        for slot in foreign:
-            self._load(slot, entries.get(slot.param, {}))
+        for bound in foreign:
+            require_loadable(entries.get(bound.param, {}), bound, self.parts[bound])
+        for bound in foreign:
+            self._load(bound, entries.get(bound.param, {}))
         if foreign:
             self._read_steps()
-            self._show([slot for slot in foreign if entries.get(slot.param)], entries)
+            self._show([bound for bound in foreign if entries.get(bound.param)], entries)
 
-    def show_stepped(self, entries: Entries) -> None:
-        """Brings the step counts up to date, and gives an entry to each tensor that has one."""
-        self._read_steps()
-        if len(self._shown) < len(self.views):
-            steps = self._exact_steps.tolist()
-            self._show([s for s in self.views if s not in self._shown and steps[s.index]], entries)
+    def show(self, also_unstepped: list[BoundParam] | None = None) -> None:
+        with torch.inference_mode(False):
+            self._read_steps()
+            if len(self._shown) < len(self.views):
+                steps = self._exact_steps.tolist()
+                wanted = {*(x for x in self.views if steps[x.index]), *(also_unstepped or ())}
+                new = [x for x in self.views if x in wanted and x not in self._shown]
+                self._show(new, self._entries())
 
-    def show_loaded(self, entries: Entries) -> None:
-        """After the engine has replaced all its state."""
-        for slot in self.views:
-            entries.pop(slot.param, None)
+    def show_loaded(self) -> None:
+        for bound in self.views:
+            self._entries().pop(bound.param, None)
         self._shown.clear()
-        self.show_stepped(entries)
+        self.show()
 
-    def show_fresh(self, slots: list[Slot], entries: Entries) -> None:
-        """Gives these an entry, though they have taken no step."""
-        self._show([slot for slot in slots if slot not in self._shown], entries)
-
-    def _is_own(self, slot: Slot, entry: Any) -> bool:
-        shown = self._shown.get(slot)
+    def _is_own(self, bound: BoundParam, entry: Any) -> bool:
+        shown = self._shown.get(bound)
         if shown is None:
             return not entry
         values_of, address, addresses = shown
@@ -191,30 +215,30 @@ class StateViews:
         except (KeyError, TypeError, AttributeError, RuntimeError):
             return False
 
-    def _load(self, slot: Slot, entry: Mapping[str, Any]) -> None:
-        self._shown.pop(slot, None)
-        for key, view in self.views[slot].items():
-            value = from_byte_pairs(entry.get(key), slot.param)
+    def _load(self, bound: BoundParam, entry: Mapping[str, Any]) -> None:
+        self._shown.pop(bound, None)
+        for key, view in self.views[bound].items():
+            value = from_byte_pairs(entry.get(key), bound.param)
             # torch's own load casts every tensor to the parameter's type, which ruins a master.
             if value is None or (key not in _MOMENTS and value.dtype != view.dtype):
                 view.zero_()
                 continue
-            value = _own_part(value, slot, self.parts[slot])
+            value = _own_part(value, bound, self.parts[bound])
             if address_of(value) != address_of(view) or value.stride() != view.stride():
                 view.copy_(value)
-        self._engine.call("set_step_count", slot.index, int(entry.get("step", 0)))
+        self._engine.call("set_step_count", bound.index, int(entry.get("step", 0)))
 
-    def _show(self, slots: list[Slot], entries: Entries) -> None:
-        for slot in slots:
+    def _show(self, params: list[BoundParam], entries: Entries) -> None:
+        for bound in params:
             # Fresh aliases, so that assigning to an entry's .data cannot move the engine's views.
-            own = {"step": self._steps[slot.index]}
-            for key, view in self.views[slot].items():
-                wrap = as_byte_pairs if slot.shard and key not in _MOMENTS else sharded_like
-                own[key] = wrap(slot.param, view.detach())
-            entry = entries.setdefault(slot.param, {})
+            own = {"step": self._steps[bound.index]}
+            for key, view in self.views[bound].items():
+                wrap = as_byte_pairs if bound.shard and key not in _MOMENTS else sharded_like
+                own[key] = wrap(bound.param, view.detach())
+            entry = entries.setdefault(bound.param, {})
             for key in _ARRAYS:
                 entry.pop(key, None)
             entry.update(own)
             is_usual = all(type(value) is Tensor for value in own.values())
             address = Tensor.data_ptr if is_usual else _local_address
-            self._shown[slot] = _Shown(itemgetter(*own), address, [*map(address, own.values())])
+            self._shown[bound] = _Shown(itemgetter(*own), address, [*map(address, own.values())])

@@ -1,7 +1,5 @@
 """Brings every rank's part of the state to one rank."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch
@@ -10,11 +8,13 @@ from torch import Tensor
 
 from offstep._dist.collectives import Collectives
 from offstep._dist.groups import gather_json
-from offstep._optim.binding import Binding
-from offstep._params.bound import Slot
+from offstep._native.engine import Engine
+from offstep._params.bound import BoundParam
 from offstep._params.checks import as_flat
-from offstep._state.adamw import Entries
+from offstep._state.adamw import AdamWState
 from offstep._state.int8 import Int8Moment
+from offstep._state.rule import Entries
+from offstep._torch.tensors import copy_each
 
 # Smaller arrays travel together. Larger ones go straight from the state to their place.
 _SMALL_BYTES = 1 << 20
@@ -38,72 +38,80 @@ def _messages(arrays: list[Tensor]) -> Iterator[list[Tensor]]:
 
 def _send(arrays: list[Tensor], rank: int, collectives: Collectives) -> None:
     for pieces in _messages(arrays):
-        message = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(collectives.mail_device)
+        message = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(
+            collectives.message_device
+        )
         dist.send(message, collectives.global_rank(rank), collectives.group)
 
 
 def _receive(arrays: list[Tensor], rank: int, collectives: Collectives) -> None:
     for pieces in _messages(arrays):
         sizes = [piece.numel() for piece in pieces]
-        direct = len(pieces) == 1 and collectives.mail_device.type == "cpu"
+        direct = len(pieces) == 1 and collectives.message_device.type == "cpu"
         message = (
-            pieces[0] if direct else pieces[0].new_empty(sum(sizes), device=collectives.mail_device)
+            pieces[0]
+            if direct
+            else pieces[0].new_empty(sum(sizes), device=collectives.message_device)
         )
         dist.recv(message, collectives.global_rank(rank), collectives.group)
         if not direct:
-            torch._foreach_copy_(pieces, message.cpu().split(sizes))
+            copy_each(pieces, message.cpu().split(sizes))
 
 
-def _whole_like(slot: Slot, dtype: torch.dtype) -> Tensor:
-    if slot.shard:
-        return torch.empty(slot.param.shape, dtype=dtype, device="cpu")
-    return torch.empty_strided(slot.param.shape, slot.param.stride(), dtype=dtype, device="cpu")
+def _whole_like(bound: BoundParam, dtype: torch.dtype) -> Tensor:
+    if bound.shard:
+        return torch.empty(bound.param.shape, dtype=dtype, device="cpu")
+    return torch.empty_strided(bound.param.shape, bound.param.stride(), dtype=dtype, device="cpu")
 
 
-def gather_state(binding: Binding, entries: Entries, to: int) -> Entries | None:
+def gather_state(
+    engine: Engine, collectives: Collectives, state: AdamWState, entries: Entries, to: int
+) -> Entries | None:
     """Collective. Returns the whole state on rank `to`."""
-    collectives, state = binding.collectives, binding.state
-    assert collectives
-    slots = [slot for slot in binding.slots.values() if entries.get(slot.param)]
-    plan = [f"consolidate_state_dict(to={to})", *(f"state for {slot.name}" for slot in slots)]
-    binding.engine.call("agree", "\n".join(plan).encode(errors="replace"))
-    for slot in slots:
-        if slot.shard and slot.shard.layout:
+    params = [bound for bound in state.views if entries.get(bound.param)]
+    plan = [f"consolidate_state_dict(to={to})", *(f"state for {bound.name}" for bound in params)]
+    engine.call("agree", "\n".join(plan).encode(errors="replace"))
+    for bound in params:
+        if bound.shard and bound.shard.layout:
             raise ValueError(
-                f"offstep: {slot.name} is not sharded along dimension 0 alone, so its state cannot "
-                "be gathered. Use save(), or torch.distributed.checkpoint"
+                f"offstep: {bound.name} is not sharded along dimension 0 alone, so its state "
+                "cannot be gathered. Use save(), or torch.distributed.checkpoint"
             )
-    told = gather_json(collectives, [state.parts[slot][:2] for slot in slots])
+    told = gather_json(collectives, [state.parts[bound][:2] for bound in params])
     # Of ranks that hold the same part, the first sends it.
     senders = [
         {tuple(parts[at]): rank for rank, parts in reversed(list(enumerate(told)))}
-        for at in range(len(slots))
+        for at in range(len(params))
     ]
 
-    def held_by(rank: int) -> Iterator[tuple[Slot, slice]]:
-        for slot, sender, (first, count) in zip(slots, senders, told[rank], strict=True):
+    def held_by(rank: int) -> Iterator[tuple[BoundParam, slice]]:
+        for bound, sender, (first, count) in zip(params, senders, told[rank], strict=True):
             if sender[first, count] == rank:
-                yield slot, slice(first, first + count)
+                yield bound, slice(first, first + count)
 
     own = [
         as_flat(v.decoded() if isinstance(v, Int8Moment) else v)
-        for slot, _ in held_by(collectives.rank)
-        for v in state.views[slot].values()
+        for bound, _ in held_by(collectives.rank)
+        for v in state.views[bound].values()
     ]
     if collectives.rank != to:
         _send(own, to, collectives)
         return None
     whole = {
-        slot: {key: _whole_like(slot, view.dtype) for key, view in state.views[slot].items()}
-        for slot in slots
+        bound: {key: _whole_like(bound, view.dtype) for key, view in state.views[bound].items()}
+        for bound in params
     }
     for rank in range(collectives.size):
-        places = [as_flat(x)[part] for slot, part in held_by(rank) for x in whole[slot].values()]
+        targets = [as_flat(x)[part] for bound, part in held_by(rank) for x in whole[bound].values()]
         if rank != to:
-            _receive(places, rank, collectives)
-        elif places:
-            torch._foreach_copy_(places, own)
+            _receive(targets, rank, collectives)
+        elif targets:
+            copy_each(targets, own)
     return {
-        slot.param: {**entries[slot.param], "step": entries[slot.param]["step"].clone(), **arrays}
-        for slot, arrays in whole.items()
+        bound.param: {
+            **entries[bound.param],
+            "step": entries[bound.param]["step"].clone(),
+            **arrays,
+        }
+        for bound, arrays in whole.items()
     }

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offstep._native import abi
-from offstep._params.shards import local_of, sharded_like
+from offstep._torch.autograd import edit_count
+from offstep._torch.dtensor import local_of, sharded_like
+from offstep._torch.tensors import StoragelessTensor, leaves_of, map_leaves, written_by
 
 
 class Int8Array(NamedTuple):
+    """One tensor's moment in the engine's memory."""
+
     address: int
     length: int
     squared: bool
@@ -28,22 +31,15 @@ class Int8Array(NamedTuple):
         abi.check(abi.library.offstep_encode_int8(*self[:3], values.data_ptr()))
 
 
-class Int8Moment(Tensor):
-    """Has no storage. Each operation decodes the whole array, and encodes it again if it wrote."""
+class Int8Moment(StoragelessTensor):
+    """Shows an int8 array as bf16. Each operation decodes it, and encodes it again if it wrote."""
 
     array: Int8Array
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     def __new__(cls, array: Int8Array, layout: Tensor) -> Int8Moment:
         """`layout` is a view of a meta tensor that stands for the array."""
-        made: Int8Moment = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
-            cls,
-            layout.shape,
-            strides=layout.stride(),
-            storage_offset=layout.storage_offset(),
-            dtype=layout.dtype,
-            device=torch.device("cpu"),
+        made: Int8Moment = cls.with_layout(
+            layout, torch.device("cpu"), int(layout.storage_offset())
         )
         made.array = array
         return made
@@ -52,13 +48,13 @@ class Int8Moment(Tensor):
     def of(cls, array: Int8Array, shape: Any, strides: Any) -> Int8Moment:
         return cls(array, _stand_in(array).as_strided(shape, strides))
 
-    def _within(self, whole: Tensor) -> Tensor:
+    def within(self, whole: Tensor) -> Tensor:
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def decoded(self) -> Tensor:
-        return self._within(self.array.decode())
+        return self.within(self.array.decode())
 
-    # These go round __torch_dispatch__.
+    # These do not pass through __torch_dispatch__.
     @property  # type: ignore[override]
     def data(self) -> Tensor:
         return self.detach()
@@ -76,12 +72,6 @@ class Int8Moment(Tensor):
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Int8Moment({self.decoded()!r})"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.decoded()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.decoded().__reduce_ex__(protocol)
-
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -97,39 +87,31 @@ class Int8Moment(Tensor):
         if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if func.is_view and isinstance(source := args[0], cls):
-            views = func(source._within(_stand_in(source.array)), *args[1:], **kwargs)
-            if any(view.dtype != source.dtype for view in tree_leaves(views)):
+            views = func(source.within(_stand_in(source.array)), *args[1:], **kwargs)
+            if any(view.dtype != source.dtype for view in leaves_of(views)):
                 raise RuntimeError('offstep: with moments="int8" a moment has no bits. Use clone()')
             with torch.inference_mode(source.is_inference()):
-                return tree_map_only(Tensor, lambda view: cls(source.array, view), views)
+                return map_leaves(Tensor, lambda view: cls(source.array, view), views)
 
-        moments = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
+        moments = [x for x in leaves_of((args, kwargs)) if isinstance(x, cls)]
         values = {array: array.decode() for array in {moment.array for moment in moments}}
-        plain = {id(moment): moment._within(values[moment.array]) for moment in moments}
-        plain_args, plain_kwargs = tree_map_only(cls, lambda x: plain[id(x)], (args, kwargs))
+        plain = {id(moment): moment.within(values[moment.array]) for moment in moments}
+        plain_args, plain_kwargs = map_leaves(cls, lambda x: plain[id(x)], (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
-        for array in {x.array for x in _written(func, args, kwargs) if isinstance(x, cls)}:
+        for array in {x.array for x in written_by(func, args, kwargs) if isinstance(x, cls)}:
             array.encode(values[array])
         originals = {id(plain[id(moment)]): moment for moment in moments}
-        return tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
+        return map_leaves(Tensor, lambda x: originals.get(id(x), x), result)
 
 
 def _stand_in(array: Int8Array) -> Tensor:
     return torch.empty(array.length, dtype=torch.bfloat16, device="meta")
 
 
-def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    formal = func._schema.arguments
-    given = {argument.name: value for argument, value in zip(formal, args, strict=False)} | kwargs
-    return tree_leaves(
-        [given.get(a.name) for a in formal if a.alias_info and a.alias_info.is_write]
-    )
+class Int8Copies:
+    """Watches the bf16 copies in state dicts, so that until the next step an edit of one counts.
 
-
-class Copies:
-    """The plain copies in state dicts. Until the next step, an edit of one counts.
-
-    It does with any other precision, and torch.distributed.checkpoint loads by such edits.
+    Edits count in every other precision, and torch.distributed.checkpoint loads by such edits.
     """
 
     def __init__(self) -> None:
@@ -148,7 +130,7 @@ class Copies:
 
     def _watch(self, moment: Int8Moment, copy: Tensor) -> None:
         # The alias shares the copy's count of edits, and outlives it only if there was one.
-        arguments = (self._edited, moment, copy.detach(), copy._version)
+        arguments = (self._edited, moment, copy.detach(), edit_count(copy))
         self._watched.append(weakref.finalize(copy, _note_edit, *arguments))
 
     def write_back(self) -> None:
@@ -169,7 +151,7 @@ class Copies:
 
 
 def _note_edit(edited: list[Any], moment: Int8Moment, alias: Tensor, version: int) -> None:
-    if alias._version != version:
+    if edit_count(alias) != version:
         edited.append((moment, alias))
 
 

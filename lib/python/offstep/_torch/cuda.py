@@ -1,6 +1,4 @@
-"""Every line of the package that only a GPU reaches."""
-
-from __future__ import annotations
+"""CUDA calls. A device is a GPU's number, or abi.HOST, for which most of these do nothing."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -10,10 +8,6 @@ import torch
 from torch import Tensor
 
 from offstep._native import abi
-
-
-def device_number(tensor: Tensor) -> int:
-    return int(tensor.device.index) if tensor.is_cuda else abi.HOST
 
 
 def current_stream(device: int) -> int | None:
@@ -74,7 +68,8 @@ def refuse_capture(action: str, tensors: Iterable[Tensor]) -> None:
         )
 
 
-def finish_all_work(devices: Iterable[int]) -> None:
+def before_pinning(devices: Iterable[int]) -> None:
+    """Pinning memory while any collective is in flight, DDP's too, can deadlock."""
     for device in set(devices) - {abi.HOST}:
         torch.cuda.synchronize(device)
 

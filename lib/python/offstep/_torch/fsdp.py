@@ -5,8 +5,6 @@ one method through which every all-gather passes. That method is private to FSDP
 found nothing is covered, and step() waits for those shards itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,7 +21,14 @@ def _groups_in(model: nn.Module) -> Iterator[Any]:
                     yield group
 
 
+def is_fsdp1(tensor: Tensor) -> bool:
+    """FullyShardedDataParallel's shards look like whole tensors, but for these marks."""
+    return getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False)
+
+
 class UnshardGuards:
+    """Wraps each of a model's FSDP groups, so that it awaits its shards before gathering them."""
+
     def __init__(self, await_param: Callable[[Tensor], None]) -> None:
         self._await_param = await_param
         self._groups: dict[int, Any] = {}

@@ -1,16 +1,11 @@
-"""Keeps the host's copy of streamed weights true to the model's, whatever edits those."""
-
-from __future__ import annotations
-
-from collections.abc import Iterable
-from itertools import pairwise
+"""Notices edits to weights that the engine steps from a copy of its own on the host."""
 
 import torch
 from torch import Tensor
 
-from offstep._native.engine import Engine
-from offstep._params.bound import Slot
+from offstep._params.bound import BoundParam
 from offstep._params.checksum import checksum, differing
+from offstep._torch.tensors import copy_each
 
 # Below this, a copy or a kernel launch costs more than the bytes that it moves. The engine lays
 # such tensors end to end on the host, so a pack of them travels in one copy.
@@ -18,12 +13,13 @@ _SMALL_ELEMENTS = 1 << 14
 _MAX_PACK_BYTES = 32 << 20
 
 
-class Mirror:
-    """Weights that are watched as one. This kind is small, and is simply fetched at every step."""
+class EditDetector:
+    """Tells whether some weights have changed since the last step. This kind, for a small tensor
+    on its own, always says that they have, which costs less than looking."""
 
-    def __init__(self, slots: list[Slot]) -> None:
-        self.slots = slots
-        self.stepping: list[Slot] = []
+    def __init__(self, params: list[BoundParam]) -> None:
+        self.params = params
+        self.stepping: list[BoundParam] = []  # those of them that the current step updates
         self.last_checksum: Tensor | None = None
 
     def checksum(self) -> Tensor | None:
@@ -36,94 +32,70 @@ class Mirror:
         self.last_checksum = self.checksum()
 
 
-class Checksummed(Mirror):
+class _Checksummed(EditDetector):
+    """Compares a large tensor's checksum before a step with the one taken after the last."""
+
     def checksum(self) -> Tensor | None:
-        return checksum(self.slots[0].local)
+        return checksum(self.params[0].local)
 
 
-class Pack(Mirror):
-    """Small tensors, gathered into one buffer on their device around each step."""
+class _Pack(EditDetector):
+    """Gathers small tensors into one buffer on their device for each step, and checksums that."""
 
-    def __init__(self, slots: list[Slot], with_gradients: bool) -> None:
-        super().__init__(slots)
-        count = sum(slot.param.numel() for slot in slots)
-        self._weights = slots[0].param.new_zeros(count)
+    def __init__(self, params: list[BoundParam], with_gradients: bool) -> None:
+        super().__init__(params)
+        self._weights = params[0].param.new_zeros(sum(bound.param.numel() for bound in params))
         gradients = torch.zeros_like(self._weights) if with_gradients else None
         offset = 0
-        for slot in slots:
-            view = (slot.param.shape, slot.param.stride(), offset)
-            slot.packed_weights = self._weights.as_strided(*view)
-            slot.packed_gradient = None if gradients is None else gradients.as_strided(*view)
-            offset += slot.param.numel()
+        for bound in params:
+            view = (bound.param.shape, bound.param.stride(), offset)
+            bound.pack, bound.packed_weights = params, self._weights.as_strided(*view)
+            bound.packed_gradient = None if gradients is None else gradients.as_strided(*view)
+            offset += bound.param.numel()
 
     def checksum(self) -> Tensor | None:
         return checksum(self._weights)
 
     def before_step(self) -> None:
-        torch._foreach_copy_(self._packed(), [slot.param for slot in self.stepping])
+        copy_each(self._packed(), [bound.param for bound in self.stepping])
 
     def after_step(self) -> None:
-        torch._foreach_copy_([slot.param for slot in self.stepping], self._packed())
+        copy_each([bound.param for bound in self.stepping], self._packed())
         super().after_step()
 
     def _packed(self) -> list[Tensor]:
-        return [slot.packed_weights for slot in self.stepping if slot.packed_weights is not None]
+        return [x.packed_weights for x in self.stepping if x.packed_weights is not None]
 
 
-def assign_mirrors(streamed: list[Slot], may_pack: bool, pack_gradients: bool) -> None:
-    small: dict[tuple[int, torch.dtype], list[Slot]] = {}
-    room = _MAX_PACK_BYTES if may_pack else 0
-    for slot in streamed:
-        is_small = slot.local.numel() < _SMALL_ELEMENTS
-        slot.mirror = Mirror([slot]) if is_small else Checksummed([slot])
-        if is_small and 0 < slot.local.nbytes <= room:
-            room -= slot.param.nbytes
-            small.setdefault((slot.device, slot.param.dtype), []).append(slot)
+def make_detectors(
+    streamed: list[BoundParam], packs_weights: bool, packs_gradients: bool
+) -> dict[BoundParam, EditDetector]:
+    detectors: dict[BoundParam, EditDetector] = {}
+    small: dict[tuple[int, torch.dtype], list[BoundParam]] = {}
+    room = _MAX_PACK_BYTES if packs_weights else 0
+    for bound in streamed:
+        is_small = bound.local.numel() < _SMALL_ELEMENTS
+        detectors[bound] = EditDetector([bound]) if is_small else _Checksummed([bound])
+        if is_small and 0 < bound.local.nbytes <= room:
+            room -= bound.param.nbytes
+            small.setdefault((bound.device, bound.param.dtype), []).append(bound)
     for members in small.values():
         if len(members) > 1:
-            pack = Pack(members, pack_gradients)
-            for slot in members:
-                slot.mirror = pack
+            detectors.update(dict.fromkeys(members, _Pack(members, packs_gradients)))
+    return detectors
 
 
-def packs_first(slots: Iterable[Slot]) -> list[Slot]:
-    """The order given, but with the whole of each pack up front, in its own order."""
-    slots = list(slots)
-    packs = dict.fromkeys(slot.mirror for slot in slots if isinstance(slot.mirror, Pack))
-    packed = [member for pack in packs for member in pack.slots]
-    return packed + [slot for slot in slots if slot.packed_weights is None]
-
-
-def require_disjoint(slots: Iterable[Slot]) -> None:
-    """The engine checks this too, but for a packed tensor it sees only the pack."""
-    held = sorted((s for s in slots if s.local.numel()), key=lambda s: (s.device, s.address))
-    for low, high in pairwise(held):
-        if low.device == high.device and high.address < low.address + low.local.nbytes:
-            raise ValueError(
-                f"offstep: {low.name} and {high.name} overlap in memory. "
-                "Tied weights must be one tensor, given once"
-            )
-
-
-def notice_edits(engine: Engine, slots: list[Slot]) -> None:
-    """Readies these slots' mirrors for a step, and tells the engine which weights were edited."""
-    stepping: dict[Mirror, list[Slot]] = {}
-    for slot in slots:
-        if slot.mirror is not None:
-            stepping.setdefault(slot.mirror, []).append(slot)
+def find_edited(stepping: dict[EditDetector, list[BoundParam]]) -> list[BoundParam]:
+    """Readies the detectors for a step of these parameters, and returns all that were edited."""
     edited, compared, pairs = [], [], []
-    for mirror, members in stepping.items():
-        mirror.stepping = members
-        mirror.before_step()
-        old = mirror.last_checksum
-        if old is None or (new := mirror.checksum()) is None:
-            edited.append(mirror)
+    for detector, members in stepping.items():
+        detector.stepping = members
+        detector.before_step()
+        old = detector.last_checksum
+        if old is None or (new := detector.checksum()) is None:
+            edited.append(detector)
         else:
-            compared.append(mirror)
+            compared.append(detector)
             pairs.append((old, new))
-    edited += [
-        mirror for mirror, differs in zip(compared, differing(pairs), strict=True) if differs
-    ]
-    for mirror in edited:
-        for slot in mirror.slots:
-            engine.call("set_weights", slot.index, slot.weights_address)
+    edited += [x for x, differs in zip(compared, differing(pairs), strict=True) if differs]
+    return [bound for detector in edited for bound in detector.params]

@@ -5,24 +5,22 @@ way, such as a parent reading a child's weight, is caught by the parameter itsel
 arrives, its class is one that intercepts torch functions.
 """
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
-from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from offstep._optim.binding import Binding
-from offstep._params.bound import Slot
+from offstep._params.bound import BoundParam
 from offstep._torch import cuda
 from offstep._torch.fsdp import UnshardGuards
+from offstep._torch.modules import own_parameters, runs_as_one
+from offstep._torch.tensors import leaves_of, never_compiled, without_subclass_hooks
+from offstep._weights.delivery import WeightDelivery
+from offstep._weights.updates import Updates
 
 # These never touch the values. zero_grad() must not wait, nor must model.dtype.
 _METADATA = frozenset({
@@ -43,11 +41,13 @@ def _await(value: Any, makes_alias: bool = False) -> None:
 
 
 class PendingParameter(nn.Parameter):
+    """The class of a parameter whose new weights are in flight. Any use of it waits for them."""
+
     def __new__(cls, *arguments: Any) -> Any:
         return nn.Parameter(*arguments)  # a copy is not pending
 
     @classmethod
-    @_disable_dynamo
+    @never_compiled
     def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -56,11 +56,11 @@ class PendingParameter(nn.Parameter):
         if name in ("__get__", "__set__", "__delete__"):
             name = getattr(func.__self__, "__name__", "")
         if name not in _METADATA:
-            for value in tree_leaves((args, kwargs)):
+            for value in leaves_of((args, kwargs)):
                 _await(value, name in ("data", "detach"))
-            if not any(isinstance(value, cls) for value in tree_leaves((args, kwargs))):
+            if not any(isinstance(value, cls) for value in leaves_of((args, kwargs))):
                 return func(*args, **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_hooks():
             return func(*args, **kwargs)
 
 
@@ -73,43 +73,43 @@ def _await_for_state_dict(module: nn.Module, *_: Any) -> None:
     _await_each(module.parameters(), makes_alias=True)
 
 
-@_disable_dynamo
+@never_compiled
 def _await_own(module: nn.Module, *_: Any) -> None:
-    _await_each(module._parameters.values())
+    _await_each(own_parameters(module))
 
 
-@_disable_dynamo
+@never_compiled
 def _await_all(module: nn.Module, *_: Any) -> None:
     _await_each(module.parameters())
-
-
-def _is_opaque(module: nn.Module) -> bool:
-    """Compiled or graphed code reads all its weights when it starts, and calls no hook inside."""
-    is_graphed = getattr(vars(module).get("forward"), "__module__", None) == "torch.cuda.graphs"
-    return is_graphed or hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
 
 
 def _hook(module: nn.Module, seen: set[nn.Module]) -> Iterator[RemovableHandle]:
     if module in seen:
         return
     seen.add(module)
-    opaque = _is_opaque(module)
-    if opaque or module._parameters:
-        hook = _await_all if opaque else _await_own
+    is_one = runs_as_one(module)
+    if is_one or own_parameters(module):
+        hook = _await_all if is_one else _await_own
         yield module.register_forward_pre_hook(hook, prepend=True)
         yield module.register_state_dict_pre_hook(_await_for_state_dict)
-    if not opaque:
+    if not is_one:
         for child in module.children():
             yield from _hook(child, seen)
 
 
-class Overlap:
-    def __init__(self) -> None:
+class Overlapped(WeightDelivery):
+    """Lets step() return early, and makes each reader wait for the weights that it reads."""
+
+    overlaps = True
+
+    def __init__(self, updates: Updates, bound: dict[int, BoundParam]) -> None:
+        super().__init__(updates)
+        self._bound = bound
         self._handles: list[RemovableHandle] = []
         self._seen: set[nn.Module] = set()
-        self._pending: set[Slot] = set()
-        self._used: list[Slot] = []  # in the order that forward asked for them
-        self._order: list[Slot] = []
+        self._pending: set[BoundParam] = set()
+        self._used: list[BoundParam] = []  # in the order that forward asked for them
+        self._order: list[BoundParam] = []
         self._fsdp = UnshardGuards(_await)
         self._has_warned = False
 
@@ -117,31 +117,33 @@ class Overlap:
         self._handles += _hook(model, self._seen)
         self._fsdp.watch(model)
 
-    def send_in_order_of_use(self, binding: Binding) -> None:
+    def before_step(self) -> None:
+        """Has the weights sent back in the order that the last forward used them."""
         self._fsdp.refresh()
         used, self._used = self._used, []
         if used and used != self._order:
-            binding.set_order(slot for slot in used if binding.slots.get(id(slot.param)) is slot)
+            self._updates.send_first([x for x in used if self._bound.get(id(x.param)) is x])
             self._order = used
 
-    def guard(self, binding: Binding, slots: list[Slot]) -> None:
-        if _captured and any(slot.param in _captured for slot in slots):
-            binding.settle()
-            self._warn_of_capture()
-            return
-        for slot in slots:
-            if slot in self._pending:
+    def hand_over(self, params: list[BoundParam]) -> None:
+        if _captured and any(bound.param in _captured for bound in params):
+            self.wait()
+            return self._warn_of_capture()
+        for bound in params:
+            if bound in self._pending:
                 continue
-            # Any other class is its owner's business.
-            is_foreign = type(slot.param) is not nn.Parameter and not self._fsdp.covers(slot.param)
+            # A parameter of any other class is its owner's business, and cannot be guarded.
+            is_foreign = type(bound.param) is not nn.Parameter and not self._fsdp.covers(
+                bound.param
+            )
             # Unpacking is a kernel, which only the step's own stream puts before every reader.
-            if is_foreign or slot.packed_weights is not None:
-                binding.await_weights(slot)
+            if is_foreign or bound.pack:
+                self._updates.wait_for(bound)
                 continue
-            self._pending.add(slot)
-            _waits[id(slot.param)] = functools.partial(self._use, binding, slot)
-            if not slot.shard:
-                slot.param.__class__ = PendingParameter
+            self._pending.add(bound)
+            _waits[id(bound.param)] = functools.partial(self._use, bound)
+            if not bound.shard:
+                bound.param.__class__ = PendingParameter
 
     def _warn_of_capture(self) -> None:
         if not self._has_warned:
@@ -154,26 +156,27 @@ class Overlap:
                 stacklevel=2,
             )
 
-    def _use(self, binding: Binding, slot: Slot, makes_alias: bool) -> None:
-        binding.await_weights(slot)
-        if makes_alias and not cuda.is_capturing():
-            binding.finish_checksums()
-        self._used.append(slot)
-        self._unguard(slot)
+    def _use(self, bound: BoundParam, makes_alias: bool) -> None:
+        self._updates.wait_for(bound)
+        if makes_alias:
+            self._updates.wait_for_checksums()
+        self._used.append(bound)
+        self._unguard([bound])
 
-    def _unguard(self, slot: Slot) -> None:
-        param: Tensor = slot.param
-        if not slot.shard:
-            param.__class__ = nn.Parameter
-        _waits.pop(id(param), None)
-        self._pending.discard(slot)
+    def _unguard(self, params: Iterable[BoundParam]) -> None:
+        for bound in list(params):
+            if not bound.shard:
+                bound.param.__class__ = nn.Parameter
+            _waits.pop(id(bound.param), None)
+            self._pending.discard(bound)
 
-    def unguard_all(self) -> None:
-        for slot in list(self._pending):
-            self._unguard(slot)
+    def wait(self) -> None:
+        super().wait()
+        self._unguard(self._pending)
 
     def close(self) -> None:
-        self.unguard_all()
+        self._unguard(self._pending)
         self._fsdp.close()
         for handle in self._handles:
             handle.remove()
+        self._seen, self._used, self._order = set(), [], []

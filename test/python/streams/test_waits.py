@@ -14,7 +14,7 @@ from torch.distributed.algorithms.join import Join
 
 from gpus import GPU, needs_gpus, simulating, stall
 from offstep._native import engine
-from offstep._params.shards import sharded_like
+from offstep._torch.dtensor import sharded_like
 from ranks import EVERY_GPU, Net, Whole, batch, on_ranks, shard
 from support import IN_PLACE, late_steps
 
@@ -187,7 +187,7 @@ def test_packed_weights_are_back_for_every_stream_that_follows_the_step():
     stall()
     first = params[0].clone()
     with torch.cuda.stream(side):
-        assert values(params[1]) == {-1}
+        assert values(params[1].clone()) == {-1}
     assert values(first) == {-1}
 
 
@@ -205,12 +205,12 @@ def test_a_step_waits_for_gradients_on_a_side_stream():
 
 
 def test_gradients_that_had_to_be_laid_out_anew_are_held():
-    params = zeros(2)
+    params = zeros(3)
     optimizer = GPU.adamw(params, **UNIT_STEP)
-    for param, sign in zip(params, (1, -1), strict=True):
+    for param, sign in zip(params, (1, -1, -1), strict=True):
         param.grad = torch.full((2 * COUNT,), float(sign), device="cuda")[::2]
     optimizer.step()
-    assert [values(param) for param in params] == [{-1}, {1}]
+    assert [values(param) for param in params] == [{-1}, {1}, {1}]
 
 
 def sums_of_a_chain(make, bucket_bytes, order=list):
@@ -353,7 +353,7 @@ def test_a_rank_that_has_joined_reads_its_weights_before_they_are_overwritten(wo
             pull([param], 1)
             optimizer.step()
         else:
-            real = optimizer._runtime._ready_weights
+            real = optimizer._session.gradients.begin_update
             copies = []
 
             def read_late(*arguments):
@@ -361,7 +361,7 @@ def test_a_rank_that_has_joined_reads_its_weights_before_they_are_overwritten(wo
                 stall()
                 copies.append(param.detach().clone())
 
-            optimizer._runtime._ready_weights = read_late
+            optimizer._session.gradients.begin_update = read_late
     torch.cuda.synchronize()
     assert values(param) == {-1}
     assert world.rank == 0 or values(copies[0]) == {0}

@@ -253,7 +253,7 @@ def test_the_interpreter_exits_in_mid_step():
             request = offstep._native.abi.StepOptions(keep_gradients=True)
             stepping.set()
             while True:
-                optimizer._binder.binding.engine.call("step", request)
+                optimizer._session.engine.call("step", request)
 
         stepping = threading.Event()
         threading.Thread(target=train, daemon=True).start()

@@ -28,7 +28,7 @@ from support import (
     train,
 )
 
-FIXTURE = Path(__file__).parent / "checkpoint-v1"
+FIXTURE = Path(__file__).parents[1] / "checkpoint-v1"
 
 
 def stepped(route=IN_PLACE, steps=2, dtype=torch.float32, shapes=((700, 500), (3,)), **options):
@@ -139,7 +139,7 @@ def test_a_checkpoint_from_before_the_first_step_is_a_fresh_start(tmp_path):
 
 def test_a_checkpoint_that_c_saved_brings_its_hyperparameters(tmp_path):
     saved = stepped(lr=0.25, betas=(0.5, 0.75), maximize=True)
-    saved._binder.binding.engine.call("save", bytes(tmp_path), b"epoch 3", False)
+    saved._session.engine.call("save", bytes(tmp_path), b"epoch 3", False)
     loaded = stepped(steps=0)
     loaded.load(tmp_path)
     assert loaded.state_dict()["param_groups"] == saved.state_dict()["param_groups"]

@@ -68,7 +68,7 @@ def test_an_interrupt_after_a_gradient_has_left_does_not_count_it_twice(route, m
 @pytest.mark.parametrize("mode", ["offload_gradients", "step_in_backward"])
 def test_a_checkpoint_restored_after_a_failed_backward_holds(route, mode):
     def fail(_):
-        optimizer._binder.binding.engine.call("wait")  # as the time to load a file would
+        optimizer._session.engine.call("wait")  # as the time to load a file would
         raise MemoryError
 
     results = []

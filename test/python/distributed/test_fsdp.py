@@ -56,16 +56,16 @@ def test_every_mode_overlaps_forward_with_and_without_cpu_offload(world, mode):
 
 @on_ranks(THREE)
 def test_a_prefetch_waits_for_the_shards_that_it_gathers(world):
-    from offstep._optim.binding import Binding
+    from offstep._weights.updates import Updates
 
     model, _, optimizer = build(world, "fsdp-offload")
     model.layers[0].set_modules_to_forward_prefetch([model.layers[2], model.layers[4]])
     optimizer.overlap_forward(model)
     train_steps(world, model, optimizer, [0])
 
-    awaited, seen, original = [], [], Binding.await_weights
-    Binding.await_weights = lambda self, slot: (awaited.append(slot.index), original(self, slot))
-    gathers = dist.group.WORLD._get_sequence_number_for_group
+    awaited, seen, original = [], [], Updates.wait_for
+    Updates.wait_for = lambda self, bound: (awaited.append(bound.index), original(self, bound))
+    gathers = model.layers[0].weight.device_mesh.get_group()._get_sequence_number_for_group
     start = gathers()
     model.layers[0].register_forward_hook(
         lambda *_: seen.append((sorted(awaited), gathers() - start))
@@ -143,6 +143,14 @@ def test_with_a_process_group_they_are_reduced_and_sliced(world, mode):
     model, _ = partly_sharded(world)
     optimizer = world.sliced(model.parameters(), eps=1e-5, **MODES[mode])
     follows_one_process(world, model, optimizer, 0.5)
+
+
+@on_ranks(TWO)
+def test_one_that_backward_has_stepped_unreduced_is_named_at_the_first_step(world):
+    model, _ = partly_sharded(world)
+    optimizer = world.adamw(model.parameters(), step_in_backward=True)
+    with pytest.raises(ValueError, match=r"gradient of parameter 0 .* nothing has averaged it"):
+        train_steps(world, model, optimizer, [0])
 
 
 @on_ranks(TWO)

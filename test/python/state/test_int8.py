@@ -176,7 +176,7 @@ def test_a_checkpoint_has_the_codes_as_the_manual_gives_them(tmp_path):
 def test_a_checkpoint_of_version_1_opens(moments):
     params = IN_PLACE.params(torch.bfloat16, [(300,), (3,)])
     optimizer = IN_PLACE.adamw(params, moments=moments, amsgrad=True)
-    optimizer.load(Path(__file__).parent / "checkpoint-v1-int8")
+    optimizer.load(Path(__file__).parents[1] / "checkpoint-v1-int8")
     for param in params:
         index = torch.arange(param.numel())
         gradient = (-1) ** index * 2.0 ** (index // 30) * 1.5  # of its one step

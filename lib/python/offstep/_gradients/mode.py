@@ -1,0 +1,77 @@
+"""The seam for how gradients reach the engine."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from offstep._native import abi
+from offstep._native.engine import Engine
+from offstep._options import Options
+from offstep._params.bound import BoundParam
+from offstep._params.index import ParamIndex
+from offstep._torch.autograd import mark_written
+from offstep._weights.updates import Updates
+
+
+class SessionCalls(NamedTuple):
+    """All that a mode may ask of its session, from the hooks that run during forward and backward."""
+
+    look_at_parameters: Callable[[], None]
+    bind_for_gradient: Callable[[Tensor], None]
+    hand_over_weights: Callable[[list[BoundParam]], None]
+    before_collective: Callable[[], None]
+
+
+class GradientMode:
+    """Gets gradients to the engine. A session chooses one subclass when it starts."""
+
+    name = "the default mode"  # for messages
+    offloads = False  # gradients leave in backward, so parameters are bound before they have one
+    packs_weights = True  # small tensors are all stepped at once, and so can travel together
+
+    def __init__(
+        self,
+        options: Options,
+        engine: Engine,
+        index: ParamIndex,
+        bound: dict[int, BoundParam],
+        updates: Updates,
+        session: SessionCalls,
+    ) -> None:
+        self._options, self.engine, self._index = options, engine, index
+        self._bound, self._updates, self._session = bound, updates, session
+
+    def collect(self, request: abi.StepOptions) -> list[BoundParam]:
+        """Gives the engine, or this request to it, each gradient. Returns whose they are."""
+        raise NotImplementedError
+
+    def begin_update(self, params: list[BoundParam]) -> list[BoundParam]:
+        """Comes just before the engine's step, and returns the parameters that it will update."""
+        self._updates.notice_edits(params)
+        self._updates.begin(params)
+        mark_written([bound.param for bound in params])
+        return params
+
+    def has_open_step(self) -> bool:
+        """Whether some tensors have been stepped already, so that the step can only be ended."""
+        return False
+
+    def has_sums(self) -> bool:
+        """Whether the host holds gradients that the user can still see in `.grad`."""
+        return False
+
+    def watch_parameters(self) -> None:
+        """Is called whenever the parameters in the index may have changed."""
+
+    def training_started(self) -> None:
+        pass
+
+    def notice_dropped(self) -> None:
+        """Forgets the host's sums for gradients that the user has dropped."""
+
+    def clear(self) -> None:
+        """Is called when the engine has stopped, and taken the host's sums with it."""
+
+    def close(self) -> None:
+        pass

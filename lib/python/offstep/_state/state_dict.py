@@ -1,0 +1,65 @@
+"""Reads a state dict, ours or torch.optim.AdamW's, and checks that it fits the optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from offstep._params.index import positions_in
+from offstep._state.adamw import require_loadable
+
+DECOUPLED = "decoupled_weight_decay"
+
+
+def groups_from(loaded: Mapping[str, Any], optimizer: Any) -> list[dict[str, Any]]:
+    if "offstep" in loaded:
+        raise ValueError(
+            f"offstep: this state dict only stands for the folder {loaded['offstep']}, which "
+            "is missing or was not read. Resume with offstep.attach(), or pass it to load()"
+        )
+    if not {"state", "param_groups"} <= loaded.keys():
+        raise ValueError("offstep: an optimizer's state dict has 'state' and 'param_groups'")
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in loaded["param_groups"]]
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"offstep: the state dict's parameter groups have sizes {saved_sizes}, "
+            f"but this optimizer's have {sizes}"
+        )
+    groups = []
+    for index, (live, saved) in enumerate(
+        zip(optimizer.param_groups, loaded["param_groups"], strict=True)
+    ):
+        _require_same_decay(saved, live, index)
+        kept = {key: live[key] for key in (*optimizer.defaults, "param_names") if key in live}
+        group = {**kept, **saved, "params": live["params"]}
+        if DECOUPLED in live or DECOUPLED in saved:
+            group[DECOUPLED] = live.get(DECOUPLED, True)
+        groups.append(group)
+    return groups
+
+
+def _require_same_decay(saved: Mapping[str, Any], live: Mapping[str, Any], index: int) -> None:
+    decoupled = live.get(DECOUPLED, True)
+    if saved.get(DECOUPLED, decoupled) != decoupled and saved.get("weight_decay"):
+        raise ValueError(
+            f"offstep: parameter group {index} was saved with {DECOUPLED}={not decoupled}, but "
+            f"here it is {decoupled}. Adam's L2 decay and AdamW's are applied differently"
+        )
+
+
+def entries_from(loaded: Mapping[str, Any], groups: list[dict[str, Any]]) -> dict[Tensor, Any]:
+    positions = positions_in(groups)
+    params = {
+        key: param
+        for saved, group in zip(loaded["param_groups"], groups, strict=True)
+        for key, param in zip(saved["params"], group["params"], strict=True)
+    }
+    entries = {}
+    for key, entry in loaded["state"].items():
+        if key not in params:
+            raise ValueError(f"offstep: the state dict has state for {key!r}, which is in no group")
+        require_loadable(entry, positions[id(params[key])])
+        if entry:
+            entries[params[key]] = dict(entry)
+    return entries

@@ -1,0 +1,58 @@
+"""What offstep needs to know about a backward that is running, which PyTorch does not publish."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import RemovableHandle
+
+# A hook is not told which backward called it. This number tells them apart; outside one it is -1.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """There is no public hook for this; DDP and FSDP use the same queue. If backward raises, the
+    callback is dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_of_outer_backward() -> Any:
+    """Reentrant checkpointing nests one backward in another. When the inner one ends, this gives a
+    node that the outer one has yet to run; otherwise it gives None."""
+    outer = torch._C._current_autograd_node()
+    return next((node for node, _ in outer.next_functions if node), None) if outer else None
+
+
+def has_gradient_hook(param: Tensor, handle: RemovableHandle) -> bool:
+    """Converting a model can drop a parameter's hooks, and a handle does not notice."""
+    return handle.id in (param._post_accumulate_grad_hooks or ())
+
+
+def compiled_node_classes() -> dict[type, bool]:
+    """Each compiled graph has a class of autograd node, known only by its name. The value says
+    whether it comes from make_graphed_callables, and not from torch.compile."""
+    names = {"CompiledFunctionBackward": False, "GraphedBackward": True}
+    return {x: names[x.__name__] for x in BackwardCFunction.__subclasses__() if x.__name__ in names}
+
+
+def edit_count(tensor: Tensor) -> int:
+    """PyTorch counts in-place edits, but publishes only the way to raise the count."""
+    return int(tensor._version)
+
+
+def mark_written(params: list[Tensor]) -> None:
+    """Makes autograd refuse a graph that saved these weights before the step."""
+    for some in [params] if _TAKES_LISTS else params:
+        torch.autograd.graph.increment_version(some)  # type: ignore[arg-type]
+
+
+_TAKES_LISTS = torch.__version__ >= "2.5"
+
+
+@contextlib.contextmanager
+def outside_autograd() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,0 +1,35 @@
+"""The unwritten agreements between optimizers and GradScaler, schedulers and checkpoint helpers."""
+
+import inspect
+import traceback
+import types
+import weakref
+from typing import Any
+
+
+def set_unscales_in_step(optimizer_or_class: Any, unscales: bool) -> None:
+    """If it is set, GradScaler leaves unscaling and skipping to step()."""
+    optimizer_or_class._step_supports_amp_scaling = unscales
+
+
+def change_class(optimizer: Any, kind: Any) -> None:
+    """Keeps step hooks and schedulers working, though both have wrapped the old class's step()."""
+    optimizer.__class__ = kind
+    optimizer._patch_step_function()
+    if vars(optimizer).pop("step", None):
+        reference: Any = weakref.ref(optimizer)
+
+        def step(self: Any, *arguments: Any, **options: Any) -> Any:
+            self._opt_called = True
+            return kind.step(reference(), *arguments, **options)
+
+        step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+        optimizer.step = types.MethodType(step, weakref.proxy(optimizer))
+
+
+def called_by_checkpoint_helper() -> bool:
+    """torch.distributed.checkpoint steps an optimizer to see its state, and does not say so."""
+    return any(
+        frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )

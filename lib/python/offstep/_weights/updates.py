@@ -1,0 +1,89 @@
+"""Follows weights from just before the engine steps them until they are back."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from offstep._native.engine import Engine
+from offstep._params.bound import BoundParam, packs_first
+from offstep._torch import cuda
+from offstep._torch.tensors import unobserved
+from offstep._weights.edits import EditDetector, find_edited
+
+
+class Updates:
+    """Knows which weights the engine may be writing. From begin() until a wait here has returned,
+    nobody else may read or write them."""
+
+    def __init__(self, engine: Engine, on_step_ended: Callable[[], None]) -> None:
+        self._engine, self._on_step_ended = engine, on_step_ended
+        self.clear()
+
+    def clear(self) -> None:
+        self.detectors: dict[BoundParam, EditDetector] = {}  # none for a tensor stepped in place
+        self.in_flight = False
+        # Set while a backward that steps has not ended. If it never does, because it raised, the
+        # caller may have edited the weights before their checksums could be taken.
+        self.in_backward = False
+        self._returning: dict[EditDetector, Any] = {}  # with the stream that each step was on
+        self._checksum_streams: set[Any] = set()
+
+    def notice_edits(self, params: list[BoundParam]) -> None:
+        """Has the engine fetch edited weights again. Otherwise the step would undo the edits."""
+        stepping: dict[EditDetector, list[BoundParam]] = {}
+        for bound in filter(self.detectors.__contains__, params):
+            stepping.setdefault(self.detectors[bound], []).append(bound)
+        for bound in find_edited(stepping):
+            self._engine.call("set_weights", bound.index, bound.weights_address)
+
+    def begin(self, params: list[BoundParam]) -> None:
+        """Comes after notice_edits, and before any call that makes the engine write the weights."""
+        self.in_flight = True
+        self._checksum_streams.clear()
+        for detector in dict.fromkeys(map(self.detectors.get, params)):
+            if detector:
+                self._returning[detector] = cuda.stream_of(detector.params[0].device)
+
+    def send_first(self, params: list[BoundParam]) -> None:
+        indices = [bound.index for bound in packs_first(params)]
+        self._engine.call("set_order", (ctypes.c_int32 * len(indices))(*indices), len(indices))
+
+    def wait_for(self, bound: BoundParam) -> None:
+        """Keeps a reader of this parameter from seeing weights that are old, or half written."""
+        detector = self.detectors.get(bound)
+        if detector is None:
+            self._engine.call("before_use", bound.index)
+        elif detector in self._returning:
+            for member in detector.stepping:
+                self._engine.call("before_use", member.index)
+            self._arrived(detector)
+
+    def wait_for_all(self) -> None:
+        """Does the same for every parameter, and for readers of the state."""
+        if self.in_flight:
+            self._engine.call("wait")
+            for detector in list(self._returning):
+                self._arrived(detector)
+            self._on_step_ended()
+            self.in_flight = self.in_backward = False
+
+    def wait_for_checksums(self) -> None:
+        """Whoever is given a weight's memory may edit it on another stream. An edit that got into
+        the checksum would never be noticed."""
+        while self._checksum_streams and not cuda.is_capturing():
+            self._checksum_streams.pop().synchronize()
+
+    def _arrived(self, detector: EditDetector) -> None:
+        """Runs at the weights' first use, which may be on any stream."""
+        stream = self._returning[detector]
+        # A graph would record the checksum, and not take it. Packs have arrived within step().
+        is_capturing = stream is not None and cuda.is_capturing()
+        if not is_capturing:
+            # On the reader's stream, the checksum could come after an edit on the step's.
+            with cuda.ahead_of_current_stream(stream), unobserved():
+                detector.after_step()
+            if stream is not None:
+                self._checksum_streams.add(stream)
+        if self.in_backward or is_capturing:
+            detector.last_checksum = None
+        del self._returning[detector]

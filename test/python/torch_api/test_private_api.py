@@ -1,0 +1,213 @@
+"""What offstep takes from PyTorch's private API. A new PyTorch release fails here first."""
+
+import ast
+import copy
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import offstep
+from gpus import needs_gpus
+from offstep._torch import autograd, cuda, distributed, dtensor, fsdp, modules, optim, tensors
+from ranks import TWO, Net, batch, on_ranks, shard
+
+PACKAGE = Path(offstep.__file__).parent
+
+
+def private_uses(source, only_rooted_in_torch):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            for alias in node.names:
+                path = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
+                if path.startswith("torch") and "._" in path:
+                    yield path
+        elif isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[-1] != "_":
+            owner = ast.unparse(node.value)
+            is_torchs = owner.partition(".")[0] in ("torch", "dist", "nn", "Tensor")
+            if is_torchs or not (only_rooted_in_torch or owner in ("self", "cls", "super()")):
+                yield ast.unparse(node)
+
+
+def test_no_other_folder_uses_anything_private_to_pytorch():
+    planted = "from torch.utils._pytree import x\ntorch._C.y\nparam._version\nself._own"
+    assert len(list(private_uses(planted, False))) == 3
+    found = [
+        f"{path.name}: {use}"
+        for path in PACKAGE.rglob("*.py")
+        if path.parent.name != "_torch"
+        # The integrations reach into the frameworks, and into our own optimizer.
+        for use in private_uses(path.read_text(), path.parent.name in ("_dropin", "offstep"))
+    ]
+    assert not found
+
+
+def test_a_hook_can_tell_backwards_apart_and_run_at_their_ends():
+    param, events = torch.ones(2, requires_grad=True), []
+
+    def hook(_):
+        events.append(autograd.backward_id())
+        autograd.at_end_of_backward(lambda: events.append(autograd.next_node_of_outer_backward()))
+
+    handle = param.register_post_accumulate_grad_hook(hook)
+    param.sum().backward()
+    x = torch.ones(2, requires_grad=True)
+    checkpoint(lambda x: x * param, x.exp(), use_reentrant=True).sum().backward()
+    first, not_nested, second, nested = events
+    assert (autograd.backward_id(), not_nested, nested.name()) == (-1, None, "ExpBackward0")
+    assert 0 <= first != second
+    assert autograd.has_gradient_hook(param, handle)
+    handle.remove()
+    assert not autograd.has_gradient_hook(param, handle)
+
+
+def test_marking_a_tensor_written_counts_as_an_edit():
+    param = torch.ones(2, requires_grad=True)
+    loss = param.square().sum()
+    autograd.mark_written([param])
+    assert autograd.edit_count(param) == 1
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
+def test_compiled_modules_and_their_autograd_nodes_are_recognized():
+    layer = nn.Linear(2, 2)
+    compiled = torch.compile(layer, backend="aot_eager")
+    node = compiled(torch.ones(2)).grad_fn
+    assert autograd.compiled_node_classes()[type(node)] is False
+    assert list(map(id, modules.own_parameters(layer))) == [id(layer.weight), id(layer.bias)]
+    assert (modules.runs_as_one(compiled), modules.runs_as_one(layer)) == (True, False)
+    layer.compile()
+    assert modules.runs_as_one(layer)
+
+
+def test_a_function_can_be_kept_from_the_compiler():
+    is_compiling = tensors.never_compiled(lambda: torch.compiler.is_compiling())
+    assert torch.compile(lambda x: x + is_compiling(), backend="eager")(torch.zeros(())) == 0
+
+
+class Threes(tensors.StoragelessTensor):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        cls.last = func, tensors.written_by(func, args, kwargs or {})
+        return func(*tensors.map_leaves(cls, lambda x: torch.full(x.shape, 3.0), args))
+
+
+def test_a_tensor_with_no_storage_gets_every_operator():
+    threes = Threes.with_layout(torch.empty(2, 3).t(), torch.device("cpu"), 5)
+    assert (threes.shape, threes.stride(), threes.storage_offset()) == ((3, 2), (1, 3), 5)
+    assert copy.deepcopy(threes).sum() == pickle.loads(pickle.dumps(threes)).sum() == 18
+    (target := torch.ones(3, 2)).add_(threes)
+    assert Threes.last[1][0] is target
+    tensors.allow_in_foreach(Threes)
+    param = nn.Parameter(torch.ones(3, 2))
+    param.grad = Threes.with_layout(param, param.device)
+    nn.utils.clip_grad_norm_([param], 1)
+    assert "_foreach_" in str(Threes.last[0])
+
+
+def test_our_kernels_can_be_hidden_from_modes_and_subclasses():
+    class Refuses(TorchDispatchMode):
+        def __torch_dispatch__(self, *_, **__):
+            raise AssertionError
+
+    class Intercepts(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            raise AssertionError
+
+    x = torch.ones(2).as_subclass(Intercepts)
+    with Refuses(), tensors.unobserved():
+        assert x.sum() == 2
+
+
+def test_operators_on_lists_and_lazy_tensors():
+    targets, found_inf = [torch.zeros(2), torch.zeros(1)], torch.zeros(1)
+    tensors.copy_each(targets, [torch.tensor([6.0, 8.0]), torch.tensor([torch.inf])])
+    tensors.unscale_each(targets, found_inf, torch.tensor([0.5]))
+    (norm,) = tensors.norm_each([targets[0].bfloat16()], 2, torch.float32)
+    assert (norm, norm.dtype, found_inf) == (5, torch.float32, 1)
+    lazy = [torch._neg_view(norm), torch._efficientzerotensor(2), norm]
+    assert list(map(tensors.is_lazy, tensors.leaves_of({"all": lazy}))) == [True, True, False]
+
+
+@pytest.mark.filterwarnings("error:.*lr_scheduler")
+def test_an_optimizer_that_changes_class_keeps_its_scheduler_its_hooks_and_its_scaler():
+    class Other(torch.optim.SGD):
+        def step(self):
+            events.append(float(self.grad_scale))
+
+    param, events, scaler = torch.ones(1, requires_grad=True), [], torch.amp.GradScaler("cpu", 8)
+    optimizer = torch.optim.SGD([param])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.register_step_post_hook(lambda *_: events.append("hook"))
+    optim.change_class(optimizer, Other)
+    optim.set_unscales_in_step(optimizer, True)
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer)
+    scheduler.step()
+    assert events == [8, "hook"]
+
+
+def test_the_checkpoint_helpers_step_is_told_from_the_users():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    layer, calls = nn.Linear(1, 1), []
+    optimizer = torch.optim.AdamW(layer.parameters())
+    optimizer.register_step_pre_hook(lambda *_: calls.append(optim.called_by_checkpoint_helper()))
+    get_optimizer_state_dict(layer, optimizer)
+    optimizer.step()
+    assert calls == [True, False]
+
+
+@on_ranks(TWO)
+def test_a_group_and_a_join_can_be_asked_about_themselves(world):
+    group, cpu = dist.group.WORLD, torch.device("cpu")
+    assert "cpu" in distributed.device_types(group)
+    assert distributed.describe_backend(group, cpu) == (True, world.timeout_seconds)
+    joinables = [nn.parallel.DistributedDataParallel(nn.Linear(1, 1)) for _ in range(2)]
+    Join(joinables)
+    assert list(map(distributed.is_first_in_join, joinables)) == [True, False]
+
+
+@on_ranks(TWO)
+def test_shards_are_unwrapped_and_wrapped_in_place_and_fsdps_gathers_are_guarded(world):
+    model, awaited = shard(Net(), world.mesh()), []
+    param = model.layers[0].weight
+    local = dtensor.local_of(param)
+    assert (dtensor.is_dtensor(param), dtensor.is_dtensor(local)) == (True, False)
+    assert dtensor.local_of(dtensor.sharded_like(param, local)) is local
+    pairs = dtensor.as_byte_pairs(param, torch.full_like(local, 0x0201, dtype=torch.int16))
+    assert pairs.full_tensor().equal(torch.tensor([1, 2]).byte().expand(*param.shape, 2))
+
+    guards, params = fsdp.UnshardGuards(awaited.append), list(model.parameters())
+    guards.watch(model)
+    model(batch(0, world.rank))
+    assert list(map(id, awaited)) == list(map(id, params))
+    assert guards.covers(param)
+
+
+@on_ranks(TWO)
+def test_the_older_fsdps_parameters_are_recognized(world):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    for original in (False, True):
+        options = {"device_id": torch.device("cpu"), "use_orig_params": original}
+        model = FullyShardedDataParallel(nn.Linear(2, 2), **options)
+        assert all(map(fsdp.is_fsdp1, model.parameters()))
+    assert not fsdp.is_fsdp1(nn.Linear(2, 2).weight)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda:0", marks=needs_gpus())])
+def test_device_memory_is_wrapped_with_no_copy_and_no_numpy(device, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numpy", None)
+    memory = torch.zeros(4, dtype=torch.uint8, device=device)
+    cuda.bytes_at(memory.data_ptr() + 1, 2, memory.device).fill_(7)
+    assert memory.tolist() == [0, 7, 7, 0]
