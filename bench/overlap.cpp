@@ -6,7 +6,7 @@
 #include <stdexcept>
 
 #include "lib/base/numbers.h"
-#include "test/cpp/caller.h"
+#include "test/cpp/support/caller.h"
 #include "test/cuda_double/control.h"
 
 namespace {

@@ -7,16 +7,18 @@ plain = get_option('b_sanitize') != 'none' ? ['-fno-sanitize=all'] : []
 quiet = {'build_by_default': false, 'include_directories': includes,
          'cpp_args': [source_root, plain],
          'override_options': ['optimization=1', 'unity=on', 'unity_size=8']}
-doctest_main = static_library('doctest_main', 'cpp/main.cpp', kwargs: quiet)
+doctest_main = static_library('doctest_main', 'cpp/support/main.cpp', kwargs: quiet)
 
 # tools/dev fuzz links this with libFuzzer. Here it is only compiled, so that it cannot rot.
 fuzzer = static_library('fuzzer', 'fuzz/load_fuzzer.cpp', kwargs: quiet)
 
 programs = [
   fuzzer,
-  executable('unit_tests', 'cpp/kernels_test.cpp', 'cpp/rounding_test.cpp',
-             'cpp/planning_test.cpp', 'cpp/host_test.cpp', 'cpp/slices_test.cpp',
-             'cpp/manifest_test.cpp', 'cpp/int8_kernels_test.cpp',
+  executable('unit_tests',
+             'cpp/simd/kernels_test.cpp', 'cpp/simd/int8_kernels_test.cpp',
+             'cpp/simd/rounding_test.cpp', 'cpp/plan/planning_test.cpp', 'cpp/plan/slices_test.cpp',
+             'cpp/host/host_test.cpp', 'cpp/host/share_test.cpp', 'cpp/pipeline/bucket_test.cpp',
+             'cpp/checkpoint/manifest_test.cpp',
              dependencies: engine, link_whole: doctest_main, kwargs: quiet),
   executable('language_model', '../docs/examples/language_model.c',
              dependencies: [offstep, cpp.find_library('m')], c_args: '-pedantic-errors',
@@ -39,25 +41,28 @@ if get_option('cuda')
     link_with: cuda_double, dependencies: cuda_header, kwargs: quiet)
   on_cuda = declare_dependency(link_with: cuda_double,
                                dependencies: [hooks, cuda_header, dependency('threads')])
-  caller = static_library('caller', 'cpp/caller.cpp', dependencies: on_cuda, kwargs: quiet)
-  trainer = static_library('trainer', 'cpp/trainer.cpp', 'cpp/world.cpp', dependencies: on_cuda, kwargs: quiet)
+  caller = static_library('caller', 'cpp/support/caller.cpp', dependencies: on_cuda, kwargs: quiet)
+  trainer = static_library('trainer', 'cpp/support/trainer.cpp', 'cpp/support/world.cpp',
+                           dependencies: on_cuda, kwargs: quiet)
   api_cases = static_library('api_cases',
-    'cpp/step_test.cpp', 'cpp/sums_test.cpp', 'cpp/races_test.cpp', 'cpp/bad_input_test.cpp',
-    'cpp/ranks_test.cpp', 'cpp/checkpoint_test.cpp', 'cpp/hooks_test.cpp',
+    'cpp/engine/step_test.cpp', 'cpp/engine/sums_test.cpp', 'cpp/pipeline/races_test.cpp',
+    'cpp/capi/bad_input_test.cpp', 'cpp/ranks/ranks_test.cpp', 'cpp/checkpoint/checkpoint_test.cpp',
+    'cpp/hooks/hooks_test.cpp',
     dependencies: on_cuda, kwargs: quiet)
   with_trainer = quiet + {'dependencies': on_cuda, 'link_with': [trainer, caller]}
 
-  programs += executable('pipeline_tests', 'cpp/double_main.cpp', 'cpp/double_test.cpp',
-                         'cpp/nccl_double_test.cpp', link_whole: api_cases,
+  programs += executable('pipeline_tests', 'cpp/support/double_main.cpp', 'cpp/gpu/double_test.cpp',
+                         'cpp/gpu/nccl_double_test.cpp', link_whole: api_cases,
                          kwargs: with_trainer + {'link_with': [trainer, caller, nccl_double]})
   if get_option('b_sanitize') == 'none'
     programs += [
       # Uses only what a real driver has.
-      executable('driver_tests', 'cpp/driver_main.cpp', link_whole: api_cases, kwargs: with_trainer),
-      executable('disk_tests', 'cpp/disk_faults_test.cpp', link_whole: doctest_main,
-                 export_dynamic: true, kwargs: with_trainer),
-      executable('allocation_tests', 'cpp/allocation_test.cpp', link_whole: doctest_main,
+      executable('driver_tests', 'cpp/support/driver_main.cpp', link_whole: api_cases,
                  kwargs: with_trainer),
+      executable('disk_tests', 'cpp/checkpoint/disk_faults_test.cpp', link_whole: doctest_main,
+                 export_dynamic: true, kwargs: with_trainer),
+      executable('allocation_tests', 'cpp/pipeline/allocation_test.cpp',
+                 link_whole: doctest_main, kwargs: with_trainer),
     ]
   endif
 endif

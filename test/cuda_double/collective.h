@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "offstep/offstep.h"
-#include "test/cpp/reference.h"
+#include "test/cpp/support/reference.h"
 
 namespace cuda_double {
 

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "lib/checkpoint/checkpoint.h"
-#include "test/cpp/folder.h"
+#include "test/cpp/support/folder.h"
 
 inline const std::filesystem::path kFixture = OFFSTEP_SOURCE_ROOT "/test/python/checkpoint-v1";
 

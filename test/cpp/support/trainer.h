@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "test/cpp/caller.h"
+#include "test/cpp/support/caller.h"
 
 #define OK(call) REQUIRE_MESSAGE((call) == OFFSTEP_OK, std::string(offstep_last_error()))
 

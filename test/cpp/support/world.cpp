@@ -1,4 +1,4 @@
-#include "test/cpp/world.h"
+#include "test/cpp/support/world.h"
 
 #include <map>
 #include <mutex>

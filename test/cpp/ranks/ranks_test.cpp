@@ -3,7 +3,7 @@
 #include <cmath>
 #include <utility>
 
-#include "test/cpp/world.h"
+#include "test/cpp/support/world.h"
 
 using namespace reference;
 

@@ -10,8 +10,8 @@
 #include <atomic>
 #include <csignal>
 
-#include "test/cpp/folder.h"
-#include "test/cpp/world.h"
+#include "test/cpp/support/folder.h"
+#include "test/cpp/support/world.h"
 
 namespace {
 

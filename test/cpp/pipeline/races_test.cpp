@@ -1,7 +1,7 @@
 // Each of these fails if one of the pipeline's waits is taken out; test_mutants.py checks that.
 #include <thread>
 
-#include "test/cpp/trainer.h"
+#include "test/cpp/support/trainer.h"
 
 using namespace reference;
 

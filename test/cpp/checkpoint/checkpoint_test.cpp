@@ -1,6 +1,6 @@
 // Saving and loading through the C API.
-#include "test/cpp/folder.h"
-#include "test/cpp/world.h"
+#include "test/cpp/support/folder.h"
+#include "test/cpp/support/world.h"
 
 using namespace reference;
 

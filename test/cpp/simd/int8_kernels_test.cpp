@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "simd/int8.h"
-#include "test/cpp/kernel_case.h"
+#include "test/cpp/simd/kernel_case.h"
 
 using namespace kernels;
 using simd::Moment;

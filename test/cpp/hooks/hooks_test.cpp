@@ -3,8 +3,8 @@
 
 #include <numeric>
 
-#include "test/cpp/environment.h"
-#include "test/cpp/world.h"
+#include "test/cpp/support/environment.h"
+#include "test/cpp/support/world.h"
 
 #define HOOKED(call) REQUIRE_MESSAGE((call) == OFFSTEP_OK, std::string(offstep_hooks_last_error()))
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lib/engine/hyperparameters.h"
-#include "test/cpp/reference.h"
+#include "test/cpp/support/reference.h"
 
 namespace kernels {
 

@@ -2,8 +2,8 @@
 #include <map>
 #include <utility>
 
-#include "test/cpp/environment.h"
-#include "test/cpp/trainer.h"
+#include "test/cpp/support/environment.h"
+#include "test/cpp/support/trainer.h"
 
 using namespace reference;
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cfenv>
 
-#include "test/cpp/kernel_case.h"
+#include "test/cpp/simd/kernel_case.h"
 
 using namespace kernels;
 

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "test/cpp/trainer.h"
+#include "test/cpp/support/trainer.h"
 
 // `body` gets this rank's Setup, whose ranks may still be changed. A REQUIRE in it ends that rank.
 using RankBody = std::function<void(Setup setup, offstep_ranks& ranks)>;

@@ -4,7 +4,7 @@
 
 #include <cstdio>
 
-#include "test/cpp/caller.h"
+#include "test/cpp/support/caller.h"
 
 int main(int argc, char** argv) {
   try {

@@ -1,4 +1,4 @@
-#include "test/cpp/caller.h"
+#include "test/cpp/support/caller.h"
 
 #include <algorithm>
 #include <stdexcept>

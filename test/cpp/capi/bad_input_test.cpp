@@ -1,7 +1,7 @@
 #include <functional>
 
-#include "test/cpp/environment.h"
-#include "test/cpp/trainer.h"
+#include "test/cpp/support/environment.h"
+#include "test/cpp/support/trainer.h"
 
 using namespace reference;
 

@@ -4,8 +4,8 @@
 #include <random>
 #include <utility>
 
-#include "lib/engine/bucket.h"
 #include "lib/engine/budget.h"
+#include "lib/engine/layout.h"
 
 using namespace offstep;
 using doctest::Contains;
@@ -114,16 +114,6 @@ TEST_CASE("a GPU's state stays on its socket while it fits there") {
   CHECK(choose_nodes(nodes, 5, 160) == std::vector{4, 3, 2, 1});
   CHECK(choose_nodes(nodes, 3, 1) == std::vector{4, 3, 2, 1});
   CHECK(choose_nodes(nodes, std::nullopt, 0) == std::vector{4, 3, 2, 1});
-}
-
-TEST_CASE("a bucket takes what fits, from one node, and never nothing") {
-  Tensor tensor;
-  const std::vector<Piece> pieces = {
-      {{0, 50, 0}, &tensor}, {{50, 50, 0}, &tensor}, {{100, 50, 1}, &tensor}};
-  CHECK(bucket_length(pieces, 1) == 1);
-  CHECK(bucket_length(pieces, 199) == 1);
-  CHECK(bucket_length(pieces, 200) == 2);
-  CHECK(bucket_length(pieces, 1000) == 2);
 }
 
 TEST_CASE(

@@ -1,7 +1,7 @@
 // Small changes that rounding to nearest would lose, and the quality of the noise.
 #include <doctest/doctest.h>
 
-#include "test/cpp/kernel_case.h"
+#include "test/cpp/simd/kernel_case.h"
 
 using namespace kernels;
 

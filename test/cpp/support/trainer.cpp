@@ -1,4 +1,4 @@
-#include "test/cpp/trainer.h"
+#include "test/cpp/support/trainer.h"
 
 using reference::Bytes;
 

@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "offstep/offstep.h"
-#include "test/cpp/reference.h"
+#include "test/cpp/support/reference.h"
 
 class Caller {
  public:

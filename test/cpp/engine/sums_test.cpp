@@ -1,5 +1,5 @@
 // Gradients that are handed over during backward.
-#include "test/cpp/trainer.h"
+#include "test/cpp/support/trainer.h"
 
 using namespace reference;
 

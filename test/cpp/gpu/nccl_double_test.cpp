@@ -5,7 +5,7 @@
 #include <latch>
 
 #include "gpu/nccl_abi.h"
-#include "test/cpp/world.h"
+#include "test/cpp/support/world.h"
 #include "test/cuda_double/control.h"
 
 namespace nccl = offstep::gpu::nccl;

@@ -15,7 +15,7 @@
 #include "lib/host/limits.h"
 #include "lib/host/pool.h"
 #include "lib/host/slab.h"
-#include "test/cpp/environment.h"
+#include "test/cpp/support/environment.h"
 
 using namespace offstep::host;
 namespace fs = std::filesystem;

@@ -2,7 +2,7 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "test/cpp/trainer.h"
+#include "test/cpp/support/trainer.h"
 
 namespace {
 std::atomic<std::int64_t> allocations = 0;

@@ -1,18 +1,14 @@
-// The pure planning among ranks: slices, parcels, cores and memory.
+// The pure planning among ranks: slices, parcels and memory.
 #include "lib/ranks/slices.h"
 
 #include <doctest/doctest.h>
 
 #include <map>
 #include <random>
-#include <set>
 
 #include "lib/engine/budget.h"
-#include "lib/host/pool.h"
-#include "test/cpp/environment.h"
 
 using namespace offstep;
-using host::Claim;
 using ranks::Range;
 
 TEST_CASE("slices tile a tensor, and none is much above its share") {
@@ -72,47 +68,6 @@ TEST_CASE("shards may repeat or be empty, but not overlap in part or leave a gap
   CHECK(holders({{0, 5}, {4, 4}}).empty());
   CHECK(holders({{0, 4}, {5, 4}}).empty());
   CHECK(holders({{0, 4}, {4, 4}}).empty());
-}
-
-TEST_CASE("ranks get runs of the cores on their GPU's socket") {
-  const std::vector all = {0, 1, 2, 3, 4, 5, 6, 7};
-  const std::vector<Claim> claims = {{all, {4, 5, 6, 7}}, {all, {0, 1, 2, 3}}, {all, {4, 5, 6, 7}}};
-  CHECK(host::deal_cores(claims, 0).cores == std::vector{4, 5});
-  CHECK(host::deal_cores(claims, 1).cores == std::vector{0, 1, 2, 3});
-  CHECK(host::deal_cores(claims, 2).cores == std::vector{6, 7});
-  const std::vector<Claim> confined = {{{0, 1}, {}}, {{1}, {}}};
-  CHECK(host::deal_cores(confined, 0).cores == std::vector{0});
-  CHECK(host::deal_cores(confined, 1).cores == std::vector{1});
-}
-
-TEST_CASE("equal ranks get equal and disjoint shares, and at least one core") {
-  for (std::size_t count = 1; count <= 12; ++count) {
-    const std::vector<Claim> claims(count, {{0, 1, 2, 3, 4, 5, 6, 7, 8}, {}});
-    std::multiset<int> dealt;
-    for (std::size_t rank = 0; rank < count; ++rank) {
-      const host::Share share = host::deal_cores(claims, rank);
-      CHECK(share.cores.size() >= std::max<std::size_t>(1, 9 / count));
-      dealt.insert(share.cores.begin(), share.cores.end());
-    }
-    CHECK(dealt.size() == std::max<std::size_t>(9, count));
-    CHECK(std::set(dealt.begin(), dealt.end()).size() == 9);
-  }
-}
-
-TEST_CASE("ranks that never meet divide the machine as their launcher numbers them") {
-  const Variable machine("HWLOC_SYNTHETIC", "pack:2 numa:1 core:4 pu:2");
-  const Variable count("LOCAL_WORLD_SIZE", "4");
-  const Variable rank("LOCAL_RANK", "2");
-  host::Topology topology;
-  const auto share = host::share_from_launcher(topology);
-  REQUIRE(share);
-  CHECK(share->cores == std::vector{8, 10});
-  topology.keep_only(*share);
-  REQUIRE(topology.nodes().size() == 1);
-  CHECK(topology.nodes()[0].socket == 1);
-  CHECK(topology.nodes()[0].core_count == 2);
-  const Variable nonsense("LOCAL_RANK", "4");
-  CHECK(!host::share_from_launcher(topology));
 }
 
 TEST_CASE("ranks on one machine count together against its memory") {

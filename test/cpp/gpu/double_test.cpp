@@ -8,7 +8,7 @@
 #include <cstdlib>
 
 #include "lib/base/error.h"
-#include "test/cpp/trainer.h"
+#include "test/cpp/support/trainer.h"
 #include "test/cuda_double/control.h"
 
 using namespace reference;
