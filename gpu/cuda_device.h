@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lib/device/device.h"
+#include "lib/plan/types.h"
 
 namespace offstep::gpu {
 
@@ -8,7 +9,7 @@ namespace offstep::gpu {
 std::unique_ptr<device::Device> open_cuda(int ordinal);
 
 inline std::unique_ptr<device::Device> open_device(int number) {
-  return number == device::kHost ? device::open_host() : open_cuda(number);
+  return number == kHost ? device::open_host() : open_cuda(number);
 }
 
 }  // namespace offstep::gpu

@@ -87,7 +87,7 @@ class Nccl final : public ranks::Transport {
   }
 
   // Non-blocking, because a blocking communicator waits for ever for a rank that never comes.
-  void open(const nccl::UniqueId& id, ranks::Place place) {
+  void open(const nccl::UniqueId& id, Place place) {
     place_ = place;
     owned_ = true;
     nccl::Config config;
@@ -95,7 +95,7 @@ class Nccl final : public ranks::Transport {
              [&] { return calls_.init(&comm_, place.rank_count, id, place.rank, &config); });
   }
 
-  ranks::Place place() const override { return place_; }
+  Place place() const override { return place_; }
 
   void start(const Collective& c) override {
     complete("start a collective", [&] {
@@ -148,7 +148,7 @@ class Nccl final : public ranks::Transport {
   double timeout_seconds_;
   nccl::Comm comm_ = nullptr;
   bool owned_ = false;
-  ranks::Place place_;
+  Place place_;
 };
 
 }  // namespace
@@ -166,7 +166,7 @@ std::unique_ptr<ranks::Transport> borrow_nccl(nccl::Comm comm, const ranks::Setu
   return transport;
 }
 
-std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& id, ranks::Place place,
+std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& id, Place place,
                                             const ranks::Setup& setup) {
   auto transport = std::make_unique<Nccl>(setup);
   transport->open(id, place);

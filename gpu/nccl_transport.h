@@ -12,7 +12,7 @@ nccl::UniqueId make_nccl_id();
 std::unique_ptr<ranks::Transport> borrow_nccl(nccl::Comm comm, const ranks::Setup& setup);
 
 // A new communicator, which every rank opens with the same id.
-std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& id, ranks::Place place,
+std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& id, Place place,
                                             const ranks::Setup& setup);
 
 }  // namespace offstep::gpu

@@ -25,7 +25,7 @@ std::unique_ptr<ranks::Transport> borrow_nccl(nccl::Comm /*comm*/, const ranks::
   refuse("NCCL");
 }
 
-std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& /*id*/, ranks::Place /*place*/,
+std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& /*id*/, Place /*place*/,
                                             const ranks::Setup& /*setup*/) {
   refuse("NCCL");
 }

@@ -13,12 +13,12 @@
 
 using offstep::Engine;
 using offstep::Fault;
+using offstep::guarded;
+using offstep::last_error;
+using offstep::or_empty;
+using offstep::required;
+using offstep::sized;
 using offstep::capi::from_c;
-using offstep::capi::guarded;
-using offstep::capi::last_error;
-using offstep::capi::or_empty;
-using offstep::capi::required;
-using offstep::capi::sized;
 using offstep::capi::to_c;
 using offstep::simd::Moment;
 

@@ -20,7 +20,7 @@ class CallersTransport final : public ranks::Transport {
  public:
   explicit CallersTransport(const offstep_ranks& given) : given_(given) {}
 
-  ranks::Place place() const override { return {given_.rank, given_.world_size}; }
+  Place place() const override { return {given_.rank, given_.world_size}; }
 
   void start(const Collective& collective) override {
     ended_.at(collective.slot) = false;

@@ -155,7 +155,7 @@ offstep_stats to_c(const Stats& stats) {
 
 }  // namespace offstep::capi
 
-using offstep::capi::initialise;
+using offstep::initialise;
 
 void offstep_config_init(offstep_config* config, size_t size) {
   initialise(config, size, {});

@@ -1,7 +1,7 @@
 // Converts between the C structs and the engine's types.
 #pragma once
 
-#include "lib/capi/boundary.h"
+#include "lib/base/c_boundary.h"
 #include "lib/engine/engine.h"
 
 namespace offstep::capi {

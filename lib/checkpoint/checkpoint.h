@@ -11,7 +11,7 @@ namespace offstep::checkpoint {
 
 struct HeldTensor {
   TensorRecord record;  // with no parts
-  ranks::Range part;
+  Range part;
   std::array<std::byte*, kEveryArray.size()> arrays;
 };
 

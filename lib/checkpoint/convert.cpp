@@ -9,7 +9,6 @@
 namespace offstep::checkpoint {
 namespace {
 
-using ranks::Range;
 using simd::kBlockElements;
 using Halves = std::span<std::uint16_t>;
 

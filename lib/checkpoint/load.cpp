@@ -8,7 +8,6 @@ namespace offstep::checkpoint {
 namespace {
 
 using ranks::Note;
-using ranks::Range;
 
 template <class... Parts>
 [[noreturn]] void refuse(const Path& path, const Parts&... cause) {

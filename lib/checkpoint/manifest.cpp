@@ -7,7 +7,7 @@
 #include "lib/base/numbers.h"
 #include "lib/checkpoint/checksum.h"
 #include "lib/checkpoint/shard.h"
-#include "lib/engine/hyperparameters.h"
+#include "lib/plan/hyperparameters.h"
 
 namespace offstep::checkpoint {
 namespace {
@@ -129,7 +129,7 @@ TensorRecord tensor_from(const Json& json, std::size_t shard_count) {
                             in_range(counts[shard], "count", 0, left)});
     left -= tensor.parts.back().count;
   }
-  if (ranks::first_holders(tensor.parts, tensor.element_count).empty()) {
+  if (first_holders(tensor.parts, tensor.element_count).empty()) {
     refuse("the parts of tensor ", tensor.index, " do not make a whole");
   }
   return tensor;
@@ -180,7 +180,7 @@ Manifest manifest_from(const Json& json) {
 Json json_of(const TensorRecord& tensor) {
   Json firsts = Json::array();
   Json counts = Json::array();
-  for (const ranks::Range& part : tensor.parts) {
+  for (const Range& part : tensor.parts) {
     firsts.push_back(part.first);
     counts.push_back(part.count);
   }

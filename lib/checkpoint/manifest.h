@@ -4,8 +4,7 @@
 #include <map>
 #include <string_view>
 
-#include "lib/engine/types.h"
-#include "lib/ranks/slices.h"
+#include "lib/plan/slices.h"
 
 namespace offstep::checkpoint {
 
@@ -22,7 +21,7 @@ struct TensorRecord {
   int group = 0;
   bool amsgrad = false, has_master = false;
   std::int64_t element_count = 0, steps = 0;
-  std::vector<ranks::Range> parts = {};  // by shard
+  std::vector<Range> parts = {};  // by shard
 };
 
 struct ShardRecord {

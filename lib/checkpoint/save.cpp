@@ -22,10 +22,10 @@ std::vector<TensorRecord> divide(const State& state, Party& party) {
   for (const HeldTensor& held : state.tensors) records.push_back(held.record);
   for (int rank = 0; rank < party.size(); ++rank) {
     std::string_view note = party.note_of(rank);
-    for (TensorRecord& record : records) record.parts.push_back(ranks::take<ranks::Range>(note));
+    for (TensorRecord& record : records) record.parts.push_back(ranks::take<Range>(note));
   }
   for (TensorRecord& record : records) {
-    const std::vector<int> holders = ranks::first_holders(record.parts, record.element_count);
+    const std::vector<int> holders = first_holders(record.parts, record.element_count);
     for (int rank = 0; rank < party.size(); ++rank) {
       if (holders.at(rank) != rank) record.parts[rank] = {};
     }
@@ -55,11 +55,11 @@ ShardRecord write_shard(const Path& folder, const Manifest& manifest, const Stat
   const File file(folder / shard_name(manifest.generation, party.rank()), File::create);
   file.write_at(0, extents[0].bytes.first(kEnoughToRecognise));  // so that a leftover is known
   in_parallel(party.threads(), std::ssize(shard.checksums), [&](std::int64_t number, auto&) {
-    const ranks::Range chunk{number * manifest.chunk_bytes, manifest.chunk_bytes};
+    const Range chunk{number * manifest.chunk_bytes, manifest.chunk_bytes};
     std::vector<Bytes> parts;
     auto extent = std::ranges::upper_bound(extents, chunk.first, {}, &Extent::end);
     for (; extent != extents.end() && extent->offset < chunk.end(); ++extent) {
-      const ranks::Range part = overlap(chunk, {extent->offset, std::ssize(extent->bytes)});
+      const Range part = overlap(chunk, {extent->offset, std::ssize(extent->bytes)});
       parts.push_back(extent->bytes.subspan(part.first - extent->offset, part.count));
       file.write_at(part.first, parts.back());
     }

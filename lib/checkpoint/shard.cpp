@@ -59,7 +59,7 @@ std::string header_of(const Manifest& manifest, std::size_t shard, std::span<con
   std::string members;
   for (const Entry& entry : entries) {
     const TensorRecord& tensor = manifest.tensors[entry.tensor];
-    const ranks::Range part = tensor.parts[shard];
+    const Range part = tensor.parts[shard];
     if (entry.array == kExpAvg)
       metadata += text(",\"", tensor.index, R"(.first":")", part.first, '"');
     members += text(",\"", tensor.index, '.', kArrayNames.at(entry.array), R"(":{"dtype":")",

@@ -11,9 +11,6 @@
 
 namespace offstep::device {
 
-// The device number of ordinary memory. GPUs count from 0.
-inline constexpr int kHost = -1;
-
 enum class Direction { to_host, to_device, within };
 
 class Event {

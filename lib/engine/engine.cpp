@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "lib/base/error.h"
-#include "lib/engine/hyperparameters.h"
-#include "lib/engine/placement.h"
+#include "lib/plan/hyperparameters.h"
+#include "lib/plan/placement.h"
 
 namespace offstep {
 namespace {
@@ -74,7 +74,7 @@ void Engine::set_weights(int index, std::byte* weights) {
 }
 
 void Engine::set_stream(int device, void* stream) {
-  if (device < device::kHost) fail(Fault::invalid_argument, "there is no device ", device);
+  if (device < kHost) fail(Fault::invalid_argument, "there is no device ", device);
   pipeline_.set_caller_stream(device, stream);
 }
 

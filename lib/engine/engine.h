@@ -2,8 +2,8 @@
 // This is one process on its own; RankEngine overrides what differs among ranks.
 #pragma once
 
-#include "lib/engine/pipeline.h"
 #include "lib/engine/registry.h"
+#include "lib/pipeline/pipeline.h"
 
 namespace offstep {
 

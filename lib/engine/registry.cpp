@@ -35,10 +35,10 @@ void validate(const TensorSpec& tensor, const Options& options) {
     fail(Fault::invalid_argument, "the index of ", tensor.name, " must be from 0 to ",
          Registry::kMaxIndex, ", not ", tensor.index);
   }
-  if (tensor.device < device::kHost) {
+  if (tensor.device < kHost) {
     fail(Fault::invalid_argument, tensor.name, " has an invalid device, ", tensor.device);
   }
-  if (tensor.device != device::kHost && options.transfer == Transfer::in_place) {
+  if (tensor.device != kHost && options.transfer == Transfer::in_place) {
     fail(Fault::invalid_argument, tensor.name, " is on GPU ", tensor.device,
          ", which transfer=\"in_place\" cannot update. Use transfer=\"auto\"");
   }

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "lib/engine/tensor.h"
+#include "lib/pipeline/tensor.h"
 
 namespace offstep {
 

@@ -6,7 +6,7 @@
 #include "lib/base/error.h"
 #include "lib/base/numbers.h"
 #include "lib/engine/engine.h"
-#include "lib/engine/hyperparameters.h"
+#include "lib/plan/hyperparameters.h"
 
 namespace offstep {
 

@@ -4,12 +4,12 @@
 #include <memory>
 #include <vector>
 
-#include "lib/capi/boundary.h"
+#include "lib/base/c_boundary.h"
 #include "lib/hooks/environment.h"
 
 using offstep::Fault;
-using offstep::capi::guarded;
-using offstep::capi::required;
+using offstep::guarded;
+using offstep::required;
 
 namespace {
 
@@ -29,7 +29,7 @@ struct offstep_hooks {
   explicit offstep_hooks(const offstep_hooks_config& given) : config_(given) {
     offstep_config engine;
     offstep_config_init(&engine, sizeof engine);
-    if (given.engine != nullptr) engine = offstep::capi::sized(given.engine, "engine");
+    if (given.engine != nullptr) engine = offstep::sized(given.engine, "engine");
     engine.offload_gradients = 1;
     offstep::hooks::apply_environment(config_, engine);
     if (given.dtype < OFFSTEP_BF16 || given.dtype > OFFSTEP_FP32) {
@@ -210,15 +210,15 @@ struct offstep_hooks {
 void offstep_hooks_config_init(offstep_hooks_config* config, size_t size) {
   offstep_group usual;
   offstep_group_init(&usual, sizeof usual);
-  offstep::capi::initialise(config, size,
-                            {0, OFFSTEP_BF16, OFFSTEP_HOST, usual.beta1, usual.beta2, usual.eps,
-                             std::numeric_limits<double>::infinity(), usual.seed, 0, nullptr});
+  offstep::initialise(config, size,
+                      {0, OFFSTEP_BF16, OFFSTEP_HOST, usual.beta1, usual.beta2, usual.eps,
+                       std::numeric_limits<double>::infinity(), usual.seed, 0, nullptr});
 }
 
 offstep_status offstep_hooks_create(const offstep_hooks_config* config, offstep_hooks** created) {
   return guarded([&] {
     required(created, "created") = nullptr;
-    *created = new offstep_hooks(offstep::capi::sized(config, "config"));
+    *created = new offstep_hooks(offstep::sized(config, "config"));
   });
 }
 
@@ -227,7 +227,7 @@ void offstep_hooks_destroy(offstep_hooks* hooks) {
 }
 
 const char* offstep_hooks_last_error() {
-  return offstep::capi::last_error.data();
+  return offstep::last_error.data();
 }
 
 offstep_status offstep_hooks_register(offstep_hooks* hooks, const char* name, void* weights,

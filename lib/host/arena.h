@@ -7,8 +7,6 @@
 
 namespace offstep::host {
 
-inline constexpr int kMaxThreads = 1024;
-
 class Arena {
  public:
   // `threads` counts the caller; `pool_threads` counts those of every arena that runs beside it.

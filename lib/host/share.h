@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "lib/plan/types.h"
+
 namespace offstep::host {
 
 class Topology;
@@ -14,11 +16,6 @@ class Topology;
 struct Claim {
   std::vector<int> allowed;  // in the machine's order
   std::vector<int> near;     // those on the socket of the rank's GPU
-};
-
-struct Share {
-  std::vector<int> cores;
-  int rank_count = 1;  // on this machine
 };
 
 // The share of the rank that made `claims[own]`. Shares are runs of neighbouring cores, and

@@ -21,7 +21,7 @@ Channel::Channel(std::unique_ptr<Transport> transport, const Setup& setup,
   parts.device = open(setup.device);
   const std::int64_t bytes = message_bytes_ * (place_.rank_count + 1);
   parts.messages = parts.device->allocate(bytes);
-  if (setup.device != device::kHost) {
+  if (setup.device != kHost) {
     parts.host_messages = std::make_unique<host::Slab>(bytes);
     parts.pin = parts.device->pin(parts.host_messages->bytes());
     parts.up = parts.device->make_stream(Direction::to_device);
@@ -77,7 +77,7 @@ void Channel::reserve_slots(std::int64_t row_bytes) {
 }
 
 std::int64_t Channel::host_bytes() const {
-  const std::int64_t slots = setup_.device == device::kHost ? kSlots * row_bytes_ : 0;
+  const std::int64_t slots = setup_.device == kHost ? kSlots * row_bytes_ : 0;
   return (place_.rank_count + 1) * (message_bytes_ + slots);
 }
 

@@ -8,8 +8,9 @@
 #include <exception>
 #include <span>
 
+#include "lib/device/device.h"
 #include "lib/host/slab.h"
-#include "lib/ranks/slices.h"
+#include "lib/ranks/transport.h"
 
 namespace offstep::ranks {
 

@@ -128,7 +128,7 @@ std::span<const double> Team::gather(std::span<const double> own) {
   return values_;
 }
 
-host::Share Team::share_machine() {
+Share Team::share_machine() {
   meet(Call::create, [&](Note& note) { append(note, std::random_device()()); });
   std::string_view drawn = note_of(0);
   id_ = take<std::random_device::result_type>(drawn);

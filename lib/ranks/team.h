@@ -68,7 +68,7 @@ class Team {
   std::span<const double> gather(std::span<const double> own);
 
   // Finds the ranks on this machine, and divides its cores between them.
-  host::Share share_machine();
+  Share share_machine();
 
  private:
   struct Header {

@@ -3,18 +3,12 @@
 
 #include <memory>
 
-#include "lib/device/device.h"
-#include "simd/kernels.h"
+#include "lib/plan/slices.h"
 
 namespace offstep::ranks {
 
-struct Place {
-  int rank = 0;
-  int rank_count = 1;
-};
-
 struct Setup {
-  int device = device::kHost;  // whose memory the collectives take
+  int device = kHost;  // whose memory the collectives take
   double timeout_seconds = 600;
 };
 

@@ -8,14 +8,12 @@ namespace offstep::zero {
 
 using ranks::Channel;
 using ranks::Collective;
-using ranks::Parcel;
-using ranks::Segment;
 
 std::int64_t parcel_row_bytes(const Options& options, int rank_count) {
   // So that a slot is one bucket. Larger collectives than these gain nothing.
   constexpr std::int64_t kMostSlotBytes = std::int64_t{256} << 20;
   const std::int64_t share = std::min(options.bucket_bytes, kMostSlotBytes) / (rank_count + 1);
-  return round_up(std::max(share, largest_cut_bytes(options)), ranks::kRowAlignment);
+  return round_up(std::max(share, largest_cut_bytes(options)), kRowAlignment);
 }
 
 Exchange::Exchange(Channel& channel, Pipeline& pipeline, const Registry& tensors,
@@ -27,13 +25,13 @@ Exchange::Exchange(Channel& channel, Pipeline& pipeline, const Registry& tensors
       row_bytes_(parcel_row_bytes(options, channel.place().rank_count)) {}
 
 std::vector<Parcel> Exchange::plan(std::span<Tensor* const> tensors) const {
-  std::vector<ranks::Cargo> cargo;
+  std::vector<Cargo> cargo;
   for (const Tensor* tensor : tensors) {
     const TensorSpec& spec = tensor->spec;
     cargo.push_back({spec.index, spec.format, spec.total_elements,
                      cut_elements(spec.format, options_), options_.slices_whole_blocks()});
   }
-  return ranks::plan_parcels(cargo, channel_.place().rank_count, row_bytes_);
+  return plan_parcels(cargo, channel_.place().rank_count, row_bytes_);
 }
 
 // Calls visit(rank, offset in the tensor, offset in the row, size), all in bytes.
@@ -43,9 +41,8 @@ void Exchange::for_each_row(const Parcel& parcel, const Segment& segment, Visit 
   const std::int64_t size = size_of(parcel.format);
   const int rank_count = channel_.place().rank_count;
   for (int rank = 0; rank < rank_count; ++rank) {
-    const ranks::Range slice =
-        ranks::slice_of(total, {rank, rank_count}, options_.slices_whole_blocks());
-    const ranks::Range part = overlap(segment.in_slice, {0, slice.count});
+    const Range slice = slice_of(total, {rank, rank_count}, options_.slices_whole_blocks());
+    const Range part = overlap(segment.in_slice, {0, slice.count});
     if (part.count == 0) break;
     visit(rank, (slice.first + part.first) * size, segment.in_row * size, part.count * size);
   }
@@ -102,7 +99,7 @@ void Exchange::start_reducing(const Parcel& parcel, int slot) {
 // In host memory, packing costs more than a few more collectives do, and takes the workers' cores.
 bool Exchange::is_gathered_in_place(const Parcel& parcel) const {
   constexpr std::int64_t kLeastMeanBytes = std::int64_t{512} << 10;
-  return channel_.device() == device::kHost &&
+  return channel_.device() == kHost &&
          parcel.row_bytes() >= kLeastMeanBytes * std::ssize(parcel.segments);
 }
 

@@ -1,8 +1,8 @@
 // Moves sliced tensors between the ranks and through the pipeline, a parcel at a time.
 #pragma once
 
-#include "lib/engine/pipeline.h"
 #include "lib/engine/registry.h"
+#include "lib/pipeline/pipeline.h"
 #include "lib/ranks/channel.h"
 
 namespace offstep::zero {
@@ -11,7 +11,7 @@ std::int64_t parcel_row_bytes(const Options& options, int rank_count);
 
 // A parcel, and this rank's pieces of it.
 struct Shipment {
-  ranks::Parcel parcel;
+  Parcel parcel;
   Batch batch = {};
 };
 
@@ -32,11 +32,10 @@ class Exchange {
            const Options& options);
 
   std::int64_t row_bytes() const { return row_bytes_; }
-  std::vector<ranks::Parcel> plan(std::span<Tensor* const> tensors) const;
+  std::vector<Parcel> plan(std::span<Tensor* const> tensors) const;
 
   // Copies a segment of every rank's slice of `whole` into a slot. Null stands for zeros.
-  void pack(const ranks::Parcel& parcel, const ranks::Segment& segment, int slot,
-            const std::byte* whole);
+  void pack(const Parcel& parcel, const Segment& segment, int slot, const std::byte* whole);
   // Starts this rank's pieces, on the gradients in `reduced` if that is not null.
   void launch(Shipment& shipment, const std::byte* reduced, void* caller_stream);
 
@@ -49,11 +48,11 @@ class Exchange {
 
  private:
   template <class Visit>
-  void for_each_row(const ranks::Parcel& parcel, const ranks::Segment& segment, Visit visit) const;
-  void start_reducing(const ranks::Parcel& parcel, int slot);
-  bool is_gathered_in_place(const ranks::Parcel& parcel) const;
-  void start_gathering(const ranks::Parcel& parcel, int slot);
-  void unpack(const ranks::Parcel& parcel, int slot, std::optional<int> but_for_rank);
+  void for_each_row(const Parcel& parcel, const Segment& segment, Visit visit) const;
+  void start_reducing(const Parcel& parcel, int slot);
+  bool is_gathered_in_place(const Parcel& parcel) const;
+  void start_gathering(const Parcel& parcel, int slot);
+  void unpack(const Parcel& parcel, int slot, std::optional<int> but_for_rank);
 
   ranks::Channel& channel_;
   Pipeline& pipeline_;

@@ -10,8 +10,6 @@ constexpr std::size_t kFlying = 2;
 
 }  // namespace
 
-using ranks::Segment;
-
 Reducer::Entry& Reducer::entry_of(int index) {
   return *std::ranges::lower_bound(entries_, index, {},
                                    [](const Entry& entry) { return entry.tensor->spec.index; });
@@ -42,7 +40,7 @@ void Reducer::open(std::span<Tensor* const> tensors) {
 
 void Reducer::plan(std::span<Tensor* const> order) {
   for (const Tensor* tensor : order) entry_of(tensor->spec.index).ordered = true;
-  for (ranks::Parcel& parcel : exchange_.plan(order)) {
+  for (Parcel& parcel : exchange_.plan(order)) {
     for (const Segment& segment : parcel.segments) entry_of(segment.tensor).end = loads_.size() + 1;
     std::vector<bool> packed(parcel.segments.size());
     loads_.push_back({.shipment = {std::move(parcel)}, .packed = std::move(packed)});
@@ -94,7 +92,7 @@ int Reducer::free_slot() {
 }
 
 void Reducer::pack(Load& load, std::optional<int> only_tensor) {
-  const ranks::Parcel& parcel = load.shipment.parcel;
+  const Parcel& parcel = load.shipment.parcel;
   if (load.slot < 0) load.slot = free_slot();
   for (std::size_t at = 0; at < parcel.segments.size(); ++at) {
     const Segment& segment = parcel.segments[at];
@@ -111,7 +109,7 @@ void Reducer::send(bool even_if_missing) {
   };
   while (sent_ < loads_.size()) {
     Load& load = loads_[sent_];
-    const ranks::Parcel& parcel = load.shipment.parcel;
+    const Parcel& parcel = load.shipment.parcel;
     // From the back, which is where the missing ones usually are.
     if (!even_if_missing &&
         !std::all_of(parcel.segments.rbegin(), parcel.segments.rend(), has_come))

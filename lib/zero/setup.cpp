@@ -1,9 +1,9 @@
 // Ranks agree on their options and tensors, and divide them and the machine.
 #include <algorithm>
 
-#include "lib/engine/budget.h"
-#include "lib/engine/hyperparameters.h"
-#include "lib/engine/placement.h"
+#include "lib/host/limits.h"
+#include "lib/plan/hyperparameters.h"
+#include "lib/plan/placement.h"
 #include "lib/zero/rank_engine.h"
 
 namespace offstep::zero {
@@ -36,8 +36,8 @@ Options agreed(Options options, ranks::Team& team) {
 std::string line_for(const TensorSpec& spec) {
   return text(spec.name, " as tensor ", spec.index, " (", spec.shape, ", ", spec.total_elements,
               " elements of ", name_of(spec.format), spec.sliced ? "" : ", sharded",
-              spec.device == device::kHost ? ", on the CPU" : ", on a GPU", ", in group ",
-              spec.group, spec.amsgrad ? ", with amsgrad" : "", ")\n");
+              spec.device == kHost ? ", on the CPU" : ", on a GPU", ", in group ", spec.group,
+              spec.amsgrad ? ", with amsgrad" : "", ")\n");
 }
 
 }  // namespace
@@ -58,7 +58,7 @@ RankEngine::~RankEngine() {
 void RankEngine::require_sliceable(const TensorSpec& spec) const {
   const int device = team_->channel().device();
   if (spec.device != device) {
-    const auto place = [](int at) { return at == device::kHost ? "the CPU" : text("GPU ", at); };
+    const auto place = [](int at) { return at == kHost ? "the CPU" : text("GPU ", at); };
     fail(Fault::invalid_argument, spec.name, " is on ", place(spec.device),
          ", but this rank's collectives run on ", place(device), ". Move it there");
   }
@@ -83,12 +83,12 @@ std::map<int, std::vector<int>> RankEngine::find_holders(std::span<const TensorS
   for (std::size_t at = 0; at < specs.size(); ++at) {
     const TensorSpec& spec = specs[at];
     if (spec.sliced) continue;
-    std::vector<ranks::Range> ranges;
+    std::vector<Range> ranges;
     for (std::size_t pair = 2 * at; pair < all.size(); pair += own.size()) {
       ranges.push_back(
           {static_cast<std::int64_t>(all[pair]), static_cast<std::int64_t>(all[pair + 1])});
     }
-    holders[spec.index] = ranks::first_holders(ranges, spec.total_elements);
+    holders[spec.index] = first_holders(ranges, spec.total_elements);
     if (holders[spec.index].empty()) {
       fail(Fault::invalid_argument, "the ranks' shards of ", spec.name,
            " overlap in part, or leave a gap. Check first_element and element_count");
@@ -121,7 +121,7 @@ void RankEngine::add_tensors(std::span<const TensorSpec> given) {
   std::vector<int> whole;  // on every rank, where the collectives reach
   for (const TensorSpec& spec : specs) {
     const bool replicated = !spec.sliced && std::ranges::max(holders.at(spec.index)) == 0 &&
-                            (spec.device == device::kHost) == (channel.device() == device::kHost);
+                            (spec.device == kHost) == (channel.device() == kHost);
     if (spec.sliced || replicated) whole.push_back(spec.index);
   }
   std::vector<std::unique_ptr<Tensor>> made;

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "lib/engine/tensor.h"
+#include "lib/pipeline/tensor.h"
 #include "lib/ranks/team.h"
 
 namespace offstep::zero {

@@ -8,14 +8,14 @@ import pytest
 
 from commands import BUILD, ROOT, attempt, output_of
 
-SOURCE = (ROOT / "lib/engine/link.cpp").read_text()
+SOURCE = (ROOT / "lib/pipeline/link.cpp").read_text()
 WAITS = list(re.finditer(r"[\w>-]+->(wait\(.*?\)|synchronize\(\));", SOURCE))
 
 
 def races_on(source, folder):
     (folder / "link.cpp").write_text(source)
     commands = json.loads((BUILD / "compile_commands.json").read_text())
-    command = next(c["command"] for c in commands if c["file"].endswith("engine/link.cpp"))
+    command = next(c["command"] for c in commands if c["file"].endswith("pipeline/link.cpp"))
     flags = shlex.split(command.partition(" -MD ")[0])
     # The linker takes this file's definitions, and so leaves the original out of the archive.
     parts = [*(BUILD / "lib/liboffstep.so.p").glob("*.o"), *BUILD.glob("*/lib[aegs]*.a")]

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "lib/base/numbers.h"
-#include "lib/engine/placement.h"
+#include "lib/plan/placement.h"
 #include "lib/zero/exchange.h"
 #include "tools/offload-bench/roof.h"
 
@@ -58,7 +58,7 @@ Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMo
         {.name = "the model", .element_count = count, .format = precision.dtype, .device = 0});
   }
   Forecast result{};
-  result.host_bytes = host_bytes_for(placed(tensors, options, ranks::Place{0, job.ranks}), options);
+  result.host_bytes = host_bytes_for(placed(tensors, options, Place{0, job.ranks}), options);
   result.gpu_bytes = gpu_bytes_for(job, precision.dtype, mode, options);
 
   // The ranks share the memory and the cores, but each has a link. Copies cross both.

@@ -3,7 +3,6 @@
 #include <charconv>
 #include <cstdio>
 
-#include "lib/host/arena.h"
 #include "tools/offload-bench/commands.h"
 #include "tools/offload-bench/model_files.h"
 
@@ -81,7 +80,7 @@ int run(int argc, char** argv) {
   CLI::App& step = *app.add_subcommand("step", "Time the step beside this machine's memory roof");
   std::vector<CLI::Option*> single = add_workload(step, workload);
   step.add_option("--threads", workload.options.threads, "Default: one for each core")
-      ->check(between(1, host::kMaxThreads));
+      ->check(between(1, kMaxThreads));
   step.add_option("--bucket-bytes", workload.options.bucket_bytes,
                   "Such as 4194304 or 4MiB (default: 16MiB)")
       ->transform(CLI::AsSizeValue(true).description(""))

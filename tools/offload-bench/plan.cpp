@@ -18,7 +18,7 @@ constexpr double kAssumedLinkBytes = 25e9;  // PCIe 4.0 x16
 constexpr int kAssumedTensors = 16;
 
 struct Machine {
-  std::optional<host::FreeMemory> free = host::free_memory();
+  std::optional<FreeMemory> free = host::free_memory();
   std::optional<std::int64_t> gpu_bytes = first_gpu_bytes();
   double link_bytes_per_second = kAssumedLinkBytes;
   const char* link_source = "assumed";
@@ -50,7 +50,7 @@ ModelSizes sizes_of(const std::string& model) {
 }
 
 Rates measure_rates(const NamedPrecision& precision, std::int64_t params, const Machine& machine) {
-  Workload sample{std::min(params, kSampleParams), precision.dtype, device::kHost,
+  Workload sample{std::min(params, kSampleParams), precision.dtype, kHost,
                   precision.applied_to({})};
   while (machine.free && sample.params > 1 && sample.host_bytes() > machine.free->bytes / 2)
     sample.params /= 2;

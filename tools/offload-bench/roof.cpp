@@ -23,7 +23,7 @@ struct RoofJob final : host::Job {
     const Tensor& tensor = *piece.tensor;
     const std::byte* incoming = gradient + tensor.spec.caller_offset(piece.first);
     const std::size_t bytes = piece.count * size_of(tensor.spec.format);
-    const bool copies = tensor.precision.streamed && tensor.spec.device == device::kHost;
+    const bool copies = tensor.precision.streamed && tensor.spec.device == kHost;
     simd::UpdateSpans spans = piece.spans();
     if (!tensor.precision.streamed) spans.gradient = incoming;
     if (copies) std::memcpy(tensor.host(kGradient, piece.first), incoming, bytes);

@@ -14,7 +14,7 @@ struct Timing {
   // On the host backend a copy is a read and a write of host memory, and from a GPU one of the two.
   double moved_bytes() const {
     const Precision precision = choose_precision(workload.spec(), workload.options);
-    const int copied = !precision.streamed ? 0 : workload.device == device::kHost ? 4 : 2;
+    const int copied = !precision.streamed ? 0 : workload.device == kHost ? 4 : 2;
     return static_cast<double>(update_bytes(precision, workload.dtype, workload.params) +
                                copied * workload.spec().bytes());
   }
@@ -23,7 +23,7 @@ struct Timing {
 std::vector<Workload> every_precision(const Workload& given) {
   std::vector<Workload> workloads;
   for (const Transfer transfer : {Transfer::automatic, Transfer::stream}) {
-    if (given.device != device::kHost && transfer == Transfer::stream) break;
+    if (given.device != kHost && transfer == Transfer::stream) break;
     for (const NamedPrecision& precision : kPrecisions) {
       workloads.push_back(
           {given.params, precision.dtype, given.device, precision.applied_to(given.options)});
@@ -110,7 +110,7 @@ void run_step(const Workload& workload, const StepArguments& arguments, bool jso
     return one.host_bytes();
   }).require_room();
   std::optional<LinkSpeed> link;
-  if (workload.device != device::kHost) link = measure_link(workload.device);
+  if (workload.device != kHost) link = measure_link(workload.device);
 
   std::vector<Timing> timings;
   timings.reserve(workloads.size());

@@ -49,7 +49,7 @@ TensorSpec Workload::spec() const {
 
 std::int64_t Workload::host_bytes(int engine_count) const {
   const TensorSpec tensor = spec();
-  const std::int64_t model_bytes = device == device::kHost ? 2 * tensor.bytes() : 0;
+  const std::int64_t model_bytes = device == kHost ? 2 * tensor.bytes() : 0;
   return model_bytes + engine_count * host_bytes_for({&tensor, 1}, options);
 }
 
@@ -60,7 +60,7 @@ void Workload::require_room(int engine_count) const {
          " of host memory, but ", free->holder, " has ", bytes_text(free->bytes),
          " free. A smaller --params takes the same time a parameter");
   }
-  if (device == device::kHost) return;
+  if (device == kHost) return;
   const std::int64_t gpu_bytes = gpu::open_device(device)->memory_bytes().value_or(0);
   if (2 * spec().bytes() > gpu_bytes) {
     fail(Fault::out_of_memory, count_text(params), " parameters and their gradients need ",
@@ -70,9 +70,9 @@ void Workload::require_room(int engine_count) const {
 
 std::string Workload::description() const {
   const Precision precision = choose_precision(spec(), options);
-  const std::string route = device != device::kHost ? text("GPU ", device)
-                            : precision.streamed    ? "streamed"
-                                                    : "in place";
+  const std::string route = device != kHost      ? text("GPU ", device)
+                            : precision.streamed ? "streamed"
+                                                 : "in place";
   return text(name_of(dtype), precision.element_bytes[kMaster] > 0 ? " with masters" : "", ", ",
               name_of(precision.moments), " moments, ", route);
 }

@@ -28,7 +28,7 @@ inline constexpr std::array kPrecisions = {
 struct Workload {
   std::int64_t params = std::int64_t{1} << 27;
   Format dtype = Format::bf16;
-  int device = device::kHost;
+  int device = kHost;
   Options options = {};
 
   TensorSpec spec() const;

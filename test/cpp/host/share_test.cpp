@@ -27,7 +27,7 @@ TEST_CASE("equal ranks get equal and disjoint shares, and at least one core") {
     const std::vector<Claim> claims(count, {{0, 1, 2, 3, 4, 5, 6, 7, 8}, {}});
     std::multiset<int> dealt;
     for (std::size_t rank = 0; rank < count; ++rank) {
-      const host::Share share = host::deal_cores(claims, rank);
+      const Share share = host::deal_cores(claims, rank);
       CHECK(share.cores.size() >= std::max<std::size_t>(1, 9 / count));
       dealt.insert(share.cores.begin(), share.cores.end());
     }

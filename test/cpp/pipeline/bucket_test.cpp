@@ -1,4 +1,4 @@
-#include "lib/engine/bucket.h"
+#include "lib/pipeline/bucket.h"
 
 #include <doctest/doctest.h>
 

@@ -4,8 +4,8 @@
 #include <random>
 #include <utility>
 
-#include "lib/engine/budget.h"
-#include "lib/engine/layout.h"
+#include "lib/plan/budget.h"
+#include "lib/plan/layout.h"
 
 using namespace offstep;
 using doctest::Contains;
@@ -34,7 +34,7 @@ TEST_CASE("each precision takes the bytes that the manual says") {
   CHECK(bytes_each(Format::fp16, {.moments = Format::bf16}) == 14);
   CHECK(bytes_each(Format::fp32, {}) == 16);
   CHECK(host_bytes_for(one_tensor(256, Format::bf16), {.moments = Format::int8}) == 6 * 256 + 2);
-  CHECK(bytes_each(Format::bf16, {}, device::kHost) == 4);
+  CHECK(bytes_each(Format::bf16, {}, kHost) == 4);
   CHECK(bytes_each(Format::bf16, {.gradients = GradientMode::summed}) == 8);
   CHECK(bytes_each(Format::bf16, {.master_weights = true, .gradients = GradientMode::summed}) ==
         12);
@@ -118,7 +118,7 @@ TEST_CASE("a GPU's state stays on its socket while it fits there") {
 
 TEST_CASE(
     "state that does not fit is refused with what it needs, what is free and what would fit") {
-  const host::FreeMemory free{70'000'000'000, "this cgroup"};
+  const FreeMemory free{70'000'000'000, "this cgroup"};
   CHECK_NOTHROW(require_room(one_tensor(8.03e9, Format::bf16), {}, free));
   CHECK_THROWS_WITH(require_room(one_tensor(8.03e9, Format::fp32), {}, free),
                     "8.03B parameters need 128 GB of host memory, but this cgroup has 70 GB free. "

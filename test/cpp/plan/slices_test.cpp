@@ -1,15 +1,14 @@
 // The pure planning among ranks: slices, parcels and memory.
-#include "lib/ranks/slices.h"
+#include "lib/plan/slices.h"
 
 #include <doctest/doctest.h>
 
 #include <map>
 #include <random>
 
-#include "lib/engine/budget.h"
+#include "lib/plan/budget.h"
 
 using namespace offstep;
-using ranks::Range;
 
 TEST_CASE("slices tile a tensor, and none is much above its share") {
   std::mt19937_64 random(1);
@@ -19,7 +18,7 @@ TEST_CASE("slices tile a tensor, and none is much above its share") {
     std::int64_t next = 0;
     std::int64_t longest = 0;
     for (int rank = 0; rank < size; ++rank) {
-      const Range slice = ranks::slice_of(count, {rank, size});
+      const Range slice = slice_of(count, {rank, size});
       next = slice.first == next && slice.count >= 0 ? slice.end() : -1;
       longest = std::max(longest, slice.count);
     }
@@ -33,7 +32,7 @@ TEST_CASE("parcels hold every element once, start on cuts, and are more than hal
   for (int trial = 0; trial < 300; ++trial) {
     const int size = 1 + static_cast<int>(random() % 5);
     const std::int64_t row_bytes = std::int64_t{65536} << (random() % 3);
-    std::vector<ranks::Cargo> cargo;
+    std::vector<Cargo> cargo;
     cargo.reserve(40);
     for (int tensor = 0; tensor < 40; ++tensor) {
       cargo.push_back({tensor, static_cast<Format>(random() % 3),
@@ -41,7 +40,7 @@ TEST_CASE("parcels hold every element once, start on cuts, and are more than hal
     }
     std::map<int, std::int64_t> covered;
     int short_ones = 0;
-    for (const ranks::Parcel& parcel : ranks::plan_parcels(cargo, size, row_bytes)) {
+    for (const Parcel& parcel : plan_parcels(cargo, size, row_bytes)) {
       std::int64_t used = 0;
       for (const auto& [tensor, in_slice, in_row] : parcel.segments) {
         REQUIRE(
@@ -54,16 +53,14 @@ TEST_CASE("parcels hold every element once, start on cuts, and are more than hal
       short_ones += 2 * parcel.row_bytes() < row_bytes ? 1 : 0;
     }
     CHECK(short_ones <= 3);  // the last of each type
-    for (const ranks::Cargo& tensor : cargo) {
-      REQUIRE(covered[tensor.tensor] == ranks::slice_of(tensor.element_count, {0, size}).count);
+    for (const Cargo& tensor : cargo) {
+      REQUIRE(covered[tensor.tensor] == slice_of(tensor.element_count, {0, size}).count);
     }
   }
 }
 
 TEST_CASE("shards may repeat or be empty, but not overlap in part or leave a gap") {
-  const auto holders = [](const std::vector<Range>& ranges) {
-    return ranks::first_holders(ranges, 9);
-  };
+  const auto holders = [](const std::vector<Range>& ranges) { return first_holders(ranges, 9); };
   CHECK(holders({{5, 4}, {0, 5}, {5, 4}, {9, 0}, {0, 5}}) == std::vector{0, 1, 0, 3, 1});
   CHECK(holders({{0, 5}, {4, 4}}).empty());
   CHECK(holders({{0, 4}, {5, 4}}).empty());
@@ -73,7 +70,7 @@ TEST_CASE("shards may repeat or be empty, but not overlap in part or leave a gap
 TEST_CASE("ranks on one machine count together against its memory") {
   const std::vector<TensorSpec> slice = {
       {.name = "w", .element_count = 1'000'000'000, .device = 0}};
-  const host::FreeMemory free{20'000'000'000, "this machine"};
+  const FreeMemory free{20'000'000'000, "this machine"};
   CHECK_NOTHROW(require_room(slice, {}, free, 2));
   CHECK_THROWS_WITH(
       require_room(slice, {}, free, 3),

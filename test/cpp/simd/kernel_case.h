@@ -1,7 +1,7 @@
 // One tensor's arrays, for driving the kernels directly.
 #pragma once
 
-#include "lib/engine/hyperparameters.h"
+#include "lib/plan/hyperparameters.h"
 #include "test/cpp/support/reference.h"
 
 namespace kernels {

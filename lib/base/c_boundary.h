@@ -10,7 +10,7 @@
 #include "lib/base/error.h"
 #include "offstep/offstep.h"
 
-namespace offstep::capi {
+namespace offstep {
 
 template <class T>
 T& required(T* pointer, const char* name) {
@@ -62,7 +62,7 @@ offstep_status guarded(Body body) noexcept {
   try {
     body();
     return OFFSTEP_OK;
-  } catch (const offstep::Error& error) {
+  } catch (const Error& error) {
     return report(error.fault(), error.what());
   } catch (const std::bad_alloc&) {
     return report(Fault::out_of_memory, "out of host memory");
@@ -73,4 +73,4 @@ offstep_status guarded(Body body) noexcept {
   }
 }
 
-}  // namespace offstep::capi
+}  // namespace offstep

@@ -1,4 +1,4 @@
-#include "lib/engine/lane.h"
+#include "lib/pipeline/lane.h"
 
 namespace offstep {
 

@@ -1,4 +1,4 @@
-#include "lib/engine/progress.h"
+#include "lib/pipeline/progress.h"
 
 #include <cstdio>
 

@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "lib/base/mailbox.h"
-#include "lib/engine/progress.h"
 #include "lib/host/slab.h"
+#include "lib/pipeline/progress.h"
 
 namespace offstep {
 

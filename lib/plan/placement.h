@@ -3,14 +3,13 @@
 
 #include <vector>
 
-#include "lib/engine/types.h"
-#include "lib/ranks/transport.h"
+#include "lib/plan/slices.h"
 
 namespace offstep {
 
 // Checks the sizes, and fills in what the caller left out. With a place among ranks, tensors that
 // were given whole are sliced.
 std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options& options,
-                               std::optional<ranks::Place> place);
+                               std::optional<Place> place);
 
 }  // namespace offstep

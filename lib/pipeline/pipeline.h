@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "lib/engine/lane.h"
+#include "lib/pipeline/lane.h"
 
 namespace offstep {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "lib/engine/precision.h"
+#include "lib/plan/precision.h"
 
 namespace offstep {
 

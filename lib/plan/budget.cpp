@@ -1,10 +1,10 @@
-#include "lib/engine/budget.h"
+#include "lib/plan/budget.h"
 
 #include <array>
 #include <vector>
 
 #include "lib/base/error.h"
-#include "lib/engine/layout.h"
+#include "lib/plan/layout.h"
 
 namespace offstep {
 namespace {
@@ -70,7 +70,7 @@ std::string advice_for(const Plan& asked, std::int64_t free_bytes) {
 }  // namespace
 
 void require_room(std::span<const TensorSpec> tensors, const Options& options,
-                  const host::FreeMemory& free, int ranks_on_machine) {
+                  const FreeMemory& free, int ranks_on_machine) {
   const std::int64_t bytes = host_bytes_for(tensors, options);
   const std::int64_t share = free.bytes / ranks_on_machine;
   if (bytes <= share) return;

@@ -1,4 +1,4 @@
-#include "lib/engine/link.h"
+#include "lib/pipeline/link.h"
 
 #include <algorithm>
 

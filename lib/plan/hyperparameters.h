@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lib/engine/types.h"
+#include "lib/plan/types.h"
 
 namespace offstep {
 

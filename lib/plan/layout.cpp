@@ -1,4 +1,4 @@
-#include "lib/engine/layout.h"
+#include "lib/plan/layout.h"
 
 #include <algorithm>
 #include <utility>

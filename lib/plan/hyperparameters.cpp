@@ -1,9 +1,8 @@
-#include "lib/engine/hyperparameters.h"
+#include "lib/plan/hyperparameters.h"
 
 #include <cmath>
 
 #include "lib/base/error.h"
-#include "lib/host/arena.h"
 
 namespace offstep {
 namespace {
@@ -38,8 +37,8 @@ void validate(const Group& group) {
 }
 
 void validate(const Options& options) {
-  require(options.threads >= 0 && options.threads <= host::kMaxThreads, "threads",
-          text("from 1 to ", host::kMaxThreads), options.threads);
+  require(options.threads >= 0 && options.threads <= kMaxThreads, "threads",
+          text("from 1 to ", kMaxThreads), options.threads);
   require(options.bucket_bytes > 0, "bucket_bytes", "positive", options.bucket_bytes);
 }
 

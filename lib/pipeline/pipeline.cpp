@@ -1,4 +1,4 @@
-#include "lib/engine/pipeline.h"
+#include "lib/pipeline/pipeline.h"
 
 #include <unistd.h>
 
@@ -6,7 +6,7 @@
 
 #include "lib/base/error.h"
 #include "lib/base/numbers.h"
-#include "lib/engine/budget.h"
+#include "lib/host/limits.h"
 
 namespace offstep {
 namespace {
@@ -159,7 +159,7 @@ void Pipeline::pin_for_copies(Memory& memory, Link& link, int device) {
   memory.pin = link.device().pin(copied);
   const std::int64_t wanted = std::ssize(copied) + link.staging_bytes();
   const std::int64_t pinned = memory.pin->bytes() + link.pinned_staging_bytes();
-  if (pinned == wanted || device == device::kHost) return;
+  if (pinned == wanted || device == kHost) return;
   options_.warn(text("cannot pin ", bytes_text(wanted - pinned), " of the ", bytes_text(wanted),
                      " of host memory that GPU ", device,
                      " copies, as happens under WSL2 and in some containers. ", bytes_text(pinned),
@@ -200,7 +200,7 @@ void Pipeline::require_streams() {
 
 void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memory,
                                  const char* what) {
-  if (tensor.device == device::kHost || tensor.caller_bytes() == 0) return;
+  if (tensor.device == kHost || tensor.caller_bytes() == 0) return;
   if (const char* fault =
           lanes_.at(tensor.device)->link()->device().fault_in(memory, tensor.caller_bytes())) {
     fail(Fault::invalid_argument, "the ", what, " pointer of ", tensor.name, " should be on GPU ",
@@ -210,7 +210,7 @@ void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memo
 
 void Pipeline::require_weights(const TensorSpec& tensor, const std::byte* weights) {
   require_on_device(tensor, weights, "weights");
-  if (tensor.device == device::kHost && tensor.caller_bytes() > 0 &&
+  if (tensor.device == kHost && tensor.caller_bytes() > 0 &&
       !host::is_readable(weights, tensor.caller_bytes())) {
     fail(Fault::invalid_argument, "the weights of ", tensor.name,
          " are not all in host memory. If they are on a GPU, set the tensor's device");
@@ -224,7 +224,7 @@ StateLease Pipeline::lease_state() const {
 }
 
 void Pipeline::describe(Stats& stats) {
-  stats.backend = !lanes_.empty() && lanes_.rbegin()->first != device::kHost ? "cuda" : "host";
+  stats.backend = !lanes_.empty() && lanes_.rbegin()->first != kHost ? "cuda" : "host";
   stats.simd_target = target_.name.data();
   stats.threads = pool_.thread_count();
   stats.numa_nodes = pool_.node_count();

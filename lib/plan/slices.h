@@ -7,9 +7,14 @@
 #include <span>
 #include <vector>
 
-#include "lib/ranks/transport.h"
+#include "lib/plan/types.h"
 
-namespace offstep::ranks {
+namespace offstep {
+
+struct Place {
+  int rank = 0;
+  int rank_count = 1;
+};
 
 struct Range {
   std::int64_t first = 0, count = 0;
@@ -55,4 +60,4 @@ inline constexpr std::int64_t kRowAlignment = 64;
 std::vector<Parcel> plan_parcels(std::span<const Cargo> tensors, int rank_count,
                                  std::int64_t most_row_bytes);
 
-}  // namespace offstep::ranks
+}  // namespace offstep

@@ -1,4 +1,4 @@
-#include "lib/ranks/slices.h"
+#include "lib/plan/slices.h"
 
 #include <algorithm>
 #include <map>
@@ -6,7 +6,7 @@
 
 #include "lib/base/numbers.h"
 
-namespace offstep::ranks {
+namespace offstep {
 
 Range overlap(Range a, Range b) {
   const std::int64_t first = std::max(a.first, b.first);
@@ -68,4 +68,4 @@ std::vector<Parcel> plan_parcels(std::span<const Cargo> tensors, int rank_count,
   return parcels;
 }
 
-}  // namespace offstep::ranks
+}  // namespace offstep

@@ -3,8 +3,9 @@
 #include <memory>
 #include <span>
 
-#include "lib/engine/tensor.h"
+#include "lib/device/device.h"
 #include "lib/host/pool.h"
+#include "lib/pipeline/tensor.h"
 
 namespace offstep {
 

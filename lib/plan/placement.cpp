@@ -1,7 +1,6 @@
-#include "lib/engine/placement.h"
+#include "lib/plan/placement.h"
 
 #include "lib/base/error.h"
-#include "lib/ranks/slices.h"
 
 namespace offstep {
 namespace {
@@ -24,7 +23,7 @@ void require_inside(const TensorSpec& shard, bool has_ranks) {
 }  // namespace
 
 std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options& options,
-                               std::optional<ranks::Place> place) {
+                               std::optional<Place> place) {
   std::vector<TensorSpec> all(specs.begin(), specs.end());
   std::int64_t room = kMaxElements;
   for (TensorSpec& spec : all) {
@@ -43,8 +42,7 @@ std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options&
     require_inside(spec, place.has_value());
     if (spec.shape.empty()) spec.shape = text("[", spec.total_elements, "]");
     if (whole && place) {
-      const ranks::Range slice =
-          ranks::slice_of(spec.total_elements, *place, options.slices_whole_blocks());
+      const Range slice = slice_of(spec.total_elements, *place, options.slices_whole_blocks());
       spec.first_element = slice.first;
       spec.element_count = slice.count;
       spec.sliced = true;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "lib/engine/link.h"
+#include "lib/pipeline/link.h"
 
 namespace offstep {
 

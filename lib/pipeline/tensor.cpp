@@ -1,4 +1,4 @@
-#include "lib/engine/tensor.h"
+#include "lib/pipeline/tensor.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,4 +1,4 @@
-#include "lib/engine/precision.h"
+#include "lib/plan/precision.h"
 
 #include "simd/int8.h"
 
@@ -31,7 +31,7 @@ std::int64_t Precision::bytes_for(std::int64_t element_count) const {
 }
 
 Precision choose_precision(const TensorSpec& tensor, const Options& options) {
-  const bool streamed = tensor.device != device::kHost || options.transfer == Transfer::stream;
+  const bool streamed = tensor.device != kHost || options.transfer == Transfer::stream;
   const bool summed = options.gradients == GradientMode::summed;
   const WeightFormat weights = weight_format(tensor.format, options.master_weights);
   const Format gradient = summed && weights != WeightFormat::bf16 ? Format::fp32 : tensor.format;

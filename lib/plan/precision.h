@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "lib/engine/types.h"
+#include "lib/plan/types.h"
 
 namespace offstep {
 

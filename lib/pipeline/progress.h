@@ -9,8 +9,8 @@
 #include <mutex>
 
 #include "lib/base/error.h"
-#include "lib/engine/bucket.h"
-#include "lib/engine/trace.h"
+#include "lib/pipeline/bucket.h"
+#include "lib/pipeline/trace.h"
 
 namespace offstep {
 

@@ -1,4 +1,4 @@
-#include "lib/engine/trace.h"
+#include "lib/pipeline/trace.h"
 
 #include <fcntl.h>
 #include <sys/file.h>

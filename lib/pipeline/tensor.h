@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "lib/engine/layout.h"
+#include "lib/plan/layout.h"
 
 namespace offstep {
 

@@ -7,14 +7,17 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
-#include "lib/device/device.h"
-#include "lib/host/share.h"
 #include "simd/kernels.h"
 
 namespace offstep {
 
 using simd::Format;
+
+// The device number of ordinary memory. GPUs count from 0.
+inline constexpr int kHost = -1;
+inline constexpr int kMaxThreads = 1024;
 
 enum class Transfer { automatic, stream, in_place };
 
@@ -22,6 +25,11 @@ enum class GradientMode {
   at_step,           // passed to step()
   summed,            // handed over during backward, and summed on the host
   step_in_backward,  // handed over during backward, and stepped at once
+};
+
+struct Share {
+  std::vector<int> cores;
+  int rank_count = 1;  // on this machine
 };
 
 struct Options {
@@ -32,8 +40,8 @@ struct Options {
   int threads = 0;
   std::int64_t bucket_bytes = std::int64_t{16} << 20;
   bool reduce_gradients = true;
-  std::string trace_path = {};                      // empty: no trace
-  std::optional<host::Share> share = std::nullopt;  // of the machine, if ranks have divided it
+  std::string trace_path = {};                // empty: no trace
+  std::optional<Share> share = std::nullopt;  // of the machine, if ranks have divided it
   std::function<void(const std::string&)> warn = [](const std::string&) {};
 
   bool slices_whole_blocks() const { return moments == Format::int8; }
@@ -58,7 +66,7 @@ struct TensorSpec {
   std::byte* weights = nullptr;
   std::int64_t element_count = 0;  // that this rank steps
   Format format = Format::bf16;
-  int device = device::kHost;
+  int device = kHost;
   int group = 0;
   bool amsgrad = false;
   std::string shape = {};
