@@ -24,10 +24,6 @@ std::span<T> required(T* pointer, std::size_t count, const char* name) {
   return {pointer, count};
 }
 
-inline const char* or_empty(const char* text) {
-  return text != nullptr ? text : "";
-}
-
 // Every struct has had one size so far. When one grows, its older sizes must be taken here too,
 // with defaults for the fields that they lack.
 template <class Struct>

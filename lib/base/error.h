@@ -29,6 +29,10 @@ class Error : public std::runtime_error {
   Fault fault_;
 };
 
+inline const char* or_empty(const char* text) {
+  return text != nullptr ? text : "";
+}
+
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream out;

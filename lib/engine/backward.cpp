@@ -38,7 +38,7 @@ Tensor& Engine::sum_at_rest(int index) {
 void Engine::require_handed_over(const Tensor& tensor, const std::byte* gradient, void* stream) {
   try {
     require_gradient(tensor, gradient);
-    if (Link* link = tensor.lane->link()) link->require_stream(stream);
+    if (const auto& link = tensor.lane->link) link->require_stream(stream);
   } catch (const Error& error) {
     // Other tensors have taken this step, so the device has failed in the middle of it.
     if (stepping_in_backward_ && error.fault() == Fault::device) progress().latch(error);

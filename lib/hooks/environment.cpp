@@ -10,14 +10,9 @@
 namespace offstep::hooks {
 namespace {
 
-std::string_view value_of(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 template <class Number>
 void read_number(const char* name, Number least, Number& number) {
-  const std::string_view value = value_of(name);
+  const std::string_view value = or_empty(std::getenv(name));
   if (value.empty()) return;
   const auto [end, error] = std::from_chars(value.begin(), value.end(), number);
   if (error != std::errc() || end != value.end() || !(number >= least)) {
@@ -28,7 +23,7 @@ void read_number(const char* name, Number least, Number& number) {
 
 void read_choice(const char* name, std::int32_t& chosen,
                  std::initializer_list<std::pair<std::string_view, int>> choices) {
-  const std::string_view value = value_of(name);
+  const std::string_view value = or_empty(std::getenv(name));
   if (value.empty()) return;
   std::string names;
   for (const auto& [choice, code] : choices) {

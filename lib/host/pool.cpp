@@ -17,8 +17,7 @@ namespace offstep::host {
 namespace {
 
 int default_threads(int core_count, int rank_count) {
-  const char* variable = std::getenv("OFFSTEP_THREADS");
-  const std::string_view value = variable != nullptr ? variable : "";
+  const std::string_view value = or_empty(std::getenv("OFFSTEP_THREADS"));
   if (value.empty()) {
     const int quota = std::max(1, cpu_quota().value_or(core_count * rank_count) / rank_count);
     return std::min({core_count, quota, kMaxThreads});

@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 
+#include "lib/base/error.h"
 #include "lib/host/topology.h"
 
 namespace offstep::host {
@@ -24,8 +25,7 @@ Ranks claimants(std::span<const Claim> claims, std::vector<int> Claim::*list, in
 }
 
 int number_in(const char* variable) {
-  const char* value = std::getenv(variable);
-  const std::string_view digits = value != nullptr ? value : "";
+  const std::string_view digits = or_empty(std::getenv(variable));
   int number = -1;
   return std::from_chars(digits.begin(), digits.end(), number).ptr == digits.end() ? number : -1;
 }

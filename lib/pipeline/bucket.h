@@ -9,9 +9,11 @@
 
 namespace offstep {
 
+class Pipeline;
+
 // Pieces of one device and one node that travel together: down, through the workers, and up.
 struct Bucket final : host::Job {
-  Lane* lane = nullptr;
+  Pipeline* pipeline = nullptr;
   std::span<const Piece> pieces;
   std::byte* staging = nullptr;  // a staged bucket holds consecutive pieces of one tensor
   bool in_flight = false;        // guarded by Progress

@@ -1,72 +1,15 @@
 #include "lib/pipeline/link.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "lib/base/thread.h"
 
 namespace offstep {
 namespace {
 
-// Joins copies that continue each other on both sides.
-class Copier {
- public:
-  explicit Copier(device::Stream& stream) : stream_(stream) {}
-
-  void add(std::byte* to, const std::byte* from, std::int64_t bytes) {
-    if (to != to_ + bytes_ || from != from_ + bytes_) {
-      flush();
-      to_ = to;
-      from_ = from;
-    }
-    bytes_ += bytes;
-  }
-
-  void flush() {
-    if (bytes_ == 0) return;
-    stream_.copy(to_, from_, static_cast<std::size_t>(bytes_));
-    total_bytes += std::exchange(bytes_, 0);
-    ++copies;
-  }
-
-  std::int64_t total_bytes = 0, copies = 0;
-
- private:
-  device::Stream& stream_;
-  std::byte* to_ = nullptr;
-  const std::byte* from_ = nullptr;
-  std::int64_t bytes_ = 0;
-};
-
 bool fetches(const Piece& piece) {
   return piece.incoming_gradient() != nullptr || piece.tensor->orders.fetch_weights;
-}
-
-Traffic copy_down(device::Stream& stream, const Bucket& bucket) {
-  Copier copier(stream);
-  for (const Array array : {kWeights, kGradient}) {
-    for (const Piece& piece : bucket.pieces) {
-      const Tensor& tensor = *piece.tensor;
-      const std::byte* weights = tensor.orders.fetch_weights ? piece.caller_weights() : nullptr;
-      const std::byte* from = array == kWeights ? weights : piece.incoming_gradient();
-      if (from == nullptr) continue;
-      std::byte* to =
-          bucket.staging != nullptr ? bucket.staged(piece) : tensor.host(array, piece.first);
-      copier.add(to, from, piece.count * size_of(tensor.spec.format));
-    }
-    copier.flush();
-  }
-  return {.bytes_to_host = copier.total_bytes, .copies = copier.copies};
-}
-
-Traffic copy_up(device::Stream& stream, const Bucket& bucket) {
-  Copier copier(stream);
-  for (const Piece& piece : bucket.pieces) {
-    const Tensor& tensor = *piece.tensor;
-    copier.add(piece.caller_weights(), tensor.host(kWeights, piece.first),
-               piece.count * size_of(tensor.spec.format));
-  }
-  copier.flush();
-  return {.bytes_to_device = copier.total_bytes, .copies = copier.copies};
 }
 
 }  // namespace
@@ -78,23 +21,9 @@ Link::Link(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& p
       trial_(device_->make_event()),
       down_(device_->make_stream(device::Direction::to_host)),
       up_(device_->make_stream(device::Direction::to_device)) {
-  threads_.reserve(3);
-  try {
-    threads_.push_back(start_thread("offstep-issue", [this] { issue_downloads(); }));
-    threads_.push_back(start_thread("offstep-down", [this] { watch_downloads(); }));
-    threads_.push_back(start_thread("offstep-up", [this] { watch_uploads(); }));
-  } catch (...) {
-    close_queues();
-    throw;
-  }
-}
-
-Link::~Link() {
-  close_queues();
-}
-
-void Link::close_queues() {
-  for (Mailbox<Bucket>* queue : {&to_issue_, &landing_, &returning_}) queue->close();
+  issuing_.thread = start_thread("offstep-issue", [this] { issue_downloads(); });
+  downloading_.thread = start_thread("offstep-down", [this] { watch_downloads(); });
+  uploading_.thread = start_thread("offstep-up", [this] { watch_uploads(); });
 }
 
 void Link::resize_staging(std::int64_t slot_bytes) {
@@ -118,7 +47,7 @@ void Link::equip(Bucket& bucket) {
   bucket.ready = device_->make_event();
   bucket.landed = device_->make_event();
   bucket.returned = device_->make_event();
-  for (Mailbox<Bucket>* queue : {&to_issue_, &landing_, &returning_}) queue->reserve(1);
+  for (Stage* stage : {&issuing_, &downloading_, &uploading_}) stage->inbox.reserve(1);
 }
 
 // Says whether the action ran and worked. If not, no copy of the stream is left running, as far as
@@ -141,6 +70,31 @@ bool Link::attempt(device::Stream& stream, Action action) {
   return false;
 }
 
+// Copies each piece to and from the addresses that `route` gives, unless the source is null.
+// Pieces that continue each other on both sides share one copy.
+template <class Route>
+void Link::copy(device::Stream& stream, const Bucket& bucket, Route route) {
+  std::byte* to = nullptr;
+  const std::byte* from = nullptr;
+  std::int64_t bytes = 0;
+  const auto flush = [&] {
+    if (bytes == 0) return;
+    stream.copy(to, from, bytes);
+    progress_.count_copy(&stream == down_.get(), std::exchange(bytes, 0));
+  };
+  for (const Piece& piece : bucket.pieces) {
+    const auto [next_to, next_from] = route(piece);
+    if (next_from == nullptr) continue;
+    if (next_to != to + bytes || next_from != from + bytes) {
+      flush();
+      to = next_to;
+      from = next_from;
+    }
+    bytes += piece.bytes();
+  }
+  flush();
+}
+
 void Link::send_down(Bucket& bucket, void* caller_stream) {
   if (bucket.work() != Work::touch) {
     attempt(*down_, [&] { bucket.ready->record_on_caller(caller_stream); });
@@ -148,7 +102,7 @@ void Link::send_down(Bucket& bucket, void* caller_stream) {
   // A bucket that needs nothing from the device is stepped even after an error. That keeps the
   // host's state whole, so that it can be saved.
   if (std::ranges::any_of(bucket.pieces, fetches)) {
-    to_issue_.post(&bucket);
+    issuing_.inbox.post(&bucket);
   } else {
     pool_.submit(bucket.node(), bucket);
   }
@@ -167,21 +121,28 @@ void Link::skip_wait_in_trace(device::Stream& stream, Bucket& bucket) {
 
 // On its own thread, because it sleeps when the staging slots run out.
 void Link::issue_downloads() {
-  while (Bucket* bucket = to_issue_.take()) {
+  while (Bucket* bucket = issuing_.inbox.take()) {
     if (bucket->work() == Work::accumulate) bucket->staging = staging_->free_slots.take();
     attempt(*down_, [&] {
       // Backward may still be writing these gradients.
       down_->wait(*bucket->ready);
       progress_.begin_stage(*bucket);
-      progress_.count(copy_down(*down_, *bucket));
+      copy(*down_, *bucket, [](const Piece& piece) {
+        const bool stale = piece.tensor->orders.fetch_weights;
+        return std::pair(piece.host(kWeights), stale ? piece.caller_weights() : nullptr);
+      });
+      copy(*down_, *bucket, [&](const Piece& piece) {
+        std::byte* to = bucket->staging != nullptr ? bucket->staged(piece) : piece.host(kGradient);
+        return std::pair(to, piece.incoming_gradient());
+      });
       down_->record(*bucket->landed);
     });
-    landing_.post(bucket);
+    downloading_.inbox.post(bucket);
   }
 }
 
 void Link::watch_downloads() {
-  while (Bucket* bucket = landing_.take()) {
+  while (Bucket* bucket = downloading_.inbox.take()) {
     skip_wait_in_trace(*down_, *bucket);
     // The workers must not read a bucket before it has landed.
     if (attempt(*down_, [&] { bucket->landed->synchronize(); })) {
@@ -202,14 +163,16 @@ void Link::send_up(Bucket& bucket) {
     // Backward, or any other work of the caller's, may still be reading these weights.
     up_->wait(*bucket.ready);
     progress_.begin_stage(bucket);
-    progress_.count(copy_up(*up_, bucket));
+    copy(*up_, bucket, [](const Piece& piece) {
+      return std::pair(piece.caller_weights(), piece.host(kWeights));
+    });
     up_->record(*bucket.returned);
   });
-  returning_.post(&bucket);
+  uploading_.inbox.post(&bucket);
 }
 
 void Link::watch_uploads() {
-  while (Bucket* bucket = returning_.take()) {
+  while (Bucket* bucket = uploading_.inbox.take()) {
     skip_wait_in_trace(*up_, *bucket);
     // Forward must not start on weights that are still on their way.
     attempt(*up_, [&] { bucket->returned->synchronize(); });

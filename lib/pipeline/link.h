@@ -14,7 +14,6 @@ namespace offstep {
 class Link {
  public:
   Link(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& progress);
-  ~Link();  // needs an empty pipeline
 
   device::Device& device() const { return *device_; }
 
@@ -45,7 +44,13 @@ class Link {
     Mailbox<std::byte> free_slots;
   };
 
-  void close_queues();
+  // A thread, and the buckets that wait for it.
+  struct Stage {
+    ~Stage() { inbox.close(); }
+    Mailbox<Bucket> inbox;
+    std::jthread thread;
+  };
+
   void issue_downloads();
   void watch_downloads();
   void watch_uploads();
@@ -53,6 +58,8 @@ class Link {
   void release_staging(Bucket& bucket);
   template <class Action>
   bool attempt(device::Stream& stream, Action action);
+  template <class Route>
+  void copy(device::Stream& stream, const Bucket& bucket, Route route);
 
   std::unique_ptr<device::Device> device_;
   host::Pool& pool_;
@@ -62,8 +69,8 @@ class Link {
   void* checked_stream_ = nullptr;
   std::unique_ptr<device::Stream> down_, up_;
   std::mutex up_mutex_;  // any worker may be the one that finishes a bucket
-  Mailbox<Bucket> to_issue_, landing_, returning_;
-  std::vector<std::jthread> threads_;
+  Stage uploading_, downloading_,
+      issuing_;  // a thread stops before the inbox that it posts to goes
 };
 
 }  // namespace offstep

@@ -3,20 +3,28 @@
 
 #include <map>
 
-#include "lib/pipeline/lane.h"
+#include "lib/pipeline/link.h"
 
 namespace offstep {
 
 using StateLease = std::vector<std::shared_ptr<const host::Slab>>;
 
+struct Lane {
+  std::unique_ptr<Link> link;                    // null if the tensors are updated in place
+  std::vector<std::unique_ptr<Bucket>> buckets;  // used in turn
+  std::size_t next = 0;
+  std::int64_t model_bytes = 0, state_bytes = 0;  // of the tensors that it has buckets for
+};
+
 class Pipeline {
  public:
   Pipeline(const Options& options, device::Opener open_device);
-  ~Pipeline();  // lets what is in flight end
+  ~Pipeline() { progress_.quiesce(); }  // lets what is in flight end
 
   // Takes the memory for all of these tensors, or for none.
   std::vector<std::unique_ptr<Tensor>> allocate(std::span<const TensorSpec> specs);
-  void undo_allocate();  // the last, whose tensors have not been used
+  // Frees what the last allocate() took. Its tensors must not have been used.
+  void undo_allocate() { memory_.resize(memory_before_); }
 
   // Start the tensors' orders, and do not wait. The tensors must be at rest; with several, all
   // must be. Buckets go in the order given.
@@ -47,7 +55,9 @@ class Pipeline {
     std::unique_ptr<device::Pin> pin;
   };
 
+  void submit(std::span<const Piece> pieces, std::optional<void*> caller_stream);
   Lane& lane_for(const TensorSpec& spec);
+  void add_buckets_for(const Tensor& tensor);
   std::vector<int> node_threads(const Lane& lane, std::int64_t bytes) const;
   Memory allocate_on_one_device(std::span<const TensorSpec> specs,
                                 std::vector<std::unique_ptr<Tensor>>& tensors);
@@ -59,7 +69,7 @@ class Pipeline {
   host::Topology topology_;
   Progress progress_;
   std::map<int, void*> caller_streams_;
-  std::map<int, std::unique_ptr<Lane>> lanes_;
+  std::map<int, Lane> lanes_;
   std::vector<Memory> memory_;     // unpinned before its device closes
   std::size_t memory_before_ = 0;  // how much of it is older than the last allocate()
   std::vector<Piece> schedule_;

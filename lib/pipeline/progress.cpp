@@ -67,7 +67,7 @@ void Progress::quiesce() noexcept {
 
 void Progress::start_trace(const std::string& path) {
   const std::lock_guard lock(mutex_);
-  trace_ = std::make_unique<Trace>(path);
+  if (!trace_) trace_ = std::make_unique<Trace>(path);
 }
 
 std::string Progress::flush_trace() {
@@ -118,8 +118,7 @@ StepTimes Progress::times() {
 }
 
 Traffic Progress::traffic() {
-  const std::lock_guard lock(mutex_);
-  return traffic_;
+  return {bytes_to_host_, bytes_to_device_, copies_};
 }
 
 void Progress::require_whole_state(bool step_is_open) {
@@ -188,13 +187,6 @@ void Progress::end(Bucket& bucket) {
   }
   bucket.in_flight = false;
   if (awaited) changed_.notify_all();
-}
-
-void Progress::count(const Traffic& traffic) {
-  const std::lock_guard lock(mutex_);
-  traffic_.bytes_to_host += traffic.bytes_to_host;
-  traffic_.bytes_to_device += traffic.bytes_to_device;
-  traffic_.copies += traffic.copies;
 }
 
 void Progress::lose_state(const std::exception& error) {

@@ -47,7 +47,10 @@ class Progress {
   void worked(const Bucket& bucket);
   void finished(Bucket& bucket);
   void dropped(Bucket& bucket);
-  void count(const Traffic& traffic);
+  void count_copy(bool to_host, std::int64_t bytes) {
+    (to_host ? bytes_to_host_ : bytes_to_device_) += bytes;
+    ++copies_;
+  }
   void latch(const std::exception& error) noexcept;
   void lose_state(const std::exception& error);  // latches it, and the state cannot be read
   bool failed() const { return failed_.load(); }
@@ -70,7 +73,7 @@ class Progress {
   double step_start_ = 0;
   bool measuring_ = false;
   StepTimes times_;
-  Traffic traffic_;
+  std::atomic<std::int64_t> bytes_to_host_ = 0, bytes_to_device_ = 0, copies_ = 0;
   std::unique_ptr<Trace> trace_;
 };
 

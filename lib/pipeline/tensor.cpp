@@ -10,11 +10,10 @@ namespace offstep {
 namespace {
 
 void clear(const Piece& piece, Array array) {
-  const Tensor& tensor = *piece.tensor;
-  if (std::byte* data = tensor.host(array, piece.first)) {
-    std::memset(data, 0, piece.count * tensor.precision.element_bytes[array]);
+  if (std::byte* data = piece.host(array)) {
+    std::memset(data, 0, piece.count * piece.tensor->precision.element_bytes[array]);
   }
-  if (std::byte* scales = tensor.scale(array, piece.first)) {
+  if (std::byte* scales = piece.scales(array)) {
     std::memset(scales, 0, divide_up(piece.count, simd::kBlockElements));
   }
 }
@@ -25,8 +24,7 @@ simd::NoiseSource noise_of(const Piece& piece) {
 
 // The host's array if the tensor has one, or else the caller's own.
 const std::byte* gradient_of(const Piece& piece) {
-  const Tensor& tensor = *piece.tensor;
-  const std::byte* kept = tensor.host(kGradient, piece.first);
+  const std::byte* kept = piece.host(kGradient);
   return kept != nullptr ? kept : piece.incoming_gradient();
 }
 
@@ -42,12 +40,10 @@ void measure(const simd::Target& target, const Piece& piece) {
 
 void accumulate(const simd::Target& target, const Piece& piece, const std::byte* staged) {
   const Tensor& tensor = *piece.tensor;
-  const Orders& orders = tensor.orders;
-  simd::accumulate(
-      target,
-      {tensor.precision.gradient, tensor.spec.format, tensor.host(kGradient, piece.first),
-       staged != nullptr ? staged : piece.incoming_gradient(), piece.count},
-      orders.kept, noise_of(piece));
+  simd::accumulate(target,
+                   {tensor.precision.gradient, tensor.spec.format, piece.host(kGradient),
+                    staged != nullptr ? staged : piece.incoming_gradient(), piece.count},
+                   tensor.orders.kept, noise_of(piece));
 }
 
 void update(const simd::Target& target, const Piece& piece) {
@@ -67,20 +63,33 @@ std::byte* Piece::caller_weights() const {
   return tensor->spec.weights + tensor->spec.caller_offset(first);
 }
 
+std::int64_t Piece::bytes() const {
+  return count * size_of(tensor->spec.format);
+}
+
+std::byte* Piece::host(Array array) const {
+  std::byte* start = tensor->arrays[array];
+  return start != nullptr ? start + first * tensor->precision.element_bytes[array] : nullptr;
+}
+
+std::byte* Piece::scales(Array array) const {
+  if (!tensor->precision.has_scales(array)) return nullptr;
+  return tensor->arrays[array] + tensor->spec.element_count + first / simd::kBlockElements;
+}
+
 simd::UpdateSpans Piece::spans() const {
   const Precision& precision = tensor->precision;
   return {.weight_format = precision.weights,
           .gradient_format = precision.gradient,
           .moment_format = precision.moments,
-          .weights = precision.streamed ? tensor->host(kWeights, first) : caller_weights(),
-          .master = tensor->host(kMaster, first),
+          .weights = precision.streamed ? host(kWeights) : caller_weights(),
+          .master = host(kMaster),
           .gradient = gradient_of(*this),
-          .exp_avg = tensor->host(kExpAvg, first),
-          .exp_avg_sq = tensor->host(kExpAvgSq, first),
-          .max_exp_avg_sq = tensor->host(kMaxExpAvgSq, first),
+          .exp_avg = host(kExpAvg),
+          .exp_avg_sq = host(kExpAvgSq),
+          .max_exp_avg_sq = host(kMaxExpAvgSq),
           .element_count = count,
-          .scales = {tensor->scale(kExpAvg, first), tensor->scale(kExpAvgSq, first),
-                     tensor->scale(kMaxExpAvgSq, first)}};
+          .scales = {scales(kExpAvg), scales(kExpAvgSq), scales(kMaxExpAvgSq)}};
 }
 
 double Tensor::own_squares() const {
@@ -89,16 +98,6 @@ double Tensor::own_squares() const {
 
 double Tensor::scaled_squares() const {
   return has_values() ? gradient_scale() * gradient_scale() * squares : 0;
-}
-
-std::byte* Tensor::host(Array array, std::int64_t element) const {
-  std::byte* start = arrays[array];
-  return start != nullptr ? start + element * precision.element_bytes[array] : nullptr;
-}
-
-std::byte* Tensor::scale(Array array, std::int64_t element) const {
-  if (!precision.has_scales(array)) return nullptr;
-  return host(array, spec.element_count) + element / simd::kBlockElements;
 }
 
 void work_on(const simd::Target& target, const Piece& piece, const std::byte* staged) {

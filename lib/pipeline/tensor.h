@@ -7,10 +7,9 @@
 
 namespace offstep {
 
-class Lane;
-struct Tensor;
-
 struct Batch;
+struct Lane;
+struct Tensor;
 
 struct Piece : Cut {
   Tensor* tensor;
@@ -20,7 +19,11 @@ struct Piece : Cut {
   // On the tensor's device: what this pass reads, if anything, and the weights.
   const std::byte* incoming_gradient() const;
   std::byte* caller_weights() const;
-  // On the host: what its update reads and writes.
+  std::int64_t bytes() const;  // of either of those
+  // On the host: its part of an array, or null if that is not kept, and that part's int8 scales.
+  std::byte* host(Array array) const;
+  std::byte* scales(Array array) const;
+  // Everything that its update reads and writes.
   simd::UpdateSpans spans() const;
 };
 
@@ -89,8 +92,6 @@ struct Tensor {
   // Of the gradient as last measured: this rank's part as it is stored, and all of it as it counts.
   double own_squares() const;
   double scaled_squares() const;
-  std::byte* host(Array array, std::int64_t element) const;
-  std::byte* scale(Array array, std::int64_t element) const;  // null unless the array is int8
 };
 
 // `staged` is where this piece's gradient landed, if not in the tensor's own array.

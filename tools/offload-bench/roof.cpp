@@ -22,11 +22,11 @@ struct RoofJob final : host::Job {
     const Piece& piece = *pieces[task];
     const Tensor& tensor = *piece.tensor;
     const std::byte* incoming = gradient + tensor.spec.caller_offset(piece.first);
-    const std::size_t bytes = piece.count * size_of(tensor.spec.format);
+    const std::size_t bytes = piece.bytes();
     const bool copies = tensor.precision.streamed && tensor.spec.device == kHost;
     simd::UpdateSpans spans = piece.spans();
     if (!tensor.precision.streamed) spans.gradient = incoming;
-    if (copies) std::memcpy(tensor.host(kGradient, piece.first), incoming, bytes);
+    if (copies) std::memcpy(piece.host(kGradient), incoming, bytes);
     target->roof(spans, prefetch_bytes);
     if (copies) std::memcpy(piece.caller_weights(), spans.weights, bytes);
   }

@@ -1,0 +1,168 @@
+// The half of Pipeline that takes the memory and makes the buckets for new tensors.
+#include <unistd.h>
+
+#include "lib/base/numbers.h"
+#include "lib/host/limits.h"
+#include "lib/pipeline/pipeline.h"
+
+namespace offstep {
+namespace {
+
+std::unique_ptr<Tensor> make_tensor(const TensorSpec& spec, const TensorLayout& layout,
+                                    std::span<const std::shared_ptr<host::Slab>> slabs,
+                                    Lane& lane) {
+  auto tensor = std::make_unique<Tensor>();
+  tensor->spec = spec;
+  tensor->precision = layout.precision;
+  tensor->lane = &lane;
+  for (std::size_t array = 0; array < kArrayCount; ++array) {
+    if (layout.precision.element_bytes[array] == 0) continue;
+    const Placement& place = layout.arrays[array];
+    tensor->arrays[array] = slabs[place.slab]->bytes().data() + place.offset;
+  }
+  tensor->pieces.reserve(layout.cuts.size());
+  for (const Cut& cut : layout.cuts) tensor->pieces.push_back({cut, tensor.get()});
+  tensor->block_squares.resize(divide_up(spec.element_count, simd::kNormElements));
+  return tensor;
+}
+
+}  // namespace
+
+std::vector<std::unique_ptr<Tensor>> Pipeline::allocate(std::span<const TensorSpec> specs) {
+  if (const auto free = host::free_memory()) require_room(specs, options_, *free);
+  // Not earlier, so that an optimizer that never trains leaves the file alone.
+  if (!options_.trace_path.empty()) progress_.start_trace(options_.trace_path);
+  std::map<int, std::vector<TensorSpec>> by_device;
+  for (const TensorSpec& spec : specs) by_device[spec.device].push_back(spec);
+
+  std::vector<std::unique_ptr<Tensor>> tensors;
+  memory_before_ = memory_.size();
+  std::vector<int> new_lanes;
+  for (const auto& [device, unused] : by_device) {
+    if (!lanes_.contains(device)) new_lanes.push_back(device);
+  }
+  try {
+    for (const auto& [device, on_device] : by_device) {
+      memory_.push_back(allocate_on_one_device(on_device, tensors));
+    }
+    std::size_t piece_count = 0;
+    for (const auto& tensor : tensors) piece_count += tensor->pieces.size();
+    schedule_.reserve(schedule_.capacity() + piece_count);
+  } catch (...) {
+    undo_allocate();
+    for (const int device : new_lanes) lanes_.erase(device);
+    throw;
+  }
+  return tensors;
+}
+
+Lane& Pipeline::lane_for(const TensorSpec& spec) {
+  Lane& lane = lanes_[spec.device];
+  if (!lane.link && choose_precision(spec, options_).streamed) {
+    lane.link = std::make_unique<Link>(open_device_(spec.device), pool_, progress_);
+  }
+  caller_streams_.try_emplace(spec.device, nullptr);
+  return lane;
+}
+
+// Adds enough buckets that all of this tensor can be in flight beside the others.
+void Pipeline::add_buckets_for(const Tensor& tensor) {
+  Lane& lane = *tensor.lane;
+  std::int64_t limit = options_.bucket_bytes;
+  if (lane.link && lane.link->slot_bytes() > 0) limit = std::min(limit, lane.link->slot_bytes());
+  for (std::span rest(tensor.pieces); !rest.empty();
+       rest = rest.subspan(bucket_length(rest, limit))) {
+    auto bucket = std::make_unique<Bucket>();
+    bucket->pipeline = this;
+    if (lane.link) lane.link->equip(*bucket);
+    pool_.reserve(1);
+    lane.buckets.push_back(std::move(bucket));
+  }
+  lane.model_bytes += tensor.spec.bytes();
+  lane.state_bytes += tensor.precision.bytes_for(tensor.spec.element_count);
+}
+
+std::vector<int> Pipeline::node_threads(const Lane& lane, std::int64_t bytes) const {
+  std::vector<NodeOffer> offers(pool_.node_count());
+  for (int index = 0; index < pool_.node_count(); ++index) {
+    const host::Node& node = pool_.node(index);
+    offers[index] = {node.os_index, node.socket, pool_.threads_on(index), node.memory_bytes};
+  }
+  return choose_nodes(offers, lane.link ? lane.link->device().numa_node() : std::nullopt, bytes);
+}
+
+// The order matters: map, bind, touch, and only then pin.
+Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> specs,
+                                                  std::vector<std::unique_ptr<Tensor>>& tensors) {
+  Lane& lane = lane_for(specs.front());
+  for (const TensorSpec& spec : specs) require_weights(spec, spec.weights);
+  const Layout layout = plan_layout(
+      specs, options_, node_threads(lane, lane.state_bytes + host_bytes_for(specs, options_)));
+  const std::int64_t slot_bytes = staging_slot_bytes(specs, options_, lane.model_bytes);
+  // Not at every call, since pinning is slow.
+  if (slot_bytes > 0 && 2 * slot_bytes > 3 * lane.link->slot_bytes())
+    lane.link->resize_staging(slot_bytes);
+
+  Memory memory;
+  for (std::size_t kind = 0; kind < kSlabKinds; ++kind) {
+    memory.slabs[kind] = std::make_shared<host::Slab>(layout.slab_bytes[kind]);
+  }
+  const std::int64_t page_bytes = sysconf(_SC_PAGESIZE);
+  for (const NodeRange& range : layout.node_ranges) {
+    const std::int64_t begin = range.start.offset / page_bytes * page_bytes;
+    const std::int64_t end = round_up(range.start.offset + range.bytes, page_bytes);
+    // Where binding is forbidden, being touched by its own node's workers still places a page.
+    topology_.bind_memory(memory.slabs[range.start.slab]->bytes().subspan(begin, end - begin),
+                          pool_.node(range.node));
+  }
+
+  const std::size_t first = tensors.size();
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    tensors.push_back(make_tensor(specs[i], layout.tensors[i], memory.slabs, lane));
+    add_buckets_for(*tensors.back());
+  }
+  for (std::size_t i = first; i < tensors.size(); ++i) launch(*tensors[i], nullptr);
+  progress_.wait_all();
+
+  if (Link* link = lane.link.get()) pin_for_copies(memory, *link, specs.front().device);
+  return memory;
+}
+
+void Pipeline::pin_for_copies(Memory& memory, Link& link, int device) {
+  const std::span<std::byte> copied = memory.slabs[kTransferSlab]->bytes();
+  memory.pin = link.device().pin(copied);
+  const std::int64_t wanted = std::ssize(copied) + link.staging_bytes();
+  const std::int64_t pinned = memory.pin->bytes() + link.pinned_staging_bytes();
+  if (pinned == wanted || device == kHost) return;
+  options_.warn(text("cannot pin ", bytes_text(wanted - pinned), " of the ", bytes_text(wanted),
+                     " of host memory that GPU ", device,
+                     " copies, as happens under WSL2 and in some containers. ", bytes_text(pinned),
+                     " is pinned; the rest goes through a small pinned buffer, which is slower"));
+}
+
+StateLease Pipeline::lease_state() const {
+  StateLease lease;
+  for (const Memory& memory : memory_) lease.push_back(memory.slabs[kStateSlab]);
+  return lease;
+}
+
+void Pipeline::describe(Stats& stats) {
+  stats.backend = !lanes_.empty() && lanes_.rbegin()->first != kHost ? "cuda" : "host";
+  stats.simd_target = target_.name.data();
+  stats.threads = pool_.thread_count();
+  stats.numa_nodes = pool_.node_count();
+  stats.bucket_bytes = options_.bucket_bytes;
+  for (const Memory& memory : memory_) {
+    for (const auto& slab : memory.slabs) stats.host_bytes += std::ssize(slab->bytes());
+    if (memory.pin) stats.pinned_bytes += memory.pin->bytes();
+  }
+  for (const auto& [device, lane] : lanes_) {
+    if (!lane.link) continue;
+    stats.host_bytes += lane.link->staging_bytes();
+    stats.pinned_bytes += lane.link->pinned_staging_bytes();
+  }
+  stats.traffic = progress_.traffic();
+  stats.times = progress_.times();
+}
+
+}  // namespace offstep
