@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "gpu/nccl_transport.h"
-#include "lib/capi/open.h"
+#include "lib/capi/structs.h"
 #include "lib/checkpoint/checkpoint.h"
 #include "simd/int8.h"
 
@@ -36,7 +36,6 @@ namespace {
 
 static_assert(static_cast<int>(Fault::invalid_argument) == OFFSTEP_INVALID_ARGUMENT &&
               static_cast<int>(Fault::ranks) == OFFSTEP_RANK_ERROR);
-static_assert(static_cast<int>(offstep::Followed::step) == OFFSTEP_FOLLOWED_STEP);
 
 template <class Body>
 offstep_status with_engine(offstep_optimizer* optimizer, Body body) noexcept {
@@ -146,7 +145,7 @@ offstep_status offstep_join(offstep_optimizer* optimizer, int32_t divide_by_acti
                             int32_t* followed) {
   return with_engine(optimizer, [&](Engine& engine) {
     int32_t& result = required(followed, "followed");
-    result = static_cast<int32_t>(engine.join(divide_by_active_ranks != 0));
+    result = engine.join(divide_by_active_ranks != 0);
   });
 }
 
@@ -249,6 +248,5 @@ offstep_status offstep_read_notes(const char* folder, const char** notes) {
 }
 
 offstep_status offstep_get_stats(offstep_optimizer* optimizer, offstep_stats* stats) {
-  return with_engine(optimizer,
-                     [&](Engine& engine) { sized(stats, "stats") = to_c(engine.stats()); });
+  return with_engine(optimizer, [&](Engine& engine) { sized(stats, "stats") = engine.stats(); });
 }

@@ -1,9 +1,9 @@
-#include "lib/capi/open.h"
-
+// Opens an engine, and among ranks the collectives that it needs.
 #include <bit>
 
 #include "gpu/cuda_device.h"
 #include "gpu/nccl_transport.h"
+#include "lib/capi/structs.h"
 #include "lib/zero/rank_engine.h"
 
 namespace offstep::capi {

@@ -8,38 +8,18 @@
 namespace offstep::capi {
 namespace {
 
-Format format_of(std::int32_t dtype, const std::string& subject) {
-  switch (dtype) {
-    case OFFSTEP_BF16: return Format::bf16;
-    case OFFSTEP_FP16: return Format::fp16;
-    case OFFSTEP_FP32: return Format::fp32;
-    default:
-      fail(Fault::invalid_argument, subject, " is ", dtype,
-           ", not OFFSTEP_BF16, OFFSTEP_FP16 or OFFSTEP_FP32");
-  }
-}
+// The C names of Format's values and of Transfer's, in their order.
+constexpr std::array<int, 4> kTypes = {OFFSTEP_BF16, OFFSTEP_FP16, OFFSTEP_FP32, OFFSTEP_INT8};
+constexpr std::array<int, 3> kTransfers = {OFFSTEP_TRANSFER_AUTO, OFFSTEP_TRANSFER_STREAM,
+                                           OFFSTEP_TRANSFER_IN_PLACE};
 
-std::optional<Format> moments_of(std::int32_t moments) {
-  switch (moments) {
-    case OFFSTEP_DEFAULT: return std::nullopt;
-    case OFFSTEP_BF16: return Format::bf16;
-    case OFFSTEP_FP32: return Format::fp32;
-    case OFFSTEP_INT8: return Format::int8;
-    default:
-      fail(Fault::invalid_argument,
-           "moments must be OFFSTEP_BF16, OFFSTEP_FP32 or OFFSTEP_INT8, not ", moments);
-  }
-}
-
-Transfer transfer_of(std::int32_t transfer) {
-  switch (transfer) {
-    case OFFSTEP_TRANSFER_AUTO: return Transfer::automatic;
-    case OFFSTEP_TRANSFER_STREAM: return Transfer::stream;
-    case OFFSTEP_TRANSFER_IN_PLACE: return Transfer::in_place;
-    default:
-      fail(Fault::invalid_argument, "transfer is ", transfer,
-           ", which is no OFFSTEP_TRANSFER_* value");
-  }
+// Fails with `complaint` unless `code` is among `codes`, and is not the one that is `barred`.
+template <class Enum, class... Parts>
+Enum decoded(std::span<const int> codes, int code, std::optional<int> barred,
+             const Parts&... complaint) {
+  const auto found = std::ranges::find(codes, code);
+  if (found == codes.end() || code == barred) fail(Fault::invalid_argument, complaint...);
+  return static_cast<Enum>(found - codes.begin());
 }
 
 void warn_on_stderr(const char* message, void* /*context*/) {
@@ -51,8 +31,13 @@ void warn_on_stderr(const char* message, void* /*context*/) {
 Options from_c(const offstep_config& config) {
   Options options;
   options.master_weights = config.master_weights != 0;
-  options.moments = moments_of(config.moments);
-  options.transfer = transfer_of(config.transfer);
+  if (config.moments != OFFSTEP_DEFAULT) {
+    options.moments = decoded<Format>(
+        kTypes, config.moments, OFFSTEP_FP16,
+        "moments must be OFFSTEP_BF16, OFFSTEP_FP32 or OFFSTEP_INT8, not ", config.moments);
+  }
+  options.transfer = decoded<Transfer>(kTransfers, config.transfer, std::nullopt, "transfer is ",
+                                       config.transfer, ", which is no OFFSTEP_TRANSFER_* value");
   if (config.offload_gradients != 0) options.gradients = GradientMode::summed;
   if (config.step_in_backward != 0) options.gradients = GradientMode::step_in_backward;
   options.threads = config.threads;
@@ -72,17 +57,19 @@ Group from_c(const offstep_group& group) {
 
 TensorSpec from_c(const offstep_tensor& tensor) {
   const std::string name = tensor.name != nullptr ? tensor.name : text("tensor ", tensor.index);
-  return {.index = tensor.index,
-          .name = name,
-          .weights = static_cast<std::byte*>(tensor.weights),
-          .element_count = tensor.element_count,
-          .format = format_of(tensor.dtype, "the dtype of " + name),
-          .device = tensor.device,
-          .group = tensor.group,
-          .amsgrad = tensor.amsgrad != 0,
-          .shape = or_empty(tensor.shape),
-          .first_element = tensor.first_element,
-          .total_elements = tensor.total_elements};
+  return {
+      .index = tensor.index,
+      .name = name,
+      .weights = static_cast<std::byte*>(tensor.weights),
+      .element_count = tensor.element_count,
+      .format = decoded<Format>(kTypes, tensor.dtype, OFFSTEP_INT8, "the dtype of ", name, " is ",
+                                tensor.dtype, ", not OFFSTEP_BF16, OFFSTEP_FP16 or OFFSTEP_FP32"),
+      .device = tensor.device,
+      .group = tensor.group,
+      .amsgrad = tensor.amsgrad != 0,
+      .shape = or_empty(tensor.shape),
+      .first_element = tensor.first_element,
+      .total_elements = tensor.total_elements};
 }
 
 StepRequest from_c(const offstep_step_options& options) {
@@ -100,7 +87,6 @@ StepRequest from_c(const offstep_step_options& options) {
 }
 
 std::int32_t to_c(Format format) {
-  constexpr std::array kTypes = {OFFSTEP_BF16, OFFSTEP_FP16, OFFSTEP_FP32, OFFSTEP_INT8};
   return kTypes.at(static_cast<std::size_t>(format));
 }
 
@@ -128,29 +114,6 @@ offstep_state to_c(const Tensor& tensor) {
           .first_element = tensor.spec.first_element,
           .element_count = tensor.spec.element_count,
           .has_sum = tensor.sum.present ? 1 : 0};
-}
-
-offstep_stats to_c(const Stats& stats) {
-  return {.size = sizeof(offstep_stats),
-          .backend = stats.backend,
-          .simd_target = stats.simd_target,
-          .threads = stats.threads,
-          .numa_nodes = stats.numa_nodes,
-          .bucket_bytes = stats.bucket_bytes,
-          .host_bytes = stats.host_bytes,
-          .pinned_bytes = stats.pinned_bytes,
-          .bytes_to_host = stats.traffic.bytes_to_host,
-          .bytes_to_device = stats.traffic.bytes_to_device,
-          .copies = stats.traffic.copies,
-          .collectives = stats.collectives,
-          .skipped_steps = stats.skipped_steps,
-          .last_step_skipped = stats.last_step_skipped ? 1 : 0,
-          .grad_norm = stats.grad_norm.value_or(-1),
-          .step_seconds = stats.times.call_seconds,
-          .norm_seconds = stats.times.norm_seconds,
-          .download_seconds = stats.times.download_seconds,
-          .update_seconds = stats.times.update_seconds,
-          .upload_seconds = stats.times.upload_seconds};
 }
 
 }  // namespace offstep::capi

@@ -13,6 +13,8 @@ StepRequest from_c(const offstep_step_options& options);
 std::int32_t to_c(Format format);
 offstep_group to_c(const Group& group);
 offstep_state to_c(const Tensor& tensor);
-offstep_stats to_c(const Stats& stats);
+
+// Chooses the backends and the engine that a config asks for.
+std::unique_ptr<Engine> open_engine(const offstep_config& config);
 
 }  // namespace offstep::capi

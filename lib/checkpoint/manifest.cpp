@@ -18,7 +18,6 @@ using Json = nlohmann::json;
 constexpr std::string_view kOpening = R"({"format":"offstep","checksum":")";
 constexpr std::size_t kHexDigits = 16;
 constexpr std::size_t kSealedBytes = kOpening.size() + kHexDigits;
-constexpr std::int64_t kMostElements = std::int64_t{1} << 50;
 
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... cause) {
@@ -114,8 +113,8 @@ TensorRecord tensor_from(const Json& json, std::size_t shard_count) {
                       .group = index_in(json, "group"),
                       .amsgrad = flag_in(json, "amsgrad"),
                       .has_master = flag_in(json, "master_remainder"),
-                      .element_count = count_in(json, "elements", kMostElements),
-                      .steps = count_in(json, "step", std::int64_t{1} << 53)};
+                      .element_count = count_in(json, "elements", kMaxElements),
+                      .steps = count_in(json, "step", kMaxSteps)};
   const Json& firsts = field(json, "first", &Json::is_array);
   const Json& counts = field(json, "count", &Json::is_array);
   if (tensor.moments == Format::fp16) refuse("its \"moments\" are fp16");
@@ -137,7 +136,7 @@ TensorRecord tensor_from(const Json& json, std::size_t shard_count) {
 
 ShardRecord shard_from(const Json& json, std::int64_t data_bytes, std::int64_t chunk_bytes) {
   ShardRecord shard{count_in(json, "header_bytes", kMostHeaderBytes),
-                    count_in(json, "bytes", 16 * kMostElements)};
+                    count_in(json, "bytes", 16 * kMaxElements)};
   const std::string_view digits = string_in(json, "checksums");
   const bool adds_up = shard.bytes == shard.header_bytes + data_bytes &&
                        shard.header_bytes % 8 == 0 && (shard.header_bytes > 0) == (data_bytes > 0);
@@ -161,7 +160,7 @@ Manifest manifest_from(const Json& json) {
   }
   const Json& shards = field(json, "shards", &Json::is_array);
   if (shards.empty()) refuse("it has no shards");
-  std::int64_t room = kMostElements;
+  std::int64_t room = kMaxElements;
   for (const Json& described : field(json, "tensors", &Json::is_array)) {
     TensorRecord tensor = tensor_from(described, shards.size());
     const bool ascends = manifest.tensors.empty() || manifest.tensors.back().index < tensor.index;

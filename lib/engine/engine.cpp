@@ -98,7 +98,7 @@ void Engine::read_step_counts(std::span<std::int64_t> counts) {
 
 void Engine::set_step_count(int index, std::int64_t steps) {
   Tensor& tensor = tensors_.at(index);
-  if (steps < 0 || steps > std::int64_t{1} << 53) {
+  if (steps < 0 || steps > kMaxSteps) {
     fail(Fault::invalid_argument, "the step count of ", tensor.spec.name,
          " must be from 0 to 2^53, not ", steps);
   }
@@ -107,11 +107,10 @@ void Engine::set_step_count(int index, std::int64_t steps) {
 }
 
 Stats Engine::stats() {
-  Stats stats{};
-  pipeline_.describe(stats);
-  stats.grad_norm = grad_norm_;
+  Stats stats = pipeline_.stats();
+  stats.grad_norm = grad_norm_.value_or(-1);
   stats.skipped_steps = skipped_steps_;
-  stats.last_step_skipped = skips_in_a_row_ > 0;
+  stats.last_step_skipped = skips_in_a_row_ > 0 ? 1 : 0;
   return stats;
 }
 

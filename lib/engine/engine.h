@@ -11,9 +11,6 @@ namespace ranks {
 class Team;
 }
 
-// What a rank that has run out of batches took part in.
-enum class Followed { nothing, gradients, step };
-
 class Engine {
  public:
   static constexpr int kMaxSkipsInARow = 50;
@@ -32,7 +29,7 @@ class Engine {
   void step(StepRequest request);
   void before_use(int index) { progress().wait_finished(tensors_.at(index)); }
   void wait() { progress().wait_all(); }
-  virtual Followed join(bool /*divide_by_active_ranks*/) { return Followed::nothing; }
+  virtual int join(bool /*divide_by_active_ranks*/) { return OFFSTEP_ALL_JOINED; }
 
   virtual void agree(const std::string& /*lines*/) {}
 

@@ -146,7 +146,9 @@ StateLease Pipeline::lease_state() const {
   return lease;
 }
 
-void Pipeline::describe(Stats& stats) {
+Stats Pipeline::stats() {
+  Stats stats = progress_.stats();
+  stats.size = sizeof stats;
   stats.backend = !lanes_.empty() && lanes_.rbegin()->first != kHost ? "cuda" : "host";
   stats.simd_target = target_.name.data();
   stats.threads = pool_.thread_count();
@@ -161,8 +163,7 @@ void Pipeline::describe(Stats& stats) {
     stats.host_bytes += lane.link->staging_bytes();
     stats.pinned_bytes += lane.link->pinned_staging_bytes();
   }
-  stats.traffic = progress_.traffic();
-  stats.times = progress_.times();
+  return stats;
 }
 
 }  // namespace offstep

@@ -47,7 +47,7 @@ class Pipeline {
   Progress& progress() { return progress_; }
   const simd::Target& target() const { return target_; }
   StateLease lease_state() const;
-  void describe(Stats& stats);
+  Stats stats();
 
  private:
   struct Memory {

@@ -108,17 +108,17 @@ void Progress::set_measuring(bool measuring) {
 
 void Progress::end_step_call(double call_start) {
   const std::lock_guard lock(mutex_);
-  times_.call_seconds = now_seconds() - call_start;
+  times_.step_seconds = now_seconds() - call_start;
   if (trace_) trace_->add({Trace::Line::calls, 0, "step", call_start, now_seconds()});
 }
 
-StepTimes Progress::times() {
+Stats Progress::stats() {
   const std::lock_guard lock(mutex_);
-  return times_;
-}
-
-Traffic Progress::traffic() {
-  return {bytes_to_host_, bytes_to_device_, copies_};
+  Stats stats = times_;
+  stats.bytes_to_host = bytes_to_host_;
+  stats.bytes_to_device = bytes_to_device_;
+  stats.copies = copies_;
+  return stats;
 }
 
 void Progress::require_whole_state(bool step_is_open) {

@@ -35,8 +35,7 @@ class Progress {
   void abandon_update();               // some of its pieces will never be started
   void set_measuring(bool measuring);  // brackets the step's norm pass
   void end_step_call(double call_start);
-  StepTimes times();
-  Traffic traffic();
+  Stats stats();  // with only the times and the counts of copies filled in
   // Throws if an error stopped an update half-way. An open step may have tensors still to come.
   // Needs quiesce() first.
   void require_whole_state(bool step_is_open);
@@ -72,7 +71,7 @@ class Progress {
   bool state_lost_ = false;
   double step_start_ = 0;
   bool measuring_ = false;
-  StepTimes times_;
+  Stats times_{};
   std::atomic<std::int64_t> bytes_to_host_ = 0, bytes_to_device_ = 0, copies_ = 0;
   std::unique_ptr<Trace> trace_;
 };

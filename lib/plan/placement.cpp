@@ -5,9 +5,6 @@
 namespace offstep {
 namespace {
 
-// Far beyond any machine, and far from overflowing a sum of sizes.
-constexpr std::int64_t kMaxElements = std::int64_t{1} << 50;
-
 void require_inside(const TensorSpec& shard, bool has_ranks) {
   if (shard.first_element < 0 || shard.first_element > shard.total_elements - shard.element_count) {
     fail(Fault::invalid_argument, shard.name, " has ", shard.element_count,

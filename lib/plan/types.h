@@ -9,15 +9,18 @@
 #include <string>
 #include <vector>
 
+#include "offstep/offstep.h"
 #include "simd/kernels.h"
 
 namespace offstep {
 
 using simd::Format;
 
-// The device number of ordinary memory. GPUs count from 0.
-inline constexpr int kHost = -1;
+inline constexpr int kHost = OFFSTEP_HOST;  // the device number of ordinary memory
 inline constexpr int kMaxThreads = 1024;
+// Far beyond any machine, and far from overflowing a sum of sizes.
+inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 50;
+inline constexpr std::int64_t kMaxSteps = std::int64_t{1} << 53;  // which a double holds exactly
 
 enum class Transfer { automatic, stream, in_place };
 
@@ -99,36 +102,6 @@ struct StepRequest {
   bool skips_nonfinite() const { return skip_nonfinite.value_or(clips()); }
 };
 
-// The phases of the last step. All but the first are measured from the step's start to the end of
-// that phase, since they overlap.
-struct StepTimes {
-  double call_seconds = 0;
-  double norm_seconds = 0;
-  double download_seconds = 0;
-  double update_seconds = 0;
-  double upload_seconds = 0;
-};
-
-struct Traffic {
-  std::int64_t bytes_to_host = 0;
-  std::int64_t bytes_to_device = 0;
-  std::int64_t copies = 0;
-};
-
-struct Stats {
-  const char* backend;
-  const char* simd_target;
-  int threads;
-  int numa_nodes;
-  std::int64_t bucket_bytes;
-  std::int64_t host_bytes;
-  std::int64_t pinned_bytes;
-  Traffic traffic;
-  std::int64_t collectives;
-  std::optional<double> grad_norm;
-  std::int64_t skipped_steps;
-  bool last_step_skipped;
-  StepTimes times;
-};
+using Stats = offstep_stats;
 
 }  // namespace offstep

@@ -14,7 +14,7 @@ class RankEngine final : public Engine {
   ~RankEngine() override;
 
   void add_tensors(std::span<const TensorSpec> given) override;
-  Followed join(bool divide_by_active_ranks) override;
+  int join(bool divide_by_active_ranks) override;
   void agree(const std::string& lines) override;
   void gradient_ready(int index, const std::byte* gradient, void* stream) override;
   void before_gradient_write(int index) override;

@@ -184,7 +184,7 @@ void RankEngine::end_backward() {
   }
 }
 
-Followed RankEngine::join(bool divide_by_active_ranks) {
+int RankEngine::join(bool divide_by_active_ranks) {
   const double start_seconds = now_seconds();
   end_backward();
   StepRequest request;
@@ -201,7 +201,7 @@ Followed RankEngine::join(bool divide_by_active_ranks) {
     ranks::append(note, divide_by_active_ranks);
   });
   const Call call = team_->call();
-  if (call == Call::join) return Followed::nothing;
+  if (call == Call::join) return OFFSTEP_ALL_JOINED;
 
   // The others' hyperparameters hold for this call only.
   struct Restore {
@@ -212,7 +212,7 @@ Followed RankEngine::join(bool divide_by_active_ranks) {
   merge_notes(request);
   if (call == Call::step) {
     carry_out(request, start_seconds);
-    return Followed::step;
+    return OFFSTEP_FOLLOWED_STEP;
   }
   if (call == Call::norm) {
     measure();
@@ -220,7 +220,7 @@ Followed RankEngine::join(bool divide_by_active_ranks) {
     begin_backward();
     end_backward();
   }
-  return Followed::gradients;
+  return OFFSTEP_FOLLOWED_GRADIENTS;
 }
 
 }  // namespace offstep::zero
