@@ -85,7 +85,7 @@ std::unique_ptr<Engine> open_engine(const offstep_config& config) {
   const offstep_ranks& given = sized(config.ranks, "ranks");
   options.reduce_gradients = given.reduce_gradients != 0;
   const ranks::Setup setup{given.device, given.timeout_seconds};
-  auto team = std::make_unique<ranks::Team>(open_transport(given, setup), setup, open_device);
+  ranks::Team team(open_transport(given, setup), setup, open_device);
   return std::make_unique<zero::RankEngine>(std::move(options), open_device, std::move(team));
 }
 

@@ -1,6 +1,7 @@
 // Everything goes by way of bf16, which holds int8's values exactly, and is finer than they are.
 #include "lib/checkpoint/convert.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "lib/base/numbers.h"

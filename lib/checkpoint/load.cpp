@@ -1,4 +1,5 @@
 // Each rank reads the chunks that hold its own elements, and checks them.
+#include <algorithm>
 #include <utility>
 
 #include "lib/base/numbers.h"
@@ -7,6 +8,7 @@
 namespace offstep::checkpoint {
 namespace {
 
+using ranks::Call;
 using ranks::Note;
 
 template <class... Parts>
@@ -187,26 +189,27 @@ Manifest read_manifest(const Path& folder) {
   }
 }
 
-void load(const Path& folder, State& state, bool allows_new_tensors, Party& party) {
+void load(const Path& folder, State& state, bool allows_new_tensors, ranks::Team& team,
+          int threads) {
   std::optional<File> lock;
   Manifest manifest;
   std::vector<HeldTensor*> takers;
   const bool is_fresh = std::ranges::all_of(
       state.tensors, [](const HeldTensor& held) { return held.record.steps == 0; });
-  party.together([&](Note& note) {
+  team.meet(Call::load, [&](Note& note) {
     lock.emplace(folder, File::folder).lock(false);
     manifest = read_manifest(folder);
     takers = match(folder / kManifestName, manifest, state, allows_new_tensors);
     note = text("the checkpoint of generation ", manifest.generation);
   });
-  party.require_same_lines();
+  team.require_same_lines();
 
-  party.together([&](Note&) {
-    if (!is_fresh) read_shards(folder, manifest, takers, Pass::verify, party.threads());
+  team.meet(Call::load, [&](Note&) {
+    if (!is_fresh) read_shards(folder, manifest, takers, Pass::verify, threads);
   });
   try {
-    party.together(
-        [&](Note&) { read_shards(folder, manifest, takers, Pass::apply, party.threads()); });
+    team.meet(Call::load,
+              [&](Note&) { read_shards(folder, manifest, takers, Pass::apply, threads); });
   } catch (const std::exception& error) {
     if (!is_fresh) throw StateLost(Fault::system, error.what());
     for (const HeldTensor& held : state.tensors) clear_beside(nullptr, held);

@@ -1,5 +1,6 @@
 // Every rank writes its shard under a new name. Renaming the manifest then commits them all, so
 // whatever happens, the folder holds either the last checkpoint or this one.
+#include <algorithm>
 #include <random>
 
 #include "lib/base/numbers.h"
@@ -9,24 +10,25 @@ namespace offstep::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
+using ranks::Call;
 using ranks::Note;
 
 constexpr std::int64_t kEnoughToRecognise = 64;
 
 // Of the ranks that hold the same elements, the first writes them.
-std::vector<TensorRecord> divide(const State& state, Party& party) {
-  party.together([&](Note& note) {
+std::vector<TensorRecord> divide(const State& state, ranks::Team& team) {
+  team.meet(Call::save, [&](Note& note) {
     for (const HeldTensor& held : state.tensors) ranks::append(note, held.part);
   });
   std::vector<TensorRecord> records;
   for (const HeldTensor& held : state.tensors) records.push_back(held.record);
-  for (int rank = 0; rank < party.size(); ++rank) {
-    std::string_view note = party.note_of(rank);
+  for (int rank = 0; rank < team.size(); ++rank) {
+    std::string_view note = team.note_of(rank);
     for (TensorRecord& record : records) record.parts.push_back(ranks::take<Range>(note));
   }
   for (TensorRecord& record : records) {
     const std::vector<int> holders = first_holders(record.parts, record.element_count);
-    for (int rank = 0; rank < party.size(); ++rank) {
+    for (int rank = 0; rank < team.size(); ++rank) {
       if (holders.at(rank) != rank) record.parts[rank] = {};
     }
   }
@@ -39,11 +41,11 @@ struct Extent {
   std::int64_t end() const { return offset + std::ssize(bytes); }
 };
 
-ShardRecord write_shard(const Path& folder, const Manifest& manifest, const State& state,
-                        const Party& party) {
-  const std::vector<Entry> entries = entries_of(manifest.tensors, party.rank());
+ShardRecord write_shard(const Path& folder, const Manifest& manifest, const State& state, int rank,
+                        int threads) {
+  const std::vector<Entry> entries = entries_of(manifest.tensors, rank);
   if (entries.empty()) return {};
-  const std::string header = header_of(manifest, party.rank(), entries);
+  const std::string header = header_of(manifest, rank, entries);
   ShardRecord shard{std::ssize(header), std::ssize(header) + data_bytes(entries)};
   shard.checksums.resize(divide_up(shard.bytes, manifest.chunk_bytes));
   std::vector<Extent> extents = {{0, std::as_bytes(std::span(header))}};
@@ -52,9 +54,9 @@ ShardRecord write_shard(const Path& folder, const Manifest& manifest, const Stat
                        Bytes(state.tensors[entry.tensor].arrays.at(entry.array), entry.bytes)});
   }
 
-  const File file(folder / shard_name(manifest.generation, party.rank()), File::create);
+  const File file(folder / shard_name(manifest.generation, rank), File::create);
   file.write_at(0, extents[0].bytes.first(kEnoughToRecognise));  // so that a leftover is known
-  in_parallel(party.threads(), std::ssize(shard.checksums), [&](std::int64_t number, auto&) {
+  in_parallel(threads, std::ssize(shard.checksums), [&](std::int64_t number, auto&) {
     const Range chunk{number * manifest.chunk_bytes, manifest.chunk_bytes};
     std::vector<Bytes> parts;
     auto extent = std::ranges::upper_bound(extents, chunk.first, {}, &Extent::end);
@@ -184,44 +186,45 @@ class Draft {
 
 }  // namespace
 
-void save(const Path& folder, const State& state, const std::string& notes, Party& party) {
-  party.together([&](Note& note) {
+void save(const Path& folder, const State& state, const std::string& notes, ranks::Team& team,
+          int threads) {
+  team.meet(Call::save, [&](Note& note) {
     require_utf8(notes);
     for (const HeldTensor& held : state.tensors) {
       require_utf8(held.record.shape);
       note += text(held.record.steps, " steps for ", held.record.name, '\n');
     }
   });
-  party.require_same_lines();
+  team.require_same_lines();
   Manifest manifest{
-      .generation = {}, .groups = state.groups, .tensors = divide(state, party), .notes = notes};
+      .generation = {}, .groups = state.groups, .tensors = divide(state, team), .notes = notes};
 
   std::optional<Draft> draft;
-  party.together([&](Note& note) {
-    if (party.rank() == 0) note = draft.emplace(folder).generation();
+  team.meet(Call::save, [&](Note& note) {
+    if (team.rank() == 0) note = draft.emplace(folder).generation();
   });
-  manifest.generation = party.note_of(0);
-  party.together([&](Note&) {
+  manifest.generation = team.note_of(0);
+  team.meet(Call::save, [&](Note&) {
     std::error_code unused;
     if (exists(folder / draft_name(manifest.generation), unused)) return;
-    fail(Fault::invalid_argument, "rank ", party.rank(), " does not see in ", folder.string(),
+    fail(Fault::invalid_argument, "rank ", team.rank(), " does not see in ", folder.string(),
          " what rank 0 has put there. All ranks must save to one folder, on a shared filesystem");
   });
 
-  party.together([&](Note& note) {
-    const ShardRecord shard = write_shard(folder, manifest, state, party);
+  team.meet(Call::save, [&](Note& note) {
+    const ShardRecord shard = write_shard(folder, manifest, state, team.rank(), threads);
     ranks::append(note, shard.header_bytes);
     ranks::append(note, shard.bytes);
     for (const std::uint64_t checksum : shard.checksums) ranks::append(note, checksum);
   });
-  for (int rank = 0; rank < party.size() && draft; ++rank) {
-    std::string_view note = party.note_of(rank);
+  for (int rank = 0; rank < team.size() && draft; ++rank) {
+    std::string_view note = team.note_of(rank);
     ShardRecord& shard = manifest.shards.emplace_back();
     shard.header_bytes = ranks::take<std::int64_t>(note);
     shard.bytes = ranks::take<std::int64_t>(note);
     while (!note.empty()) shard.checksums.push_back(ranks::take<std::uint64_t>(note));
   }
-  party.together([&](Note&) {
+  team.meet(Call::save, [&](Note&) {
     if (draft) draft->commit(manifest);
     draft.reset();
   });

@@ -17,8 +17,10 @@ Options validated(Options options) {
 
 }  // namespace
 
-Engine::Engine(Options options, device::Opener open_device)
-    : options_(validated(std::move(options))), pipeline_(options_, std::move(open_device)) {}
+Engine::Engine(Options options, device::Opener open_device, ranks::Team&& team)
+    : options_(validated(std::move(options))),
+      pipeline_(options_, std::move(open_device)),
+      team_(std::move(team)) {}
 
 void Engine::set_group(int index, const Group& group) {
   if (index < 0) fail(Fault::invalid_argument, "a group's index must be at least 0, not ", index);
@@ -76,6 +78,12 @@ void Engine::set_weights(int index, std::byte* weights) {
 void Engine::set_stream(int device, void* stream) {
   if (device < kHost) fail(Fault::invalid_argument, "there is no device ", device);
   pipeline_.set_caller_stream(device, stream);
+}
+
+void Engine::agree(const std::string& lines) {
+  end_backward();
+  team_.meet(ranks::Call::agree, [&](ranks::Note& note) { note = lines; });
+  team_.require_same_lines();
 }
 
 void Engine::settle_state() {

@@ -4,18 +4,15 @@
 
 #include "lib/engine/registry.h"
 #include "lib/pipeline/pipeline.h"
+#include "lib/ranks/team.h"
 
 namespace offstep {
-
-namespace ranks {
-class Team;
-}
 
 class Engine {
  public:
   static constexpr int kMaxSkipsInARow = 50;
 
-  Engine(Options options, device::Opener open_device);
+  Engine(Options options, device::Opener open_device, ranks::Team&& team = {});
   virtual ~Engine() = default;
 
   void set_group(int index, const Group& group);
@@ -31,7 +28,7 @@ class Engine {
   void wait() { progress().wait_all(); }
   virtual int join(bool /*divide_by_active_ranks*/) { return OFFSTEP_ALL_JOINED; }
 
-  virtual void agree(const std::string& /*lines*/) {}
+  void agree(const std::string& lines);
 
   // Gradients that are handed over during backward.
   virtual void gradient_ready(int index, const std::byte* gradient, void* stream);
@@ -58,11 +55,8 @@ class Engine {
   const simd::Target& target() const { return pipeline_.target(); }
 
  protected:
-  enum class Purpose { norm, step };
-
-  virtual ranks::Team* team() { return nullptr; }
   // Checks the request, and selects the tensors that have a gradient.
-  virtual void prepare(Purpose purpose, StepRequest& request);
+  virtual void prepare(ranks::Call call, StepRequest& request);
   // Starts their orders. `measured` says that a norm pass came first.
   virtual void launch_selected(bool /*measured*/) { pipeline_.launch(selected_); }
   // Sets every tensor's `squares`.
@@ -83,6 +77,7 @@ class Engine {
   Registry tensors_;
   std::vector<Tensor*> selected_;  // those with a gradient, in step order
   Pipeline pipeline_;              // after the tensors, so that it stops before they go
+  ranks::Team team_;
 
  private:
   void warn_of_int8(std::span<const TensorSpec> specs);

@@ -1,4 +1,6 @@
 // Hands the engine's state to checkpoints.
+#include <algorithm>
+
 #include "lib/checkpoint/checkpoint.h"
 #include "lib/engine/engine.h"
 
@@ -22,6 +24,11 @@ checkpoint::HeldTensor held_from(const Tensor& tensor) {
           .arrays = {arrays[kExpAvg], arrays[kExpAvgSq], arrays[kMaxExpAvgSq], arrays[kMaster]}};
 }
 
+// These threads mostly wait for the disk, and each has a chunk in memory.
+int disk_threads(const host::Pool& pool) {
+  return std::clamp(pool.thread_count(), 2, 16);
+}
+
 void require_path(const std::string& folder) {
   if (folder.empty()) fail(Fault::invalid_argument, "the checkpoint's path is empty");
 }
@@ -30,9 +37,8 @@ void require_path(const std::string& folder) {
 
 void Engine::save(const std::string& folder, const std::string& notes, bool allows_pending_sums) {
   end_backward();
-  checkpoint::Party party(team(), ranks::Call::save, pool().thread_count());
   checkpoint::State state{.tensors = {}, .groups = groups_};
-  party.together([&](ranks::Note&) {
+  team_.meet(ranks::Call::save, [&](ranks::Note&) {
     require_path(folder);
     settle_state();
     // After a device error no step can follow, so they are lost either way.
@@ -48,14 +54,13 @@ void Engine::save(const std::string& folder, const std::string& notes, bool allo
       state.tensors.push_back(held_from(*tensor));
     }
   });
-  checkpoint::save(folder, state, notes, party);
+  checkpoint::save(folder, state, notes, team_, disk_threads(pool()));
 }
 
 void Engine::load(const std::string& folder, bool allows_new_tensors) {
   end_backward();
-  checkpoint::Party party(team(), ranks::Call::load, pool().thread_count());
   checkpoint::State state{.tensors = {}, .groups = groups_};
-  party.together([&](ranks::Note&) {
+  team_.meet(ranks::Call::load, [&](ranks::Note&) {
     require_path(folder);
     progress().wait_all();
     if (stepping_in_backward_) {
@@ -64,7 +69,7 @@ void Engine::load(const std::string& folder, bool allows_new_tensors) {
     for (const Tensor* tensor : tensors_.by_index()) state.tensors.push_back(held_from(*tensor));
   });
   try {
-    checkpoint::load(folder, state, allows_new_tensors, party);
+    checkpoint::load(folder, state, allows_new_tensors, team_, disk_threads(pool()));
   } catch (const checkpoint::StateLost& error) {
     progress().lose_state(error);
     progress().check();

@@ -16,7 +16,7 @@ void Engine::require_gradient(const Tensor& tensor, const std::byte* gradient) {
   pipeline_.require_on_device(tensor.spec, gradient, "gradient");
 }
 
-void Engine::prepare(Purpose /*purpose*/, StepRequest& request) {
+void Engine::prepare(ranks::Call /*call*/, StepRequest& request) {
   validate(request);
   if (options_.gradients == GradientMode::step_in_backward) {
     progress().check();
@@ -68,7 +68,7 @@ double Engine::measure() {
 
 double Engine::gradient_norm(Gradients gradients) {
   StepRequest request{.gradients = gradients};
-  prepare(Purpose::norm, request);
+  prepare(ranks::Call::norm, request);
   return measure();
 }
 
@@ -86,7 +86,7 @@ void Engine::order_update(Tensor& tensor, const std::byte* gradient, double scal
 
 void Engine::step(StepRequest request) {
   const double start_seconds = now_seconds();
-  prepare(Purpose::step, request);
+  prepare(ranks::Call::step, request);
   carry_out(request, start_seconds);
 }
 

@@ -55,12 +55,7 @@ void Channel::abandon(const std::exception& error) noexcept {
 template <class Action>
 void Channel::guarded(Action action) {
   if (failure_) std::rethrow_exception(failure_);
-  try {
-    action();
-  } catch (const std::exception& error) {
-    abandon(error);
-    throw;
-  }
+  or_abandon(action);
 }
 
 template <class Done>

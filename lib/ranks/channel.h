@@ -59,6 +59,17 @@ class Channel {
 
   // Ends the collectives for good. Later calls throw the first such error.
   void abandon(const std::exception& error) noexcept;
+  // Runs `action`, and abandons if it throws: ranks that leave a series of collectives half-way can
+  // never get back in step.
+  template <class Action>
+  void or_abandon(Action action) {
+    try {
+      action();
+    } catch (const std::exception& error) {
+      abandon(error);
+      throw;
+    }
+  }
   std::function<void(const std::exception&)> on_failure = [](const std::exception&) {};
 
  private:

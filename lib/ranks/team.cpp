@@ -39,26 +39,23 @@ std::byte* bytes_of(Value* values) {
 // The notes themselves travel only if they differ.
 void Team::exchange(Call call) {
   const Header own{call, id_, note_.size(), hash_of(note_)};
-  headers_.resize(size());
-  channel_.gather(std::as_bytes(std::span(&own, 1)), bytes_of(headers_.data()));
+  headers_.assign(size(), own);
+  if (channel_) channel_->gather(std::as_bytes(std::span(&own, 1)), bytes_of(headers_.data()));
   unanimous_ = std::ranges::count(headers_, own) == size();
   if (unanimous_) return;
   const auto is_foreign = [](const Header& header) {
     return header.call > Call::failed || header.bytes > std::uint64_t{1} << 32;
   };
   if (std::ranges::any_of(headers_, is_foreign)) {
-    try {
+    channel_->or_abandon([] {
       fail(Fault::ranks,
            "a rank's collective met one that is not offstep's. All ranks must call the optimizer "
            "at the same point among their own collectives");
-    } catch (const Error& error) {
-      channel_.abandon(error);
-      throw;
-    }
+    });
   }
   note_.resize(std::ranges::max(headers_, {}, &Header::bytes).bytes);
   notes_.resize(note_.size() * size());
-  channel_.gather(std::as_bytes(std::span(note_)), bytes_of(notes_.data()));
+  channel_->gather(std::as_bytes(std::span(note_)), bytes_of(notes_.data()));
 }
 
 std::string_view Team::note_of(int rank) const {
@@ -124,7 +121,7 @@ void Team::require_same_lines() const {
 
 std::span<const double> Team::gather(std::span<const double> own) {
   values_.resize(own.size() * size());
-  channel_.gather(std::as_bytes(own), bytes_of(values_.data()));
+  channel_->gather(std::as_bytes(own), bytes_of(values_.data()));
   return values_;
 }
 
@@ -137,7 +134,7 @@ Share Team::share_machine() {
   meet(Call::create, [&](Note& note) {
     append(note, rank());
     append(note, machine);
-    const host::Claim claim = host::Topology().claim(channel_.numa_node());
+    const host::Claim claim = host::Topology().claim(channel_->numa_node());
     for (const int core : claim.allowed) {
       append(note, core);
       append(note, std::ranges::count(claim.near, core) > 0);

@@ -43,12 +43,13 @@ Value take(std::string_view& note) {
 
 class Team {
  public:
+  Team() = default;  // this process alone, which has no channel
   Team(std::unique_ptr<Transport> transport, const Setup& setup, const device::Opener& open)
-      : channel_(std::move(transport), setup, open) {}
+      : channel_(std::make_unique<Channel>(std::move(transport), setup, open)) {}
 
-  Channel& channel() { return channel_; }
-  int rank() const { return channel_.place().rank; }
-  int size() const { return channel_.place().rank_count; }
+  Channel& channel() const { return *channel_; }
+  int rank() const { return channel_ ? channel_->place().rank : 0; }
+  int size() const { return channel_ ? channel_->place().rank_count : 1; }
 
   // `prepare(Note&)` runs first. If it throws on any rank, or the calls differ, all ranks throw.
   // Ranks that come with Call::join take part in the others' call.
@@ -81,7 +82,7 @@ class Team {
   void require_one_call();
   void tell_of_failure(const std::exception& error);
 
-  Channel channel_;
+  std::unique_ptr<Channel> channel_;
   Note note_, notes_;
   std::vector<Header> headers_;
   std::vector<double> values_;

@@ -178,7 +178,7 @@ void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_
 
 void Exchange::broadcast(std::span<Tensor* const> tensors, void* caller_stream) {
   const bool sends = channel_.place().rank == 0;
-  or_abandon(channel_, [&] {
+  channel_.or_abandon([&] {
     channel_.follow(caller_stream);
     for (const Parcel& parcel : plan(tensors)) {
       for (const Segment& segment : parcel.segments) {

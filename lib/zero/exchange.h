@@ -15,17 +15,6 @@ struct Shipment {
   Batch batch = {};
 };
 
-// Ranks that leave a series of collectives half-way can never meet again.
-template <class Action>
-void or_abandon(ranks::Channel& channel, Action action) {
-  try {
-    action();
-  } catch (const std::exception& error) {
-    channel.abandon(error);
-    throw;
-  }
-}
-
 class Exchange {
  public:
   Exchange(ranks::Channel& channel, Pipeline& pipeline, const Registry& tensors,

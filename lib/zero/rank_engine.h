@@ -10,20 +10,18 @@ namespace offstep::zero {
 
 class RankEngine final : public Engine {
  public:
-  RankEngine(Options options, device::Opener open_device, std::unique_ptr<ranks::Team> team);
+  RankEngine(Options options, device::Opener open_device, ranks::Team team);
   ~RankEngine() override;
 
   void add_tensors(std::span<const TensorSpec> given) override;
   int join(bool divide_by_active_ranks) override;
-  void agree(const std::string& lines) override;
   void gradient_ready(int index, const std::byte* gradient, void* stream) override;
   void before_gradient_write(int index) override;
   void end_backward() override;
   Stats stats() override;
 
  private:
-  ranks::Team* team() override { return team_.get(); }
-  void prepare(Purpose purpose, StepRequest& request) override;
+  void prepare(ranks::Call call, StepRequest& request) override;
   void launch_selected(bool measured) override;
   void total_squares() override;
 
@@ -35,9 +33,8 @@ class RankEngine final : public Engine {
   void merge_notes(StepRequest& request);
   void merge_offers(int rank, std::string_view note, std::string_view leaders);
   void begin_backward();
-  void* caller_stream() { return pipeline_.caller_stream(team_->channel().device()); }
+  void* caller_stream() { return pipeline_.caller_stream(team_.channel().device()); }
 
-  std::unique_ptr<ranks::Team> team_;
   Exchange exchange_;
   Reducer reducer_;
   std::vector<Tensor*> sliced_;  // by index

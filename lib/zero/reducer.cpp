@@ -136,7 +136,7 @@ void Reducer::take(const Tensor& tensor, const std::byte* gradient, void* stream
          "Reentrant checkpointing of a shared weight does that: use use_reentrant=False. In C, end "
          "each backward with offstep_end_backward");
   }
-  or_abandon(channel_, [&] {
+  channel_.or_abandon([&] {
     channel_.follow(stream);
     if (entry.arrival > 0) return;
     entry.gradient = gradient;
@@ -152,9 +152,9 @@ void Reducer::release(const Tensor& tensor) {
   const Entry& entry = entry_of(index);
   if (entry.arrival == 0) return;
   if (!entry.ordered && entry.arrival > conferred_arrivals_)
-    or_abandon(channel_, [&] { confer(false); });
+    channel_.or_abandon([&] { confer(false); });
   if (entry.ordered && entry.end <= sent_)
-    return or_abandon(channel_, [&] { land_up_to(entry.end); });
+    return channel_.or_abandon([&] { land_up_to(entry.end); });
 
   // Its parcels are not full yet, so it waits for the rest in their slots.
   const auto has_it = [&](const Load& load) {
@@ -168,7 +168,7 @@ void Reducer::release(const Tensor& tensor) {
          " cannot be sent before others that have not come on every rank. Keep it as it is until "
          "offstep_end_backward");
   }
-  or_abandon(channel_, [&] {
+  channel_.or_abandon([&] {
     for (auto load = unsent; load != loads_.end(); ++load) {
       if (has_it(*load)) pack(*load, index);
     }
@@ -195,7 +195,7 @@ void Reducer::total() {
 
 void Reducer::close() {
   open_ = false;
-  or_abandon(channel_, [&] {
+  channel_.or_abandon([&] {
     while (conferring_ && !confer(true)) {
     }
     send(true);

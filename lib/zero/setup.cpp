@@ -42,13 +42,11 @@ std::string line_for(const TensorSpec& spec) {
 
 }  // namespace
 
-RankEngine::RankEngine(Options options, device::Opener open_device,
-                       std::unique_ptr<ranks::Team> team)
-    : Engine(agreed(std::move(options), *team), std::move(open_device)),
-      team_(std::move(team)),
-      exchange_(team_->channel(), pipeline_, tensors_, options_),
-      reducer_(*team_, exchange_, progress(), options_.bucket_bytes) {
-  team_->channel().on_failure = [this](const std::exception& error) { progress().latch(error); };
+RankEngine::RankEngine(Options options, device::Opener open_device, ranks::Team team)
+    : Engine(agreed(std::move(options), team), std::move(open_device), std::move(team)),
+      exchange_(team_.channel(), pipeline_, tensors_, options_),
+      reducer_(team_, exchange_, progress(), options_.bucket_bytes) {
+  team_.channel().on_failure = [this](const std::exception& error) { progress().latch(error); };
 }
 
 RankEngine::~RankEngine() {
@@ -56,7 +54,7 @@ RankEngine::~RankEngine() {
 }
 
 void RankEngine::require_sliceable(const TensorSpec& spec) const {
-  const int device = team_->channel().device();
+  const int device = team_.channel().device();
   if (spec.device != device) {
     const auto place = [](int at) { return at == kHost ? "the CPU" : text("GPU ", at); };
     fail(Fault::invalid_argument, spec.name, " is on ", place(spec.device),
@@ -78,7 +76,7 @@ std::map<int, std::vector<int>> RankEngine::find_holders(std::span<const TensorS
     own.push_back(static_cast<double>(spec.first_element));
     own.push_back(static_cast<double>(spec.element_count));
   }
-  const std::span<const double> all = team_->gather(own);
+  const std::span<const double> all = team_.gather(own);
   std::map<int, std::vector<int>> holders;
   for (std::size_t at = 0; at < specs.size(); ++at) {
     const TensorSpec& spec = specs[at];
@@ -98,11 +96,11 @@ std::map<int, std::vector<int>> RankEngine::find_holders(std::span<const TensorS
 }
 
 void RankEngine::add_tensors(std::span<const TensorSpec> given) {
-  ranks::Channel& channel = team_->channel();
+  ranks::Channel& channel = team_.channel();
   if (reducer_.is_open()) fail(Fault::invalid_state, "tensors cannot be added during backward");
   std::vector<TensorSpec> specs;
   // No rank has begun to allocate until all have looked at the free memory.
-  team_->meet(Call::add_tensors, [&](Note& note) {
+  team_.meet(Call::add_tensors, [&](Note& note) {
     channel.require_not_capturing(caller_stream());
     specs = placed(given, options_, channel.place());
     std::ranges::stable_sort(specs, {}, &TensorSpec::index);
@@ -115,7 +113,7 @@ void RankEngine::add_tensors(std::span<const TensorSpec> given) {
       require_room(specs, options_, *free, options_.share->rank_count);
     }
   });
-  team_->require_same_lines();
+  team_.require_same_lines();
   auto holders = find_holders(specs);
 
   std::vector<int> whole;  // on every rank, where the collectives reach
@@ -126,7 +124,7 @@ void RankEngine::add_tensors(std::span<const TensorSpec> given) {
   }
   std::vector<std::unique_ptr<Tensor>> made;
   try {
-    team_->meet(Call::add_tensors, [&](Note&) {
+    team_.meet(Call::add_tensors, [&](Note&) {
       if (!whole.empty()) channel.reserve_slots(exchange_.row_bytes());
       made = pipeline_.allocate(specs);
     });
@@ -149,16 +147,10 @@ void RankEngine::add_tensors(std::span<const TensorSpec> given) {
   exchange_.broadcast(shared, caller_stream());
 }
 
-void RankEngine::agree(const std::string& lines) {
-  end_backward();
-  team_->meet(Call::agree, [&](Note& note) { note = lines; });
-  team_->require_same_lines();
-}
-
 Stats RankEngine::stats() {
   Stats stats = Engine::stats();
-  stats.host_bytes += team_->channel().host_bytes();
-  stats.collectives = team_->channel().collective_count();
+  stats.host_bytes += team_.channel().host_bytes();
+  stats.collectives = team_.channel().collective_count();
   return stats;
 }
 

@@ -19,7 +19,7 @@ Terms RankEngine::terms_for(Call call, StepRequest& request) {
 // A note has the terms, any known norm, and which gradients the rank offers.
 template <class Check>
 void RankEngine::meet(Call call, StepRequest& request, Check check) {
-  team_->meet(call, [&](Note& note) {
+  team_.meet(call, [&](Note& note) {
     check();
     terms_for(call, request).write(note);
     ranks::append(note, request.known_norm.value_or(-1));
@@ -34,7 +34,7 @@ void RankEngine::merge_offers(int rank, std::string_view note, std::string_view 
     const auto leader_offers = ranks::take<bool>(leaders);
     if (offers != leader_offers && !(tensor->spec.sliced && options_.reduce_gradients)) {
       fail(Fault::invalid_argument, tensor->spec.name, " has a gradient on rank ",
-           offers ? rank : team_->leader(), " but none on rank ", offers ? team_->leader() : rank,
+           offers ? rank : team_.leader(), " but none on rank ", offers ? team_.leader() : rank,
            ", although its gradients should have been reduced already");
     }
     tensor->offer.present = tensor->offer.present || offers;
@@ -42,20 +42,20 @@ void RankEngine::merge_offers(int rank, std::string_view note, std::string_view 
 }
 
 void RankEngine::merge_notes(StepRequest& request) {
-  const Terms terms = terms_for(team_->call(), request);
-  const int leader = team_->leader();
+  const Terms terms = terms_for(team_.call(), request);
+  const int leader = team_.leader();
   int joined_count = 0;
   bool divides_by_active = false;
   double least_norm = std::numeric_limits<double>::infinity();
   double most_norm = -1;
-  for (int rank = 0; rank < team_->size() && !team_->is_unanimous(); ++rank) {
-    std::string_view note = team_->note_of(rank);
-    if (team_->has_joined(rank)) {
+  for (int rank = 0; rank < team_.size() && !team_.is_unanimous(); ++rank) {
+    std::string_view note = team_.note_of(rank);
+    if (team_.has_joined(rank)) {
       ++joined_count;
       divides_by_active = ranks::take<bool>(note) || divides_by_active;
       continue;
     }
-    std::string_view leaders = team_->note_of(leader);
+    std::string_view leaders = team_.note_of(leader);
     terms.require_same(leader, leaders, rank, note);
     ranks::take<double>(leaders);
     const auto norm = ranks::take<double>(note);
@@ -64,39 +64,39 @@ void RankEngine::merge_notes(StepRequest& request) {
         std::isnan(norm) ? std::numeric_limits<double>::infinity() : std::max(most_norm, norm);
     merge_offers(rank, note, leaders);
   }
-  if (!team_->is_unanimous()) {
+  if (!team_.is_unanimous()) {
     // A norm is used only if every rank knows it, but one that is not finite is believed.
     const bool known = least_norm >= 0 || std::isinf(most_norm);
     request.known_norm = known ? std::optional(most_norm) : std::nullopt;
   }
-  if (team_->has_joined(team_->rank())) {
-    std::string_view note = team_->note_of(leader);
+  if (team_.has_joined(team_.rank())) {
+    std::string_view note = team_.note_of(leader);
     terms.adopt(note);
   }
 
   // A rank that has joined lacks the gradients that the others have reduced. The leader sends them.
   reduces_ = options_.reduce_gradients || joined_count > 0;
-  divisor_ = options_.reduce_gradients ? team_->size() - (divides_by_active ? joined_count : 0) : 1;
+  divisor_ = options_.reduce_gradients ? team_.size() - (divides_by_active ? joined_count : 0) : 1;
   for (Tensor* tensor : sliced_) {
     if (tensor->offer.present) tensor->offer.scale = 1.0 / divisor_;
-    if (reduces_ && !options_.reduce_gradients && team_->rank() != leader) {
+    if (reduces_ && !options_.reduce_gradients && team_.rank() != leader) {
       tensor->offer.gradient = nullptr;
     }
   }
   select_offered();
 }
 
-void RankEngine::prepare(Purpose purpose, StepRequest& request) {
+void RankEngine::prepare(Call call, StepRequest& request) {
   end_backward();
-  meet(purpose == Purpose::step ? Call::step : Call::norm, request, [&] {
-    team_->channel().require_not_capturing(caller_stream());
-    Engine::prepare(purpose, request);
+  meet(call, request, [&] {
+    team_.channel().require_not_capturing(caller_stream());
+    Engine::prepare(call, request);
     if (request.overlap && !sliced_.empty()) {
       fail(Fault::invalid_argument, "a step cannot overlap forward while the ranks gather ",
            sliced_.front()->spec.name, ". Only tensors that are already sharded (FSDP2) can");
     }
     // Besides its gradients, the caller may have collectives there, on another communicator.
-    team_->channel().follow(caller_stream());
+    team_.channel().follow(caller_stream());
   });
 }
 
@@ -124,12 +124,12 @@ void RankEngine::total_squares() {
   const auto tensors = tensors_.by_index();
   squares_.clear();
   for (const Tensor* tensor : tensors) squares_.push_back(tensor->own_squares());
-  const std::span<const double> all = team_->gather(squares_);
+  const std::span<const double> all = team_.gather(squares_);
   for (std::size_t at = 0; at < tensors.size(); ++at) {
     Tensor& tensor = *tensors[at];
     const auto part = [&](int rank) { return all[rank * tensors.size() + at]; };
     tensor.squares = 0;
-    for (int rank = 0; rank < team_->size(); ++rank) {
+    for (int rank = 0; rank < team_.size(); ++rank) {
       const int holder = tensor.spec.sliced ? rank : holders_.at(tensor.spec.index)[rank];
       if (holder == rank || !std::isfinite(part(rank))) {
         tensor.squares += part(rank);
@@ -188,19 +188,19 @@ int RankEngine::join(bool divide_by_active_ranks) {
   const double start_seconds = now_seconds();
   end_backward();
   StepRequest request;
-  team_->meet(Call::join, [&](Note& note) {
-    team_->channel().require_not_capturing(caller_stream());
-    Engine::prepare(Purpose::step, request);
+  team_.meet(Call::join, [&](Note& note) {
+    team_.channel().require_not_capturing(caller_stream());
+    Engine::prepare(Call::step, request);
     if (!holders_.empty()) {
       fail(Fault::invalid_state,
            "a rank cannot join, because only it can make the gradients of its "
            "shard of ",
            tensors_.at(holders_.begin()->first).spec.name);
     }
-    team_->channel().follow(caller_stream());
+    team_.channel().follow(caller_stream());
     ranks::append(note, divide_by_active_ranks);
   });
-  const Call call = team_->call();
+  const Call call = team_.call();
   if (call == Call::join) return OFFSTEP_ALL_JOINED;
 
   // The others' hyperparameters hold for this call only.

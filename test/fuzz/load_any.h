@@ -32,8 +32,8 @@ inline std::string load_any(std::string json, const Folder& folder) {
     }
   }
   try {
-    Party alone(nullptr, offstep::ranks::Call::load, 1);
-    load(folder.path(), state, true, alone);
+    offstep::ranks::Team alone;
+    load(folder.path(), state, true, alone, 2);
     return "";
   } catch (const offstep::Error& error) {
     return error.what();
