@@ -10,7 +10,7 @@ namespace offstep::checkpoint {
 struct HeldTensor {
   TensorRecord record;  // with no parts
   Range part;
-  std::array<std::byte*, kEveryArray.size()> arrays;
+  PerArray<std::byte*> arrays;
 };
 
 struct State {

@@ -5,10 +5,6 @@
 
 namespace offstep::checkpoint {
 
-std::uint64_t checksum_of(Bytes bytes) {
-  return XXH3_64bits(bytes.data(), bytes.size());
-}
-
 std::uint64_t checksum_of_joined(std::span<const Bytes> parts) {
   XXH3_state_t state{};
   XXH3_64bits_reset(&state);

@@ -9,7 +9,6 @@ namespace offstep::checkpoint {
 
 using Bytes = std::span<const std::byte>;
 
-std::uint64_t checksum_of(Bytes bytes);
 std::uint64_t checksum_of_joined(std::span<const Bytes> parts);
 
 }  // namespace offstep::checkpoint

@@ -25,11 +25,11 @@ struct Source {
 // A run of a held array, counted in the whole tensor. It starts at one of that array's blocks.
 struct Run {
   std::size_t tensor;
-  StateArray array;
+  Array array;
   Range range;
 };
 
-simd::Moment moment_of(StateArray array) {
+simd::Moment moment_of(Array array) {
   return array == kExpAvg ? simd::Moment::first : simd::Moment::second;
 }
 
@@ -39,7 +39,7 @@ std::uint16_t nearest_bf16(std::uint32_t bits) {
 }
 
 // `first` counts from the start of the source's part.
-void read_values(const Source& source, Format format, StateArray array, std::int64_t first,
+void read_values(const Source& source, Format format, Array array, std::int64_t first,
                  Halves values, std::vector<std::byte>& scratch) {
   const File file(source.path, File::read);
   const std::int64_t offset = source.offset + first * size_of(format);
@@ -60,7 +60,7 @@ void read_values(const Source& source, Format format, StateArray array, std::int
   }
 }
 
-void write_values(const HeldTensor& held, StateArray array, std::int64_t first, Halves values) {
+void write_values(const HeldTensor& held, Array array, std::int64_t first, Halves values) {
   const Format format = held.record.moments;
   std::byte* start = held.arrays.at(array);
   std::byte* to = start + first * size_of(format);
@@ -78,8 +78,8 @@ void write_values(const HeldTensor& held, StateArray array, std::int64_t first, 
 
 }  // namespace
 
-bool needs_converting(const TensorRecord& saved, const HeldTensor& held, StateArray array) {
-  if (array == kMasterRemainder || element_bytes(saved, array) == 0) return false;
+bool needs_converting(const TensorRecord& saved, const HeldTensor& held, Array array) {
+  if (array == kMaster || element_bytes(saved, array) == 0) return false;
   if (saved.moments != held.record.moments) return true;
   return saved.moments == Format::int8 && std::ranges::none_of(saved.parts, [&](Range part) {
            return part.first == held.part.first && part.count == held.part.count;
@@ -88,7 +88,7 @@ bool needs_converting(const TensorRecord& saved, const HeldTensor& held, StateAr
 
 void convert_moments(const Path& folder, const Manifest& manifest,
                      std::span<HeldTensor* const> takers, int threads) {
-  std::map<std::pair<std::size_t, StateArray>, std::vector<Source>> sources;
+  std::map<std::pair<std::size_t, Array>, std::vector<Source>> sources;
   for (std::size_t shard = 0; shard < manifest.shards.size(); ++shard) {
     for (const Entry& entry : entries_of(manifest.tensors, shard)) {
       const TensorRecord& saved = manifest.tensors[entry.tensor];

@@ -6,7 +6,7 @@
 
 namespace offstep::checkpoint {
 
-bool needs_converting(const TensorRecord& saved, const HeldTensor& held, StateArray array);
+bool needs_converting(const TensorRecord& saved, const HeldTensor& held, Array array);
 
 // `takers` has the tensor that takes each of the manifest's. The shards must have been verified.
 void convert_moments(const Path& folder, const Manifest& manifest,

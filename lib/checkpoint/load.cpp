@@ -56,9 +56,9 @@ struct Transfer {
 };
 
 // A remainder is in units of its weight's last place, and so means nothing to another type.
-bool carries_over(const TensorRecord& saved, const TensorRecord& live, StateArray array) {
+bool carries_over(const TensorRecord& saved, const TensorRecord& live, Array array) {
   return element_bytes(saved, array) > 0 && element_bytes(live, array) > 0 &&
-         (array != kMasterRemainder || saved.format == live.format);
+         (array != kMaster || saved.format == live.format);
 }
 
 std::vector<Transfer> plan(const Manifest& manifest, std::size_t shard,
@@ -150,7 +150,7 @@ void read_shards(const Path& folder, const Manifest& manifest, std::span<HeldTen
 
 // Clears the arrays that `saved` does not fill; null fills none.
 void clear_beside(const TensorRecord* saved, const HeldTensor& held) {
-  for (const StateArray array : kEveryArray) {
+  for (const Array array : kSavedArrays) {
     if (saved != nullptr && carries_over(*saved, held.record, array)) continue;
     std::fill_n(held.arrays.at(array), array_bytes(held.record, array, held.part.count),
                 std::byte{0});

@@ -214,8 +214,8 @@ bool starts_like_manifest(std::string_view json) {
 
 void seal(std::string& json) {
   if (json.size() < kSealedBytes) return;
-  json.replace(kOpening.size(), kHexDigits,
-               hex(checksum_of(std::as_bytes(std::span(json).subspan(kSealedBytes)))));
+  const Bytes rest = std::as_bytes(std::span(json).subspan(kSealedBytes));
+  json.replace(kOpening.size(), kHexDigits, hex(checksum_of_joined({&rest, 1})));
 }
 
 void require_utf8(const std::string& notes) {

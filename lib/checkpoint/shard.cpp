@@ -13,25 +13,26 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "as safetensors files are");
 
-constexpr std::array kArrayNames = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master_remainder"};
+constexpr PerArray<const char*> kArrayNames = {"",        "",           "master_remainder",
+                                               "exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
 constexpr std::string_view kPrefix = "offstep-";
 constexpr std::string_view kHeaderOpening = R"({"__metadata__":{"format":"offstep")";
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
 
-const char* type_name(const TensorRecord& tensor, StateArray array) {
-  if (array == kMasterRemainder) return "I16";
+const char* type_name(const TensorRecord& tensor, Array array) {
+  if (array == kMaster) return "I16";
   if (tensor.moments == Format::int8) return "U8";
   return tensor.moments == Format::fp32 ? "F32" : "BF16";
 }
 
 }  // namespace
 
-std::int64_t element_bytes(const TensorRecord& tensor, StateArray array) {
-  if (array == kMasterRemainder) return tensor.has_master ? 2 : 0;
+std::int64_t element_bytes(const TensorRecord& tensor, Array array) {
+  if (array == kMaster) return tensor.has_master ? 2 : 0;
   return array != kMaxExpAvgSq || tensor.amsgrad ? size_of(tensor.moments) : 0;
 }
 
-std::int64_t array_bytes(const TensorRecord& tensor, StateArray array, std::int64_t element_count) {
+std::int64_t array_bytes(const TensorRecord& tensor, Array array, std::int64_t element_count) {
   const std::int64_t width = element_bytes(tensor, array);
   return width == size_of(Format::int8) ? simd::int8_bytes(element_count) : width * element_count;
 }
@@ -41,7 +42,7 @@ std::vector<Entry> entries_of(std::span<const TensorRecord> tensors, std::size_t
   for (const std::int64_t width : {4, 2, 1}) {
     for (std::size_t at = 0; at < tensors.size(); ++at) {
       const std::int64_t count = tensors[at].parts[shard].count;
-      for (const StateArray array : kEveryArray) {
+      for (const Array array : kSavedArrays) {
         if (count == 0 || element_bytes(tensors[at], array) != width) continue;
         entries.push_back({at, array, data_bytes(entries), array_bytes(tensors[at], array, count)});
       }

@@ -2,25 +2,24 @@
 // file's header by its checksum and never parses it. Pure.
 #pragma once
 
-#include <array>
-
 #include "lib/checkpoint/manifest.h"
+#include "lib/plan/precision.h"
 
 namespace offstep::checkpoint {
 
 inline constexpr std::int64_t kMostHeaderBytes = 100'000'000;  // as in the safetensors library
 
-enum StateArray : std::size_t { kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMasterRemainder };
-inline constexpr std::array kEveryArray = {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMasterRemainder};
+// The arrays that a checkpoint holds, in a shard's order.
+inline constexpr std::array kSavedArrays = {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMaster};
 
 // 0 for an array that the tensor does not have.
-std::int64_t element_bytes(const TensorRecord& tensor, StateArray array);
+std::int64_t element_bytes(const TensorRecord& tensor, Array array);
 // With int8's scales.
-std::int64_t array_bytes(const TensorRecord& tensor, StateArray array, std::int64_t element_count);
+std::int64_t array_bytes(const TensorRecord& tensor, Array array, std::int64_t element_count);
 
 struct Entry {
   std::size_t tensor;  // its place in the manifest
-  StateArray array;
+  Array array;
   std::int64_t offset, bytes;  // from the end of the header
 };
 

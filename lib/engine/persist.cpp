@@ -9,7 +9,6 @@ namespace {
 
 checkpoint::HeldTensor held_from(const Tensor& tensor) {
   const TensorSpec& spec = tensor.spec;
-  const PerArray<std::byte*>& arrays = tensor.arrays;
   return {.record = {.index = spec.index,
                      .name = spec.name,
                      .shape = spec.shape,
@@ -21,7 +20,7 @@ checkpoint::HeldTensor held_from(const Tensor& tensor) {
                      .element_count = spec.total_elements,
                      .steps = tensor.steps},
           .part = {spec.first_element, spec.element_count},
-          .arrays = {arrays[kExpAvg], arrays[kExpAvgSq], arrays[kMaxExpAvgSq], arrays[kMaster]}};
+          .arrays = tensor.arrays};
 }
 
 // These threads mostly wait for the disk, and each has a chunk in memory.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "lib/base/numbers.h"
+#include "lib/plan/layout.h"
 
 namespace offstep {
 
@@ -38,25 +39,33 @@ std::vector<int> first_holders(std::span<const Range> ranges, std::int64_t eleme
   return covered == element_count ? holders : std::vector<int>();
 }
 
-std::vector<Parcel> plan_parcels(std::span<const Cargo> tensors, int rank_count,
-                                 std::int64_t most_row_bytes) {
+std::int64_t parcel_row_bytes(const Options& options, int rank_count) {
+  // So that a slot is one bucket. Larger collectives than these gain nothing.
+  constexpr std::int64_t kMostSlotBytes = std::int64_t{256} << 20;
+  const std::int64_t share = std::min(options.bucket_bytes, kMostSlotBytes) / (rank_count + 1);
+  return round_up(std::max(share, largest_cut_bytes(options)), kRowAlignment);
+}
+
+std::vector<Parcel> plan_parcels(std::span<const TensorSpec* const> tensors, const Options& options,
+                                 int rank_count, std::int64_t most_row_bytes) {
   std::vector<Parcel> parcels;
   // One for each type, so that a few fp32 tensors among bf16 ones do not each end a parcel.
-  std::map<simd::Format, Parcel> open;
+  std::map<Format, Parcel> open;
   const auto close = [&](Parcel& parcel) {
     parcel.row_elements = round_up(parcel.row_bytes(), kRowAlignment) / size_of(parcel.format);
     if (!parcel.segments.empty()) parcels.push_back(std::exchange(parcel, {parcel.format}));
   };
 
-  for (const Cargo& tensor : tensors) {
-    Parcel& parcel = open.try_emplace(tensor.format, Parcel{tensor.format}).first->second;
-    Range rest = slice_of(tensor.element_count, {0, rank_count}, tensor.whole_blocks);
+  for (const TensorSpec* tensor : tensors) {
+    const Format format = tensor->format;
+    Parcel& parcel = open.try_emplace(format, Parcel{format}).first->second;
+    Range rest = slice_of(tensor->total_elements, {0, rank_count}, options.slices_whole_blocks());
     while (true) {
-      const std::int64_t room = most_row_bytes / size_of(tensor.format) - parcel.row_elements;
+      const std::int64_t room = most_row_bytes / size_of(format) - parcel.row_elements;
       const bool fits = rest.count <= room;
-      const std::int64_t count = fits ? rest.count : room - room % tensor.cut_elements;
+      const std::int64_t count = fits ? rest.count : room - room % cut_elements(format, options);
       if (count > 0) {
-        parcel.segments.push_back({tensor.tensor, {rest.first, count}, parcel.row_elements});
+        parcel.segments.push_back({tensor->index, {rest.first, count}, parcel.row_elements});
         parcel.row_elements += count;
       }
       if (fits) break;

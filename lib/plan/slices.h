@@ -32,14 +32,6 @@ Range slice_of(std::int64_t element_count, Place place, bool whole_blocks = fals
 // For each range, the first that equals it. Empty unless the different ones tile the tensor.
 std::vector<int> first_holders(std::span<const Range> ranges, std::int64_t element_count);
 
-struct Cargo {
-  int tensor;
-  simd::Format format;
-  std::int64_t element_count;  // of the whole tensor
-  std::int64_t cut_elements;   // a segment starts at a multiple of this, which a row must hold
-  bool whole_blocks = false;
-};
-
 struct Segment {
   int tensor;
   Range in_slice;
@@ -47,17 +39,19 @@ struct Segment {
 };
 
 struct Parcel {
-  simd::Format format;
+  Format format;
   std::int64_t row_elements = 0;
   std::vector<Segment> segments = {};
 
   std::int64_t row_bytes() const { return row_elements * size_of(format); }
 };
 
-// In the order in which they fill up, if tensors come in the order given. `most_row_bytes` must be
-// a multiple of kRowAlignment.
 inline constexpr std::int64_t kRowAlignment = 64;
-std::vector<Parcel> plan_parcels(std::span<const Cargo> tensors, int rank_count,
-                                 std::int64_t most_row_bytes);
+// The most that one row of a parcel takes. It holds any cut, and is a multiple of kRowAlignment.
+std::int64_t parcel_row_bytes(const Options& options, int rank_count);
+
+// Packs the tensors in the order given, and returns the parcels in the order in which they fill up.
+std::vector<Parcel> plan_parcels(std::span<const TensorSpec* const> tensors, const Options& options,
+                                 int rank_count, std::int64_t most_row_bytes);
 
 }  // namespace offstep

@@ -2,19 +2,10 @@
 
 #include <algorithm>
 
-#include "lib/base/numbers.h"
-
 namespace offstep::zero {
 
 using ranks::Channel;
 using ranks::Collective;
-
-std::int64_t parcel_row_bytes(const Options& options, int rank_count) {
-  // So that a slot is one bucket. Larger collectives than these gain nothing.
-  constexpr std::int64_t kMostSlotBytes = std::int64_t{256} << 20;
-  const std::int64_t share = std::min(options.bucket_bytes, kMostSlotBytes) / (rank_count + 1);
-  return round_up(std::max(share, largest_cut_bytes(options)), kRowAlignment);
-}
 
 Exchange::Exchange(Channel& channel, Pipeline& pipeline, const Registry& tensors,
                    const Options& options)
@@ -24,14 +15,14 @@ Exchange::Exchange(Channel& channel, Pipeline& pipeline, const Registry& tensors
       options_(options),
       row_bytes_(parcel_row_bytes(options, channel.place().rank_count)) {}
 
-std::vector<Parcel> Exchange::plan(std::span<Tensor* const> tensors) const {
-  std::vector<Cargo> cargo;
-  for (const Tensor* tensor : tensors) {
-    const TensorSpec& spec = tensor->spec;
-    cargo.push_back({spec.index, spec.format, spec.total_elements,
-                     cut_elements(spec.format, options_), options_.slices_whole_blocks()});
+std::vector<Shipment> Exchange::plan(std::span<Tensor* const> tensors) const {
+  std::vector<const TensorSpec*> specs;
+  for (const Tensor* tensor : tensors) specs.push_back(&tensor->spec);
+  std::vector<Shipment> shipments;
+  for (Parcel& parcel : plan_parcels(specs, options_, channel_.place().rank_count, row_bytes_)) {
+    shipments.push_back({std::move(parcel)});
   }
-  return plan_parcels(cargo, channel_.place().rank_count, row_bytes_);
+  return shipments;
 }
 
 // Calls visit(rank, offset in the tensor, offset in the row, size), all in bytes.
@@ -149,8 +140,7 @@ void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_
 
   try {
     if (!std::ranges::equal(tensors, planned_)) {
-      shipments_.clear();
-      for (Parcel& parcel : plan(tensors)) shipments_.push_back({std::move(parcel)});
+      shipments_ = plan(tensors);
       planned_.assign(tensors.begin(), tensors.end());
     }
     for (Tensor* tensor : tensors) {
@@ -180,7 +170,8 @@ void Exchange::broadcast(std::span<Tensor* const> tensors, void* caller_stream) 
   const bool sends = channel_.place().rank == 0;
   channel_.or_abandon([&] {
     channel_.follow(caller_stream);
-    for (const Parcel& parcel : plan(tensors)) {
+    for (const Shipment& shipment : plan(tensors)) {
+      const Parcel& parcel = shipment.parcel;
       for (const Segment& segment : parcel.segments) {
         if (sends) pack(parcel, segment, 0, tensors_.at(segment.tensor).spec.weights);
       }

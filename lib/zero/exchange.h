@@ -7,12 +7,13 @@
 
 namespace offstep::zero {
 
-std::int64_t parcel_row_bytes(const Options& options, int rank_count);
-
 // A parcel, and this rank's pieces of it.
 struct Shipment {
   Parcel parcel;
   Batch batch = {};
+  // For the Reducer: the slot that it has, if any, and which of its segments are in there.
+  int slot = -1;
+  std::vector<bool> packed = {};
 };
 
 class Exchange {
@@ -21,7 +22,7 @@ class Exchange {
            const Options& options);
 
   std::int64_t row_bytes() const { return row_bytes_; }
-  std::vector<Parcel> plan(std::span<Tensor* const> tensors) const;
+  std::vector<Shipment> plan(std::span<Tensor* const> tensors) const;
 
   // Copies a segment of every rank's slice of `whole` into a slot. Null stands for zeros.
   void pack(const Parcel& parcel, const Segment& segment, int slot, const std::byte* whole);

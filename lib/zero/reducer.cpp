@@ -21,15 +21,15 @@ void Reducer::open(std::span<Tensor* const> tensors) {
     entries_.clear();
     for (Tensor* tensor : tensors) entries_.push_back({tensor});
     order_.clear();
-    loads_.clear();
+    shipments_.clear();
   }
   for (Entry& entry : entries_) {
     entry = {.tensor = entry.tensor, .ordered = entry.ordered, .end = entry.end};
     progress_.begin_pass(*entry.tensor);
   }
-  for (Load& load : loads_) {
-    load.slot = -1;
-    load.packed.assign(load.packed.size(), false);
+  for (Shipment& shipment : shipments_) {
+    shipment.slot = -1;
+    shipment.packed.assign(shipment.packed.size(), false);
   }
   retired_ = landed_ = sent_ = 0;
   taken_ = {};
@@ -40,10 +40,11 @@ void Reducer::open(std::span<Tensor* const> tensors) {
 
 void Reducer::plan(std::span<Tensor* const> order) {
   for (const Tensor* tensor : order) entry_of(tensor->spec.index).ordered = true;
-  for (Parcel& parcel : exchange_.plan(order)) {
-    for (const Segment& segment : parcel.segments) entry_of(segment.tensor).end = loads_.size() + 1;
-    std::vector<bool> packed(parcel.segments.size());
-    loads_.push_back({.shipment = {std::move(parcel)}, .packed = std::move(packed)});
+  for (Shipment& shipment : exchange_.plan(order)) {
+    for (const Segment& segment : shipment.parcel.segments)
+      entry_of(segment.tensor).end = shipments_.size() + 1;
+    shipment.packed.resize(shipment.parcel.segments.size());
+    shipments_.push_back(std::move(shipment));
   }
 }
 
@@ -80,10 +81,10 @@ bool Reducer::confer(bool has_ended) {
 
 int Reducer::free_slot() {
   if (std::ranges::count(taken_, false) == 0) {
-    Load& oldest = loads_[retired_];
+    Shipment& oldest = shipments_[retired_];
     land_up_to(++retired_);
     // The workers may still be reading the slot.
-    progress_.wait_finished(oldest.shipment.batch);
+    progress_.wait_finished(oldest.batch);
     return oldest.slot;
   }
   const auto slot = static_cast<int>(std::ranges::find(taken_, false) - taken_.begin());
@@ -91,15 +92,15 @@ int Reducer::free_slot() {
   return slot;
 }
 
-void Reducer::pack(Load& load, std::optional<int> only_tensor) {
-  const Parcel& parcel = load.shipment.parcel;
-  if (load.slot < 0) load.slot = free_slot();
+void Reducer::pack(Shipment& shipment, std::optional<int> only_tensor) {
+  const Parcel& parcel = shipment.parcel;
+  if (shipment.slot < 0) shipment.slot = free_slot();
   for (std::size_t at = 0; at < parcel.segments.size(); ++at) {
     const Segment& segment = parcel.segments[at];
-    if (load.packed[at] || segment.tensor != only_tensor.value_or(segment.tensor)) continue;
+    if (shipment.packed[at] || segment.tensor != only_tensor.value_or(segment.tensor)) continue;
     Entry& entry = entry_of(segment.tensor);
-    exchange_.pack(parcel, segment, load.slot, entry.gradient);
-    load.packed[at] = entry.packed = true;
+    exchange_.pack(parcel, segment, shipment.slot, entry.gradient);
+    shipment.packed[at] = entry.packed = true;
   }
 }
 
@@ -107,24 +108,24 @@ void Reducer::send(bool even_if_missing) {
   const auto has_come = [&](const Segment& segment) {
     return entry_of(segment.tensor).arrival > 0;
   };
-  while (sent_ < loads_.size()) {
-    Load& load = loads_[sent_];
-    const Parcel& parcel = load.shipment.parcel;
+  while (sent_ < shipments_.size()) {
+    Shipment& shipment = shipments_[sent_];
+    const Parcel& parcel = shipment.parcel;
     // From the back, which is where the missing ones usually are.
     if (!even_if_missing &&
         !std::all_of(parcel.segments.rbegin(), parcel.segments.rend(), has_come))
       return;
-    pack(load, std::nullopt);
-    channel_.start(ranks::Collective::reduce_scatter, load.slot, parcel);
+    pack(shipment, std::nullopt);
+    channel_.start(ranks::Collective::reduce_scatter, shipment.slot, parcel);
     if (++sent_ > kFlying) land_up_to(sent_ - kFlying);
   }
 }
 
 void Reducer::land_up_to(std::size_t end) {
   for (; landed_ < end; ++landed_) {
-    Load& load = loads_[landed_];
-    channel_.finish(load.slot);
-    exchange_.launch(load.shipment, channel_.own_row(load.slot), channel_.idle_stream());
+    Shipment& shipment = shipments_[landed_];
+    channel_.finish(shipment.slot);
+    exchange_.launch(shipment, channel_.own_row(shipment.slot), channel_.idle_stream());
   }
 }
 
@@ -157,20 +158,21 @@ void Reducer::release(const Tensor& tensor) {
     return channel_.or_abandon([&] { land_up_to(entry.end); });
 
   // Its parcels are not full yet, so it waits for the rest in their slots.
-  const auto has_it = [&](const Load& load) {
-    return std::ranges::count(load.shipment.parcel.segments, index, &Segment::tensor) > 0;
+  const auto has_it = [&](const Shipment& shipment) {
+    return std::ranges::count(shipment.parcel.segments, index, &Segment::tensor) > 0;
   };
-  const auto unsent = loads_.begin() + static_cast<std::ptrdiff_t>(sent_);
+  const auto unsent = shipments_.begin() + static_cast<std::ptrdiff_t>(sent_);
   const std::size_t slots_needed = std::count_if(
-      unsent, loads_.end(), [&](const Load& load) { return load.slot >= 0 || has_it(load); });
+      unsent, shipments_.end(),
+      [&](const Shipment& shipment) { return shipment.slot >= 0 || has_it(shipment); });
   if (!entry.ordered || slots_needed + kFlying > taken_.size()) {
     fail(Fault::invalid_state, "the gradient of ", tensor.spec.name,
          " cannot be sent before others that have not come on every rank. Keep it as it is until "
          "offstep_end_backward");
   }
   channel_.or_abandon([&] {
-    for (auto load = unsent; load != loads_.end(); ++load) {
-      if (has_it(*load)) pack(*load, index);
+    for (auto shipment = unsent; shipment != shipments_.end(); ++shipment) {
+      if (has_it(*shipment)) pack(*shipment, index);
     }
     channel_.drain();
   });
@@ -214,7 +216,7 @@ void Reducer::close() {
     }
     if (!conferred) return;
     // Conferring left a short parcel at each turn.
-    loads_.clear();
+    shipments_.clear();
     plan(order_);
   });
 }

@@ -43,18 +43,13 @@ class Reducer {
     std::size_t end = 0;   // just past its last parcel
     int user_count = 0;
   };
-  struct Load {
-    Shipment shipment;
-    int slot = -1;
-    std::vector<bool> packed = {};  // by segment
-  };
 
   Entry& entry_of(int index);
   void plan(std::span<Tensor* const> order);
   bool confer(bool has_ended);
   void send(bool even_if_missing);
   int free_slot();
-  void pack(Load& load, std::optional<int> only_tensor);
+  void pack(Shipment& shipment, std::optional<int> only_tensor);
   void land_up_to(std::size_t end);
   void total();
 
@@ -68,8 +63,8 @@ class Reducer {
   std::vector<Entry> entries_;
   std::vector<Tensor*> order_;
   std::vector<bool> used_by_all_;  // when the order was found
-  std::deque<Load> loads_;
-  // Loads before these marks have given their slot back, gone to the workers, and been sent.
+  std::deque<Shipment> shipments_;
+  // Shipments before these marks have given their slot back, gone to the workers, and been sent.
   std::size_t retired_ = 0, landed_ = 0, sent_ = 0;
   std::array<bool, ranks::Channel::kSlots> taken_{};
   int arrivals_ = 0, conferred_arrivals_ = 0;

@@ -26,7 +26,7 @@ inline std::string load_any(std::string json, const Folder& folder) {
         state.tensors.emplace_back(HeldTensor{record, {half, record.element_count - half}, {}});
     held.record.moments = std::array{Format::fp32, Format::bf16, Format::int8}.at(record.index % 3);
     held.record.steps = 0;
-    for (const StateArray array : kEveryArray) {
+    for (const offstep::Array array : kSavedArrays) {
       held.arrays.at(array) =
           arrays.emplace_back(array_bytes(held.record, array, held.part.count)).data();
     }

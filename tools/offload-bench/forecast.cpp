@@ -4,7 +4,7 @@
 
 #include "lib/base/numbers.h"
 #include "lib/plan/placement.h"
-#include "lib/zero/exchange.h"
+#include "lib/ranks/channel.h"
 #include "tools/offload-bench/roof.h"
 
 namespace offstep::bench {
@@ -28,7 +28,7 @@ std::int64_t gpu_bytes_for(const Job& job, Format dtype, const NamedMode& mode,
   // FSDP2 has at least one tensor and its gradient whole.
   if (mode.fsdp) return weights + gradients + 2 * largest;
   return weights + gradients +
-         ranks::Channel::slots_bytes(job.ranks, zero::parcel_row_bytes(options, job.ranks));
+         ranks::Channel::slots_bytes(job.ranks, parcel_row_bytes(options, job.ranks));
 }
 
 }  // namespace

@@ -32,20 +32,23 @@ TEST_CASE("parcels hold every element once, start on cuts, and are more than hal
   for (int trial = 0; trial < 300; ++trial) {
     const int size = 1 + static_cast<int>(random() % 5);
     const std::int64_t row_bytes = std::int64_t{65536} << (random() % 3);
-    std::vector<Cargo> cargo;
-    cargo.reserve(40);
-    for (int tensor = 0; tensor < 40; ++tensor) {
-      cargo.push_back({tensor, static_cast<Format>(random() % 3),
-                       static_cast<std::int64_t>(random() >> (45 + random() % 19)), 8192});
+    std::vector<TensorSpec> specs(40);
+    std::vector<const TensorSpec*> order;
+    for (TensorSpec& spec : specs) {
+      spec.index = static_cast<int>(order.size());
+      spec.format = static_cast<Format>(random() % 3);
+      spec.total_elements = static_cast<std::int64_t>(random() >> (45 + random() % 19));
+      order.push_back(&spec);
     }
+    const Options smallest_cuts{.bucket_bytes = 1};
     std::map<int, std::int64_t> covered;
     int short_ones = 0;
-    for (const Parcel& parcel : plan_parcels(cargo, size, row_bytes)) {
+    for (const Parcel& parcel : plan_parcels(order, smallest_cuts, size, row_bytes)) {
       std::int64_t used = 0;
       for (const auto& [tensor, in_slice, in_row] : parcel.segments) {
         REQUIRE(
             (in_row == used && in_slice.first == covered[tensor] && in_slice.first % 8192 == 0));
-        REQUIRE(cargo[tensor].format == parcel.format);
+        REQUIRE(specs[tensor].format == parcel.format);
         used += in_slice.count;
         covered[tensor] += in_slice.count;
       }
@@ -53,8 +56,8 @@ TEST_CASE("parcels hold every element once, start on cuts, and are more than hal
       short_ones += 2 * parcel.row_bytes() < row_bytes ? 1 : 0;
     }
     CHECK(short_ones <= 3);  // the last of each type
-    for (const Cargo& tensor : cargo) {
-      REQUIRE(covered[tensor.tensor] == slice_of(tensor.element_count, {0, size}).count);
+    for (const TensorSpec& spec : specs) {
+      REQUIRE(covered[spec.index] == slice_of(spec.total_elements, {0, size}).count);
     }
   }
 }
