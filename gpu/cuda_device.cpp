@@ -1,15 +1,199 @@
-#include "gpu/cuda_device.h"
+#include "gpu/backend.h"
 
+#include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cctype>
+#include <cstring>
+#include <deque>
 #include <fstream>
 
-#include "gpu/cuda_stream.h"
+#include "gpu/pinning.h"
 #include "lib/base/error.h"
 
 namespace offstep::gpu {
 namespace {
+
+using device::Direction;
+
+CUdeviceptr on_device(const std::byte* pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
+
+// What the driver knows of an address. All zero for memory that it has never heard of.
+struct PointerFacts {
+  unsigned memory_type = 0;
+  int ordinal = 0;
+  std::size_t bytes_to_end = 0;  // of its allocation
+};
+
+PointerFacts look_up(const Context& context, const std::byte* pointer) {
+  PointerFacts facts;
+  CUdeviceptr start = 0;
+  std::size_t bytes = 0;
+  std::array questions = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                          CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  std::array<void*, 4> answers = {&facts.memory_type, &facts.ordinal, &start, &bytes};
+  context.must("look up a pointer", &Driver::cuPointerGetAttributes,
+               static_cast<unsigned>(questions.size()), questions.data(), answers.data(),
+               on_device(pointer));
+  if (start + bytes > on_device(pointer)) facts.bytes_to_end = start + bytes - on_device(pointer);
+  return facts;
+}
+
+class CudaEvent final : public device::Event {
+ public:
+  // Without the blocking flag, waiting spins on a core that the workers need.
+  explicit CudaEvent(const Context& context) : context_(context) {
+    context.must("make an event", &Driver::cuEventCreate, &handle_,
+                 CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
+  }
+  ~CudaEvent() override { context_.attempt(&Driver::cuEventDestroy, handle_); }
+
+  void record_on_caller(void* stream) override {
+    context_.must("mark the caller's stream (is it this GPU's?)", &Driver::cuEventRecord, handle_,
+                  static_cast<CUstream>(stream));
+  }
+
+  void synchronize() override {
+    context_.must("finish a copy, or the work before it", &Driver::cuEventSynchronize, handle_);
+  }
+
+  bool is_reached() override {
+    const CUresult result = context_.attempt(&Driver::cuEventQuery, handle_);
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    context_.check(result, "finish a collective, or the work before it");
+    return true;
+  }
+
+  static CUevent handle(Event& event) { return static_cast<CudaEvent&>(event).handle_; }
+
+ private:
+  const Context& context_;
+  CUevent handle_ = nullptr;
+};
+
+class CudaStream final : public device::Stream {
+ public:
+  CudaStream(const Context& context, const Pinning& pinning, Direction direction)
+      : context_(context),
+        pinning_(pinning),
+        to_host_(direction == Direction::to_host),
+        within_(direction == Direction::within) {
+    if (!within_) {
+      // Taken now, before any large pinning, which may use up all that the system allows.
+      void* memory = nullptr;
+      CUresult result = context.attempt(&Driver::cuMemHostAlloc, &memory, bounce_bytes_, 0U);
+      if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+        bounce_bytes_ = std::size_t{64} << 10;
+        result = context.attempt(&Driver::cuMemHostAlloc, &memory, bounce_bytes_, 0U);
+      }
+      context.check(result, "pin even 64 KiB of host memory (does the system limit that?)");
+      bounce_ = {memory,
+                 [&context](void* taken) { context.attempt(&Driver::cuMemFreeHost, taken); }};
+    }
+    context.must("make a stream", &Driver::cuStreamCreate, &handle_, CU_STREAM_NON_BLOCKING);
+  }
+
+  ~CudaStream() override {
+    context_.attempt(&Driver::cuStreamSynchronize, handle_);
+    context_.attempt(&Driver::cuStreamDestroy, handle_);
+  }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
+    if (within_) {
+      return context_.must("copy within its memory", &Driver::cuMemcpyDtoDAsync, on_device(to),
+                           on_device(from), bytes, handle_);
+    }
+    for (std::size_t done = 0; done < bytes;) {
+      // Neighbouring tensors may lie in two allocations, which one copy must not span.
+      const std::size_t room = look_up(context_, (to_host_ ? from : to) + done).bytes_to_end;
+      std::size_t length = room > 0 ? std::min(room, bytes - done) : bytes - done;
+      if (const std::size_t pinned = pinning_.bytes_pinned_at((to_host_ ? to : from) + done)) {
+        length = std::min(length, pinned);
+        copy_pinned(to + done, from + done, length);
+      } else {
+        length = std::min(length, bounce_bytes_);
+        copy_unpinned(to + done, from + done, length);
+      }
+      done += length;
+    }
+  }
+
+  void zero(std::byte* memory, std::size_t bytes) override {
+    context_.must("clear memory", &Driver::cuMemsetD8Async, on_device(memory), 0, bytes, handle_);
+  }
+
+  void* handle() override { return handle_; }
+
+  void record(device::Event& event) override {
+    context_.must("mark a copy stream", &Driver::cuEventRecord, CudaEvent::handle(event), handle_);
+  }
+
+  void wait(device::Event& event) override {
+    context_.must("order a copy", &Driver::cuStreamWaitEvent, handle_, CudaEvent::handle(event),
+                  0U);
+  }
+
+  void synchronize() override {
+    context_.must("finish its copies", &Driver::cuStreamSynchronize, handle_);
+  }
+
+ private:
+  struct HostMove {
+    std::byte* to;
+    const std::byte* from;
+    std::size_t bytes;
+    std::atomic<bool> done = false;
+
+    HostMove(std::byte* to, const std::byte* from, std::size_t bytes)
+        : to(to), from(from), bytes(bytes) {}
+
+    static void CUDA_CB run(void* self) {
+      auto& move = *static_cast<HostMove*>(self);
+      std::memcpy(move.to, move.from, move.bytes);
+      move.done = true;
+    }
+  };
+
+  void copy_pinned(std::byte* to, const std::byte* from, std::size_t bytes) {
+    if (to_host_) {
+      context_.must("copy to the host", &Driver::cuMemcpyDtoHAsync, to, on_device(from), bytes,
+                    handle_);
+    } else {
+      context_.must("copy from the host", &Driver::cuMemcpyHtoDAsync, on_device(to), from, bytes,
+                    handle_);
+    }
+  }
+
+  // Goes through one pinned buffer. The stream's order keeps its uses apart.
+  void copy_unpinned(std::byte* to, const std::byte* from, std::size_t bytes) {
+    auto* bounce = static_cast<std::byte*>(bounce_.get());
+    if (to_host_) {
+      copy_pinned(bounce, from, bytes);
+      move_on_host(to, bounce, bytes);
+    } else {
+      move_on_host(bounce, from, bytes);
+      copy_pinned(to, bounce, bytes);
+    }
+  }
+
+  // The stream owns the arguments, because a host function never runs after a context error.
+  void move_on_host(std::byte* to, const std::byte* from, std::size_t bytes) {
+    while (!moves_.empty() && moves_.front().done) moves_.pop_front();
+    context_.must("queue a host copy", &Driver::cuLaunchHostFunc, handle_, HostMove::run,
+                  &moves_.emplace_back(to, from, bytes));
+  }
+
+  const Context& context_;
+  const Pinning& pinning_;
+  bool to_host_, within_;
+  CUstream handle_ = nullptr;
+  std::shared_ptr<void> bounce_;  // pinned; copies of memory that is not go through it
+  std::size_t bounce_bytes_ = std::size_t{4} << 20;
+  std::deque<HostMove> moves_;
+};
 
 class Allocation final : public device::Buffer {
  public:
@@ -30,10 +214,12 @@ class CudaDevice final : public device::Device {
   explicit CudaDevice(int ordinal) : context_(ordinal) {}
 
   std::unique_ptr<device::Stream> make_stream(device::Direction direction) override {
-    return gpu::make_stream(context_, pinning_, direction);
+    return std::make_unique<CudaStream>(context_, pinning_, direction);
   }
 
-  std::unique_ptr<device::Event> make_event() override { return gpu::make_event(context_); }
+  std::unique_ptr<device::Event> make_event() override {
+    return std::make_unique<CudaEvent>(context_);
+  }
 
   std::unique_ptr<device::Buffer> allocate(std::size_t bytes) override {
     return std::make_unique<Allocation>(context_, bytes);

@@ -1,4 +1,4 @@
-#include "gpu/nccl_transport.h"
+#include "gpu/backend.h"
 
 #include <dlfcn.h>
 

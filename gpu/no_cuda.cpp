@@ -1,6 +1,5 @@
 // Stands in for the backend when the build leaves it out.
-#include "gpu/cuda_device.h"
-#include "gpu/nccl_transport.h"
+#include "gpu/backend.h"
 #include "lib/base/error.h"
 
 namespace offstep::gpu {

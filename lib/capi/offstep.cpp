@@ -6,7 +6,7 @@
 #include <bit>
 #include <mutex>
 
-#include "gpu/nccl_transport.h"
+#include "gpu/backend.h"
 #include "lib/capi/structs.h"
 #include "lib/checkpoint/checkpoint.h"
 #include "simd/int8.h"

@@ -1,8 +1,7 @@
 // Opens an engine, and among ranks the collectives that it needs.
 #include <bit>
 
-#include "gpu/cuda_device.h"
-#include "gpu/nccl_transport.h"
+#include "gpu/backend.h"
 #include "lib/capi/structs.h"
 #include "lib/zero/rank_engine.h"
 

@@ -14,19 +14,14 @@ namespace {
 
 class HostStream;
 
-// The moment when a stream has done its first `count` operations. No stream: already past.
-struct Mark {
-  HostStream* stream = nullptr;
-  std::uint64_t count = 0;
-};
-
-class HostEvent final : public Event {
- public:
-  void record_on_caller(void* /*stream*/) override { mark = {}; }
+// The moment when a stream has done its first `count` operations. With no stream, it has passed.
+struct HostEvent final : Event {
+  void record_on_caller(void* /*stream*/) override { stream = nullptr; }
   void synchronize() override;
   bool is_reached() override;
 
-  Mark mark;
+  HostStream* stream = nullptr;
+  std::uint64_t count = 0;
 };
 
 class HostStream final : public Stream {
@@ -48,14 +43,17 @@ class HostStream final : public Stream {
     std::memset(on_device, 0, bytes);
   }
 
-  void record(Event& event) override { static_cast<HostEvent&>(event).mark = now(); }
-
-  void wait(Event& event) override {
-    const Mark mark = static_cast<HostEvent&>(event).mark;
-    if (mark.stream != nullptr) push({nullptr, nullptr, 0, mark});
+  void record(Event& event) override {
+    static_cast<HostEvent&>(event).stream = this;
+    static_cast<HostEvent&>(event).count = queued();
   }
 
-  void synchronize() override { reach(now().count); }
+  void wait(Event& event) override {
+    const auto& after = static_cast<HostEvent&>(event);
+    if (after.stream != nullptr) push({nullptr, nullptr, 0, after});
+  }
+
+  void synchronize() override { reach(queued()); }
 
   void* handle() override { return nullptr; }
 
@@ -74,12 +72,12 @@ class HostStream final : public Stream {
     std::byte* to;
     const std::byte* from;
     std::size_t bytes;
-    Mark after;
+    HostEvent after;
   };
 
-  Mark now() {
+  std::uint64_t queued() {
     const std::lock_guard lock(mutex_);
-    return {this, queued_};
+    return queued_;
   }
 
   void push(const Operation& operation) {
@@ -94,9 +92,9 @@ class HostStream final : public Stream {
     while (true) {
       work_.wait(lock, [&] { return closing_ || done_ < queued_; });
       if (done_ == queued_) return;
-      const Operation operation = ring_[done_ % ring_.size()];
+      Operation operation = ring_[done_ % ring_.size()];
       lock.unlock();
-      if (operation.after.stream != nullptr) operation.after.stream->reach(operation.after.count);
+      operation.after.synchronize();
       if (operation.bytes >= kFarBytes) {
         target_.copy_far(operation.to, operation.from, operation.bytes);
       } else if (operation.bytes > 0) {
@@ -121,11 +119,11 @@ class HostStream final : public Stream {
 };
 
 void HostEvent::synchronize() {
-  if (mark.stream != nullptr) mark.stream->reach(mark.count);
+  if (stream != nullptr) stream->reach(count);
 }
 
 bool HostEvent::is_reached() {
-  return mark.stream == nullptr || mark.stream->has_reached(mark.count);
+  return stream == nullptr || stream->has_reached(count);
 }
 
 // Works on the thread that calls it, which is where collectives on host memory are started.

@@ -113,6 +113,7 @@ Pool::Pool(const Topology& topology, int threads) {
   for (const Node& node : topology.nodes()) core_counts.push_back(node.core_count);
   const int core_count = std::reduce(core_counts.begin(), core_counts.end());
   if (threads == 0) threads = default_threads(core_count, topology.rank_count());
+  thread_count_ = threads;
 
   const std::vector<int> shares = share_threads(core_counts, threads);
   for (std::size_t node = 0; node < shares.size(); ++node) {
@@ -130,12 +131,6 @@ const Node& Pool::node(int index) const {
 
 int Pool::threads_on(int node) const {
   return crews_.at(node)->threads;
-}
-
-int Pool::thread_count() const {
-  int count = 0;
-  for (const auto& crew : crews_) count += crew->threads;
-  return count;
 }
 
 void Pool::reserve(std::size_t more_jobs) {

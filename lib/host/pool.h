@@ -39,7 +39,7 @@ class Pool {
   int node_count() const { return static_cast<int>(crews_.size()); }
   const Node& node(int index) const;
   int threads_on(int node) const;
-  int thread_count() const;
+  int thread_count() const { return thread_count_; }
 
   // Makes room for this many more jobs in flight, so that submitting them does not allocate.
   void reserve(std::size_t more_jobs);
@@ -49,6 +49,7 @@ class Pool {
 
  private:
   std::vector<std::unique_ptr<Crew>> crews_;
+  int thread_count_;
 };
 
 }  // namespace offstep::host

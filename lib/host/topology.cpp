@@ -12,7 +12,7 @@ namespace {
 
 Bitmap owned(hwloc_bitmap_t bitmap) {
   if (bitmap == nullptr) throw std::bad_alloc();
-  return Bitmap(bitmap);
+  return {bitmap, hwloc_bitmap_free};
 }
 
 // The cores that have any of these CPUs. Where hwloc knows of no cores, each CPU is one.
@@ -42,19 +42,11 @@ int socket_of(hwloc_topology_t topology, hwloc_const_cpuset_t cpus) {
 
 }  // namespace
 
-void FreeBitmap::operator()(hwloc_bitmap_s* bitmap) const {
-  hwloc_bitmap_free(bitmap);
-}
-
-void Topology::Destroy::operator()(hwloc_topology* topology) const {
-  hwloc_topology_destroy(topology);
-}
-
 Bitmap Topology::empty_bitmap() {
   return owned(hwloc_bitmap_alloc());
 }
 
-Topology::Topology() {
+Topology::Topology() : topology_(nullptr, hwloc_topology_destroy) {
   hwloc_topology_t topology = nullptr;
   if (hwloc_topology_init(&topology) != 0) throw std::bad_alloc();
   topology_.reset(topology);

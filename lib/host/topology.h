@@ -14,10 +14,7 @@ struct hwloc_bitmap_s;
 
 namespace offstep::host {
 
-struct FreeBitmap {
-  void operator()(hwloc_bitmap_s* bitmap) const;
-};
-using Bitmap = std::unique_ptr<hwloc_bitmap_s, FreeBitmap>;
+using Bitmap = std::unique_ptr<hwloc_bitmap_s, void (*)(hwloc_bitmap_s*)>;
 
 struct Node {
   int os_index;
@@ -51,10 +48,7 @@ class Topology {
   static Bitmap empty_bitmap();
 
  private:
-  struct Destroy {
-    void operator()(hwloc_topology* topology) const;
-  };
-  std::unique_ptr<hwloc_topology, Destroy> topology_;
+  std::unique_ptr<hwloc_topology, void (*)(hwloc_topology*)> topology_;
   std::vector<Node> nodes_;
   bool confined_ = false;
   int rank_count_ = 1;

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "gpu/cuda_device.h"
+#include "gpu/backend.h"
 #include "lib/host/limits.h"
 #include "tools/offload-bench/report.h"
 

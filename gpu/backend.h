@@ -1,10 +1,18 @@
-// Collectives through NCCL, which is loaded at run time.
+// Everything that the rest of offstep calls in gpu/. The driver and NCCL are loaded at run time.
 #pragma once
 
 #include "gpu/nccl_abi.h"
+#include "lib/device/device.h"
 #include "lib/ranks/transport.h"
 
 namespace offstep::gpu {
+
+// Loads the CUDA driver, and shares the GPU's primary context with the CUDA runtime.
+std::unique_ptr<device::Device> open_cuda(int ordinal);
+
+inline std::unique_ptr<device::Device> open_device(int number) {
+  return number == kHost ? device::open_host() : open_cuda(number);
+}
 
 nccl::UniqueId make_nccl_id();
 
