@@ -38,8 +38,9 @@ Options from_c(const offstep_config& config) {
   }
   options.transfer = decoded<Transfer>(kTransfers, config.transfer, std::nullopt, "transfer is ",
                                        config.transfer, ", which is no OFFSTEP_TRANSFER_* value");
-  if (config.offload_gradients != 0) options.gradients = GradientMode::summed;
-  if (config.step_in_backward != 0) options.gradients = GradientMode::step_in_backward;
+  for (std::size_t mode = 1; mode < kGradientModes.size(); ++mode) {
+    if (config.*kGradientModes[mode].flag != 0) options.gradients = static_cast<GradientMode>(mode);
+  }
   options.threads = config.threads;
   options.trace_path = or_empty(std::getenv("OFFSTEP_TRACE"));
   if (config.bucket_bytes != 0) options.bucket_bytes = config.bucket_bytes;

@@ -17,8 +17,18 @@ template <class... Parts>
 
 }  // namespace
 
+Engine::GradientStrategy Engine::strategy_for(GradientMode mode) {
+  switch (mode) {
+    case GradientMode::at_step: break;
+    case GradientMode::offloaded: return {&Engine::plan_sum_on_arrival, &Engine::step_selected};
+    case GradientMode::step_in_backward:
+      return {&Engine::plan_step_on_arrival, &Engine::finish_step_in_backward};
+  }
+  return {nullptr, &Engine::step_selected};
+}
+
 Tensor& Engine::summed(int index) {
-  if (options_.gradients == GradientMode::at_step) {
+  if (!options_.mode().arrives_in_backward) {
     fail(Fault::invalid_state, "the host keeps gradients only with offload_gradients");
   }
   progress().check();
@@ -70,16 +80,16 @@ void Engine::gradient_ready(int index, const std::byte* gradient, void* stream) 
   // The last micro-batch, or the last step, may still be using the sum.
   progress().wait_finished(tensor);
 
-  if (options_.gradients == GradientMode::step_in_backward) {
-    if (!std::exchange(stepping_in_backward_, true)) progress().begin_step();
-    tensor.sum = {.present = true, .micro_batches = 1};
-    tensor.stepped_with = groups_.at(tensor.spec.group);
-    order_update(tensor, gradient, 1);
-    tensor.orders.measure = true;
-  } else {
-    order_sum(tensor, gradient, 1);
-  }
+  (this->*strategy_.plan_arrival)(tensor, gradient);
   pipeline_.launch(tensor, stream);
+}
+
+void Engine::plan_step_on_arrival(Tensor& tensor, const std::byte* gradient) {
+  if (!std::exchange(stepping_in_backward_, true)) progress().begin_step();
+  tensor.sum = {.present = true, .micro_batches = 1};
+  tensor.stepped_with = groups_.at(tensor.spec.group);
+  order_update(tensor, gradient, 1);
+  tensor.orders.measure = true;
 }
 
 void Engine::finish_step_in_backward(const StepRequest& request) {
@@ -109,7 +119,7 @@ void Engine::finish_step_in_backward(const StepRequest& request) {
 void Engine::scale_sum(int index, double scale) {
   Tensor& tensor = sum_at_rest(index);
   if (scale == 1) return;
-  if (options_.gradients == GradientMode::step_in_backward) {
+  if (!options_.mode().sums_on_host) {
     refuse_in_backward("scale or clip the gradient of ", tensor.spec.name);
   }
   if (tensor.sum.present) tensor.sum.scale *= scale;
@@ -118,7 +128,7 @@ void Engine::scale_sum(int index, double scale) {
 void Engine::reset_sum(int index, bool present) {
   Tensor& tensor = sum_at_rest(index);
   if (tensor.stepped_with) refuse_in_backward("discard the gradient of ", tensor.spec.name);
-  if (present && options_.gradients == GradientMode::step_in_backward)
+  if (present && !options_.mode().sums_on_host)
     refuse_in_backward("keep a gradient of zeros for ", tensor.spec.name);
   tensor.sum = {.present = present};
 }
@@ -133,7 +143,7 @@ double Engine::sum_norm(int index) {
 
 void Engine::read_sum(int index, float* values) {
   const Tensor& tensor = summed(index);
-  if (options_.gradients == GradientMode::step_in_backward) {
+  if (!options_.mode().sums_on_host) {
     refuse_in_backward("read the gradient of ", tensor.spec.name, " back");
   }
   if (tensor.spec.sliced) {

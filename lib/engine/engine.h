@@ -80,15 +80,30 @@ class Engine {
   ranks::Team team_;
 
  private:
+  // What the gradient mode does in the two calls where modes differ. It is chosen once.
+  struct GradientStrategy {
+    // In gradient_ready(), with the tensor at rest: plans the pass that is then launched.
+    void (Engine::*plan_arrival)(Tensor& tensor, const std::byte* gradient);
+    // In step(), once the tensors are selected: starts whatever is left of the step.
+    void (Engine::*step)(const StepRequest& request);
+  };
+  static GradientStrategy strategy_for(GradientMode mode);
+  void plan_sum_on_arrival(Tensor& tensor, const std::byte* gradient) {
+    order_sum(tensor, gradient, 1);
+  }
+  void plan_step_on_arrival(Tensor& tensor, const std::byte* gradient);
+  void step_selected(const StepRequest& request);
+  void finish_step_in_backward(const StepRequest& request);
+
   void warn_of_int8(std::span<const TensorSpec> specs);
   void settle_state();
   void require_gradient(const Tensor& tensor, const std::byte* gradient);
   Tensor& sum_at_rest(int index);
   void order_update(Tensor& tensor, const std::byte* gradient, double scale);
-  void step_selected(const StepRequest& request);
-  void finish_step_in_backward(const StepRequest& request);
+  void update_or_skip(const StepRequest& request);
   void report_skip();
 
+  const GradientStrategy strategy_ = strategy_for(options_.gradients);
   bool stepping_in_backward_ = false;
   bool warned_of_amsgrad_ = false, warned_of_fp16_ = false;
   std::optional<double> grad_norm_;

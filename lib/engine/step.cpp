@@ -18,7 +18,7 @@ void Engine::require_gradient(const Tensor& tensor, const std::byte* gradient) {
 
 void Engine::prepare(ranks::Call /*call*/, StepRequest& request) {
   validate(request);
-  if (options_.gradients == GradientMode::step_in_backward) {
+  if (options_.mode().steps_on_arrival) {
     progress().check();
   } else {
     progress().wait_all();
@@ -29,7 +29,7 @@ void Engine::prepare(ranks::Call /*call*/, StepRequest& request) {
   for (std::int64_t index = 0; index < std::ssize(request.gradients); ++index) {
     const auto* gradient = static_cast<const std::byte*>(request.gradients[index]);
     if (gradient == nullptr) continue;
-    if (options_.gradients != GradientMode::at_step) {
+    if (options_.mode().arrives_in_backward) {
       fail(Fault::invalid_argument,
            "with offload_gradients or step_in_backward, pass gradients to offstep_gradient_ready");
     }
@@ -53,7 +53,7 @@ void Engine::total_squares() {
 
 // Sums were measured as they landed. Other gradients take a pass, which leaves them on the host.
 double Engine::measure() {
-  if (options_.gradients == GradientMode::at_step) {
+  if (!options_.mode().arrives_in_backward) {
     for (Tensor* tensor : selected_) {
       tensor->orders = {.work = Work::measure, .gradient = tensor->offer.gradient, .measure = true};
     }
@@ -91,17 +91,7 @@ void Engine::step(StepRequest request) {
 }
 
 void Engine::carry_out(const StepRequest& request, double start_seconds) {
-  if (options_.gradients == GradientMode::step_in_backward) {
-    finish_step_in_backward(request);
-  } else {
-    progress().begin_step();
-    step_selected(request);
-    for (Tensor* tensor : selected_) {
-      if (!request.keep_sums) tensor->sum = {};
-      tensor->sum.stepped = true;
-    }
-  }
-
+  (this->*strategy_.step)(request);
   if (request.overlap) {
     // The caller may free or zero its gradients as soon as this returns.
     for (const Tensor* tensor : selected_) progress().wait_read(*tensor);
@@ -129,6 +119,15 @@ void Engine::report_skip() {
 }
 
 void Engine::step_selected(const StepRequest& request) {
+  progress().begin_step();
+  update_or_skip(request);
+  for (Tensor* tensor : selected_) {
+    if (!request.keep_sums) tensor->sum = {};
+    tensor->sum.stepped = true;
+  }
+}
+
+void Engine::update_or_skip(const StepRequest& request) {
   const bool needs_norm = request.clips() || request.skips_nonfinite() || request.measure_norm;
   // A caller's norm that is not finite is believed, but the pass still runs, to name the tensor.
   const bool trusted = request.known_norm && std::isfinite(*request.known_norm);

@@ -133,7 +133,7 @@ Layout plan_layout(std::span<const TensorSpec> tensors, const Options& options,
 
 std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Options& options,
                                 std::int64_t earlier_model_bytes) {
-  if (options.gradients != GradientMode::summed) return 0;
+  if (!options.mode().sums_on_host) return 0;
   bool streams = false;
   std::int64_t streamed_bytes = earlier_model_bytes;
   for (const TensorSpec& tensor : tensors) {

@@ -32,7 +32,7 @@ std::int64_t Precision::bytes_for(std::int64_t element_count) const {
 
 Precision choose_precision(const TensorSpec& tensor, const Options& options) {
   const bool streamed = tensor.device != kHost || options.transfer == Transfer::stream;
-  const bool summed = options.gradients == GradientMode::summed;
+  const bool summed = options.mode().sums_on_host;
   const WeightFormat weights = weight_format(tensor.format, options.master_weights);
   const Format gradient = summed && weights != WeightFormat::bf16 ? Format::fp32 : tensor.format;
   const Format moments =

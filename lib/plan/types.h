@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "offstep/offstep.h"
+#include "lib/plan/gradient_mode.h"
 #include "simd/kernels.h"
 
 namespace offstep {
@@ -23,12 +23,6 @@ inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 50;
 inline constexpr std::int64_t kMaxSteps = std::int64_t{1} << 53;  // which a double holds exactly
 
 enum class Transfer { automatic, stream, in_place };
-
-enum class GradientMode {
-  at_step,           // passed to step()
-  summed,            // handed over during backward, and summed on the host
-  step_in_backward,  // handed over during backward, and stepped at once
-};
 
 struct Share {
   std::vector<int> cores;
@@ -47,6 +41,7 @@ struct Options {
   std::optional<Share> share = std::nullopt;  // of the machine, if ranks have divided it
   std::function<void(const std::string&)> warn = [](const std::string&) {};
 
+  const GradientModeTraits& mode() const { return kGradientModes[static_cast<int>(gradients)]; }
   bool slices_whole_blocks() const { return moments == Format::int8; }
 };
 

@@ -20,10 +20,13 @@ Options agreed(Options options, ranks::Team& team) {
   team.meet(Call::create, [&](Note& note) {
     validate(options);
     constexpr std::array kTransfers = {"auto", "stream", "in_place"};
+    std::string modes;
+    for (const GradientModeTraits& mode : kGradientModes) {
+      if (mode.option != nullptr)
+        modes.insert(0, text(mode.option, '=', flag(&mode == &options.mode())));
+    }
     note = text("offstep " OFFSTEP_VERSION "\nmaster_weights=", flag(options.master_weights),
-                "moments=", options.moments ? name_of(*options.moments) : "None",
-                "\nstep_in_backward=", flag(options.gradients == GradientMode::step_in_backward),
-                "offload_gradients=", flag(options.gradients == GradientMode::summed),
+                "moments=", options.moments ? name_of(*options.moments) : "None", '\n', modes,
                 "reduce_gradients=", flag(options.reduce_gradients),
                 "transfer=", kTransfers.at(static_cast<int>(options.transfer)),
                 "\nbucket_bytes=", options.bucket_bytes);
@@ -60,11 +63,11 @@ void RankEngine::require_sliceable(const TensorSpec& spec) const {
     fail(Fault::invalid_argument, spec.name, " is on ", place(spec.device),
          ", but this rank's collectives run on ", place(device), ". Move it there");
   }
-  if (options_.gradients == GradientMode::step_in_backward) {
+  if (options_.mode().steps_on_arrival) {
     fail(Fault::invalid_argument, "step_in_backward cannot step ", spec.name,
          ", which the ranks must first reduce. Use offload_gradients, or shard the model (FSDP2)");
   }
-  if (options_.gradients == GradientMode::summed && !options_.reduce_gradients) {
+  if (options_.mode().sums_on_host && !options_.reduce_gradients) {
     fail(Fault::invalid_argument, "offload_gradients takes the gradient of ", spec.name,
          " before anything else can reduce it. Leave reduce_gradients on, and leave out DDP");
   }

@@ -13,7 +13,7 @@ using ranks::Note;
 Terms RankEngine::terms_for(Call call, StepRequest& request) {
   return {request, groups_, call == Call::backward ? sliced_ : tensors_.by_index(),
           call == Call::step ? used_groups_ : std::span<const int>(),
-          options_.gradients != GradientMode::step_in_backward};
+          !options_.mode().steps_on_arrival};
 }
 
 // A note has the terms, any known norm, and which gradients the rank offers.
@@ -114,8 +114,8 @@ void RankEngine::launch_selected(bool measured) {
   }
   if (selected_slices_.empty()) return;
   // In place there is nowhere to keep the reduced gradients, so a second pass reduces them again.
-  const bool on_host = options_.gradients == GradientMode::summed ||
-                       (measured && selected_slices_.front()->precision.streamed);
+  const bool on_host =
+      options_.mode().sums_on_host || (measured && selected_slices_.front()->precision.streamed);
   exchange_.run(selected_slices_, reduces_ && !on_host, caller_stream());
 }
 

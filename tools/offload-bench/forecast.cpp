@@ -18,7 +18,7 @@ std::int64_t gpu_bytes_for(const Job& job, Format dtype, const NamedMode& mode,
       size_of(dtype) * std::reduce(job.sizes.tensors.begin(), job.sizes.tensors.end());
   const std::int64_t largest = size_of(dtype) * std::ranges::max(job.sizes.tensors);
   const std::int64_t weights = mode.fsdp ? divide_up(whole, job.ranks) : whole;
-  const std::int64_t kept = mode.gradients == GradientMode::at_step
+  const std::int64_t kept = !options.mode().arrives_in_backward
                                 ? weights
                                 : std::min(weights, largest + kHeldBuckets * options.bucket_bytes);
   // Autograd keeps a tied weight's first gradient until it has the second, and sums them in a
@@ -36,10 +36,10 @@ std::int64_t gpu_bytes_for(const Job& job, Format dtype, const NamedMode& mode,
 std::vector<NamedMode> modes_for(const Job& job) {
   const bool sharded = job.ranks > 1;
   std::vector<NamedMode> modes = {{"plain", GradientMode::at_step, false},
-                                  {"offload_gradients", GradientMode::summed, false}};
+                                  {"offload_gradients", GradientMode::offloaded, false}};
   if (sharded) {
     modes.push_back({"FSDP2", GradientMode::at_step, true});
-    modes.push_back({"FSDP2, offload_gradients", GradientMode::summed, true});
+    modes.push_back({"FSDP2, offload_gradients", GradientMode::offloaded, true});
   }
   if (job.accumulation == 1) {
     modes.push_back({sharded ? "FSDP2, step_in_backward" : "step_in_backward",
@@ -69,7 +69,7 @@ Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMo
     return std::max(link_seconds, bytes / rates.memory_bytes_per_second);
   };
   const Precision kept = choose_precision(tensors.front(), options);
-  const bool summed = mode.gradients == GradientMode::summed;
+  const bool summed = options.mode().sums_on_host;
   result.step_seconds =
       std::max(static_cast<double>(params) / rates.params_per_second,
                pass_seconds(static_cast<double>(update_bytes(kept, precision.dtype, params)) +

@@ -35,8 +35,8 @@ TEST_CASE("each precision takes the bytes that the manual says") {
   CHECK(bytes_each(Format::fp32, {}) == 16);
   CHECK(host_bytes_for(one_tensor(256, Format::bf16), {.moments = Format::int8}) == 6 * 256 + 2);
   CHECK(bytes_each(Format::bf16, {}, kHost) == 4);
-  CHECK(bytes_each(Format::bf16, {.gradients = GradientMode::summed}) == 8);
-  CHECK(bytes_each(Format::bf16, {.master_weights = true, .gradients = GradientMode::summed}) ==
+  CHECK(bytes_each(Format::bf16, {.gradients = GradientMode::offloaded}) == 8);
+  CHECK(bytes_each(Format::bf16, {.master_weights = true, .gradients = GradientMode::offloaded}) ==
         12);
 }
 
