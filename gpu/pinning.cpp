@@ -7,8 +7,8 @@ namespace offstep::gpu {
 namespace {
 
 // Some drivers refuse one large range, and Windows caps the total near half of RAM.
-constexpr std::size_t kLargestPieceBytes = std::size_t{1} << 30;
-constexpr std::size_t kSmallestPieceBytes = std::size_t{1} << 16;  // whole pages on any system
+constexpr std::size_t kLargestRegionBytes = std::size_t{1} << 30;
+constexpr std::size_t kSmallestRegionBytes = std::size_t{1} << 16;  // whole pages on any system
 // Left free under such a cap, since data loaders and NCCL fail if they can pin nothing.
 constexpr std::size_t kMostSparedBytes = std::size_t{256} << 20;
 
@@ -17,7 +17,7 @@ std::atomic<std::size_t> spared_bytes;
 std::atomic<int> live_pins;
 
 std::size_t whole_pages(std::size_t bytes) {
-  return bytes / kSmallestPieceBytes * kSmallestPieceBytes;
+  return bytes / kSmallestRegionBytes * kSmallestRegionBytes;
 }
 
 }  // namespace
@@ -29,17 +29,18 @@ class Pinning::Prefix final : public device::Pin {
     ++live_pins;
   }
   ~Prefix() override {
-    pinning_.remove_pieces(start_, end_);
+    pinning_.remove_regions(start_, end_);
     if (--live_pins == 0) spared_bytes = 0;
   }
 
   std::int64_t bytes() const override { return end_ - start_; }
 
-  // A refused piece is tried again at half its size. Returns false if even the smallest is refused.
+  // A refused region is tried again at half its size. Returns false if even the smallest is
+  // refused.
   bool grow_to(std::byte* end) {
-    for (std::size_t most = kLargestPieceBytes; end_ < end;) {
+    for (std::size_t most = kLargestRegionBytes; end_ < end;) {
       const std::size_t bytes = std::min<std::size_t>(most, end - end_);
-      if (pinning_.add_piece(end_, bytes)) {
+      if (pinning_.add_region(end_, bytes)) {
         end_ += bytes;
       } else if ((most = whole_pages(bytes / 2)) == 0) {
         return false;
@@ -50,7 +51,7 @@ class Pinning::Prefix final : public device::Pin {
 
   void shrink_by(std::size_t bytes) {
     std::byte* const end = end_ - bytes;
-    end_ = pinning_.remove_pieces(end, end_);
+    end_ = pinning_.remove_regions(end, end_);
     grow_to(end);
   }
 
@@ -71,26 +72,26 @@ std::unique_ptr<device::Pin> Pinning::pin(std::span<std::byte> memory) {
 
 std::size_t Pinning::bytes_pinned_at(const std::byte* memory) const {
   const std::lock_guard lock(mutex_);
-  const auto piece = starts_by_end_.upper_bound(memory);
-  return piece != starts_by_end_.end() && piece->second <= memory ? piece->first - memory : 0;
+  const auto region = starts_by_end_.upper_bound(memory);
+  return region != starts_by_end_.end() && region->second <= memory ? region->first - memory : 0;
 }
 
-bool Pinning::add_piece(std::byte* start, std::size_t bytes) {
+bool Pinning::add_region(std::byte* start, std::size_t bytes) {
   const std::lock_guard lock(mutex_);
-  const auto piece = starts_by_end_.emplace(start + bytes, start).first;
+  const auto region = starts_by_end_.emplace(start + bytes, start).first;
   if (context_.attempt(&Driver::cuMemHostRegister, start, bytes, 0U) == CUDA_SUCCESS) return true;
-  starts_by_end_.erase(piece);
+  starts_by_end_.erase(region);
   return false;
 }
 
-// Removes every piece that has bytes in this range, and returns where the first of them began.
-std::byte* Pinning::remove_pieces(std::byte* start, std::byte* end) noexcept {
+// Removes every region that has bytes in this range, and returns where the first of them began.
+std::byte* Pinning::remove_regions(std::byte* start, std::byte* end) noexcept {
   const std::lock_guard lock(mutex_);
-  auto piece = starts_by_end_.upper_bound(start);
-  while (piece != starts_by_end_.end() && piece->first <= end) {
-    start = std::min(start, piece->second);
-    context_.attempt(&Driver::cuMemHostUnregister, piece->second);
-    piece = starts_by_end_.erase(piece);
+  auto region = starts_by_end_.upper_bound(start);
+  while (region != starts_by_end_.end() && region->first <= end) {
+    start = std::min(start, region->second);
+    context_.attempt(&Driver::cuMemHostUnregister, region->second);
+    region = starts_by_end_.erase(region);
   }
   return start;
 }

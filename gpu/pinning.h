@@ -13,17 +13,17 @@ class Pinning {
  public:
   explicit Pinning(const Context& context) : context_(context) {}
 
-  // Registers `memory`, which is whole pages, in pieces from its start, as far as the driver lets.
+  // Registers `memory`, which is whole pages, in regions from its start, as far as the driver lets.
   std::unique_ptr<device::Pin> pin(std::span<std::byte> memory);
 
-  // The bytes from here to the end of their piece, which one copy must not leave. 0 if not pinned.
+  // The bytes from here to the end of their region, which one copy must not leave. 0 if not pinned.
   std::size_t bytes_pinned_at(const std::byte* memory) const;
 
  private:
   class Prefix;
 
-  bool add_piece(std::byte* start, std::size_t bytes);
-  std::byte* remove_pieces(std::byte* start, std::byte* end) noexcept;
+  bool add_region(std::byte* start, std::size_t bytes);
+  std::byte* remove_regions(std::byte* start, std::byte* end) noexcept;
 
   const Context& context_;
   mutable std::mutex mutex_;

@@ -51,7 +51,7 @@ Options from_c(const offstep_config& config) {
   return options;
 }
 
-Group from_c(const offstep_group& group) {
+ParamGroup from_c(const offstep_group& group) {
   return {group.lr,           group.beta1,         group.beta2, group.eps,
           group.weight_decay, group.maximize != 0, group.seed,  group.l2_decay != 0};
 }
@@ -91,7 +91,7 @@ std::int32_t to_c(Format format) {
   return kTypes.at(static_cast<std::size_t>(format));
 }
 
-offstep_group to_c(const Group& group) {
+offstep_group to_c(const ParamGroup& group) {
   return {sizeof(offstep_group),
           group.lr,
           group.beta1,
@@ -134,7 +134,7 @@ void offstep_ranks_init(offstep_ranks* ranks, size_t size) {
 }
 
 void offstep_group_init(offstep_group* group, size_t size) {
-  initialise(group, size, offstep::capi::to_c(offstep::Group()));
+  initialise(group, size, offstep::capi::to_c(offstep::ParamGroup()));
 }
 
 void offstep_tensor_init(offstep_tensor* tensor, size_t size) {

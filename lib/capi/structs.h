@@ -7,11 +7,11 @@
 namespace offstep::capi {
 
 Options from_c(const offstep_config& config);
-Group from_c(const offstep_group& group);
+ParamGroup from_c(const offstep_group& group);
 TensorSpec from_c(const offstep_tensor& tensor);
 StepRequest from_c(const offstep_step_options& options);
 std::int32_t to_c(Format format);
-offstep_group to_c(const Group& group);
+offstep_group to_c(const ParamGroup& group);
 offstep_state to_c(const Tensor& tensor);
 
 // Chooses the backends and the engine that a config asks for.

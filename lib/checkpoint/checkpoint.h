@@ -15,7 +15,7 @@ struct HeldTensor {
 
 struct State {
   std::vector<HeldTensor> tensors;  // by index
-  std::map<int, Group> groups;
+  std::map<int, ParamGroup> groups;
 };
 
 void save(const Path& folder, const State& state, const std::string& notes, ranks::Team& team,

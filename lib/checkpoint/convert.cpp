@@ -87,12 +87,12 @@ bool needs_converting(const TensorRecord& saved, const HeldTensor& held, Array a
 }
 
 void convert_moments(const Path& folder, const Manifest& manifest,
-                     std::span<HeldTensor* const> takers, int threads) {
+                     std::span<HeldTensor* const> targets, int threads) {
   std::map<std::pair<std::size_t, Array>, std::vector<Source>> sources;
   for (std::size_t shard = 0; shard < manifest.shards.size(); ++shard) {
     for (const Entry& entry : entries_of(manifest.tensors, shard)) {
       const TensorRecord& saved = manifest.tensors[entry.tensor];
-      const HeldTensor& held = *takers[entry.tensor];
+      const HeldTensor& held = *targets[entry.tensor];
       if (overlap(saved.parts[shard], held.part).count == 0) continue;
       if (!needs_converting(saved, held, entry.array)) continue;
       sources[{entry.tensor, entry.array}].push_back(
@@ -102,7 +102,7 @@ void convert_moments(const Path& folder, const Manifest& manifest,
   }
   std::vector<Run> runs;
   for (const auto& [key, unused] : sources) {
-    const Range part = takers[key.first]->part;
+    const Range part = targets[key.first]->part;
     for (std::int64_t first = part.first; first < part.end(); first += kRunElements) {
       runs.push_back({key.first, key.second, overlap(Range{first, kRunElements}, part)});
     }
@@ -118,7 +118,7 @@ void convert_moments(const Path& folder, const Manifest& manifest,
                   common.first - source.part.first,
                   Halves(values).subspan(common.first - run.range.first, common.count), scratch);
     }
-    const HeldTensor& held = *takers[run.tensor];
+    const HeldTensor& held = *targets[run.tensor];
     write_values(held, run.array, run.range.first - held.part.first, values);
   });
 }

@@ -10,6 +10,6 @@ bool needs_converting(const TensorRecord& saved, const HeldTensor& held, Array a
 
 // `takers` has the tensor that takes each of the manifest's. The shards must have been verified.
 void convert_moments(const Path& folder, const Manifest& manifest,
-                     std::span<HeldTensor* const> takers, int threads);
+                     std::span<HeldTensor* const> targets, int threads);
 
 }  // namespace offstep::checkpoint

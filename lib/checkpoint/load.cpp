@@ -20,7 +20,7 @@ template <class... Parts>
 std::vector<HeldTensor*> match(const Path& path, const Manifest& manifest, State& state,
                                bool allows_new_tensors) {
   const auto index_of = [](const HeldTensor& held) { return held.record.index; };
-  std::vector<HeldTensor*> takers;
+  std::vector<HeldTensor*> targets;
   for (const TensorRecord& saved : manifest.tensors) {
     const auto found = std::ranges::lower_bound(state.tensors, saved.index, {}, index_of);
     if (found == state.tensors.end() || found->record.index != saved.index) {
@@ -38,13 +38,13 @@ std::vector<HeldTensor*> match(const Path& path, const Manifest& manifest, State
       refuse(path, "it has ", live.name, " ", setting(saved), ", and this optimizer ",
              setting(live));
     }
-    takers.push_back(&*found);
+    targets.push_back(&*found);
   }
   for (std::size_t at = 0; at < state.tensors.size() && !allows_new_tensors; ++at) {
-    if (at < takers.size() && takers[at] == &state.tensors[at]) continue;
+    if (at < targets.size() && targets[at] == &state.tensors[at]) continue;
     refuse(path, "it has no state for ", state.tensors[at].record.name);
   }
-  return takers;
+  return targets;
 }
 
 // A run of a shard that goes to one array.
@@ -62,11 +62,11 @@ bool carries_over(const TensorRecord& saved, const TensorRecord& live, Array arr
 }
 
 std::vector<Transfer> plan(const Manifest& manifest, std::size_t shard,
-                           std::span<HeldTensor* const> takers) {
+                           std::span<HeldTensor* const> targets) {
   std::vector<Transfer> transfers;
   for (const Entry& entry : entries_of(manifest.tensors, shard)) {
     const TensorRecord& saved = manifest.tensors[entry.tensor];
-    const HeldTensor& held = *takers[entry.tensor];
+    const HeldTensor& held = *targets[entry.tensor];
     const Range common = overlap(saved.parts[shard], held.part);
     if (common.count == 0 || !carries_over(saved, held.record, entry.array)) continue;
     const std::int64_t start = manifest.shards[shard].header_bytes + entry.offset;
@@ -137,15 +137,15 @@ void read_shard(const Path& path, const ShardRecord& shard, std::int64_t chunk_b
   });
 }
 
-void read_shards(const Path& folder, const Manifest& manifest, std::span<HeldTensor* const> takers,
+void read_shards(const Path& folder, const Manifest& manifest, std::span<HeldTensor* const> targets,
                  Pass pass, int threads) {
   for (std::size_t shard = 0; shard < manifest.shards.size(); ++shard) {
-    const std::vector<Transfer> transfers = plan(manifest, shard, takers);
+    const std::vector<Transfer> transfers = plan(manifest, shard, targets);
     if (transfers.empty()) continue;
     read_shard(folder / shard_name(manifest.generation, shard), manifest.shards[shard],
                manifest.chunk_bytes, transfers, pass, threads);
   }
-  if (pass == Pass::apply) convert_moments(folder, manifest, takers, threads);
+  if (pass == Pass::apply) convert_moments(folder, manifest, targets, threads);
 }
 
 // Clears the arrays that `saved` does not fill; null fills none.
@@ -157,10 +157,10 @@ void clear_beside(const TensorRecord* saved, const HeldTensor& held) {
   }
 }
 
-void adopt(const Manifest& manifest, std::span<HeldTensor* const> takers, State& state) {
+void adopt(const Manifest& manifest, std::span<HeldTensor* const> targets, State& state) {
   std::size_t next = 0;
   for (HeldTensor& held : state.tensors) {
-    const bool is_saved = next < takers.size() && takers[next] == &held;
+    const bool is_saved = next < targets.size() && targets[next] == &held;
     const TensorRecord* saved = is_saved ? &manifest.tensors[next++] : nullptr;
     clear_beside(saved, held);
     held.record.steps = is_saved ? saved->steps : 0;
@@ -193,29 +193,29 @@ void load(const Path& folder, State& state, bool allows_new_tensors, ranks::Team
           int threads) {
   std::optional<File> lock;
   Manifest manifest;
-  std::vector<HeldTensor*> takers;
+  std::vector<HeldTensor*> targets;
   const bool is_fresh = std::ranges::all_of(
       state.tensors, [](const HeldTensor& held) { return held.record.steps == 0; });
   team.meet(Call::load, [&](Note& note) {
     lock.emplace(folder, File::folder).lock(false);
     manifest = read_manifest(folder);
-    takers = match(folder / kManifestName, manifest, state, allows_new_tensors);
+    targets = match(folder / kManifestName, manifest, state, allows_new_tensors);
     note = text("the checkpoint of generation ", manifest.generation);
   });
   team.require_same_lines();
 
   team.meet(Call::load, [&](Note&) {
-    if (!is_fresh) read_shards(folder, manifest, takers, Pass::verify, threads);
+    if (!is_fresh) read_shards(folder, manifest, targets, Pass::verify, threads);
   });
   try {
     team.meet(Call::load,
-              [&](Note&) { read_shards(folder, manifest, takers, Pass::apply, threads); });
+              [&](Note&) { read_shards(folder, manifest, targets, Pass::apply, threads); });
   } catch (const std::exception& error) {
     if (!is_fresh) throw StateLost(Fault::system, error.what());
     for (const HeldTensor& held : state.tensors) clear_beside(nullptr, held);
     throw;
   }
-  adopt(manifest, takers, state);
+  adopt(manifest, targets, state);
 }
 
 }  // namespace offstep::checkpoint

@@ -88,18 +88,18 @@ std::uint64_t from_hex(std::string_view digits, const char* key) {
   return value;
 }
 
-Group group_from(const Json& json) {
+ParamGroup group_from(const Json& json) {
   const auto number = [&](const char* key) {
     return field(json, key, &Json::is_number).get<double>();
   };
-  const Group group{number("lr"),
-                    number("beta1"),
-                    number("beta2"),
-                    number("eps"),
-                    number("weight_decay"),
-                    flag_in(json, "maximize"),
-                    field(json, "seed", &Json::is_number_unsigned).get<std::uint64_t>(),
-                    flag_in(json, "l2_decay")};
+  const ParamGroup group{number("lr"),
+                         number("beta1"),
+                         number("beta2"),
+                         number("eps"),
+                         number("weight_decay"),
+                         flag_in(json, "maximize"),
+                         field(json, "seed", &Json::is_number_unsigned).get<std::uint64_t>(),
+                         flag_in(json, "l2_decay")};
   validate(group);
   return group;
 }

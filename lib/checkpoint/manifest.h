@@ -32,7 +32,7 @@ struct ShardRecord {
 struct Manifest {
   std::string generation;
   std::int64_t chunk_bytes = kChunkBytes;
-  std::map<int, Group> groups = {};
+  std::map<int, ParamGroup> groups = {};
   std::vector<TensorRecord> tensors = {};  // by index
   std::vector<ShardRecord> shards = {};
   std::string notes = {};

@@ -27,7 +27,7 @@ Engine::GradientStrategy Engine::strategy_for(GradientMode mode) {
   return {nullptr, &Engine::step_selected};
 }
 
-Tensor& Engine::summed(int index) {
+Tensor& Engine::tensor_in_backward(int index) {
   if (!options_.mode().arrives_in_backward) {
     fail(Fault::invalid_state, "the host keeps gradients only with offload_gradients");
   }
@@ -36,7 +36,7 @@ Tensor& Engine::summed(int index) {
 }
 
 Tensor& Engine::sum_at_rest(int index) {
-  Tensor& tensor = summed(index);
+  Tensor& tensor = tensor_in_backward(index);
   if (tensor.sum.arriving) {
     fail(
         Fault::invalid_state, "the gradient of ", tensor.spec.name,
@@ -48,7 +48,7 @@ Tensor& Engine::sum_at_rest(int index) {
 void Engine::require_handed_over(const Tensor& tensor, const std::byte* gradient, void* stream) {
   try {
     require_gradient(tensor, gradient);
-    if (const auto& link = tensor.lane->link) link->require_stream(stream);
+    if (const auto& copy_engine = tensor.queue->copy_engine) copy_engine->require_stream(stream);
   } catch (const Error& error) {
     // Other tensors have taken this step, so the device has failed in the middle of it.
     if (stepping_in_backward_ && error.fault() == Fault::device) progress().latch(error);
@@ -56,14 +56,14 @@ void Engine::require_handed_over(const Tensor& tensor, const std::byte* gradient
   }
 }
 
-void Engine::order_sum(Tensor& tensor, const std::byte* gradient, int divisor) {
-  const Sum old = tensor.sum;
+void Engine::plan_sum(Tensor& tensor, const std::byte* gradient, int divisor) {
+  const HostSum old = tensor.sum;
   const bool first = old.micro_batches == 0;
-  const bool lands_in_sum =
+  const bool downloads_into_sum =
       first && tensor.precision.streamed && tensor.precision.gradient == tensor.spec.format;
   tensor.sum = {.present = true, .micro_batches = old.micro_batches + 1, .scale = 1.0 / divisor};
-  tensor.orders = {
-      .work = lands_in_sum ? Work::measure : Work::accumulate,
+  tensor.pass = {
+      .work = downloads_into_sum ? Work::measure : Work::accumulate,
       .gradient = gradient,
       .measure = true,
       .kept = first ? 0 : static_cast<float>(old.scale * divisor),
@@ -73,7 +73,7 @@ void Engine::order_sum(Tensor& tensor, const std::byte* gradient, int divisor) {
 }
 
 void Engine::gradient_ready(int index, const std::byte* gradient, void* stream) {
-  Tensor& tensor = summed(index);
+  Tensor& tensor = tensor_in_backward(index);
   if (tensor.stepped_with)
     refuse_in_backward("take a second gradient for ", tensor.spec.name, " before step()");
   require_handed_over(tensor, gradient, stream);
@@ -88,8 +88,8 @@ void Engine::plan_step_on_arrival(Tensor& tensor, const std::byte* gradient) {
   if (!std::exchange(stepping_in_backward_, true)) progress().begin_step();
   tensor.sum = {.present = true, .micro_batches = 1};
   tensor.stepped_with = groups_.at(tensor.spec.group);
-  order_update(tensor, gradient, 1);
-  tensor.orders.measure = true;
+  plan_update(tensor, gradient, 1);
+  tensor.pass.measure = true;
 }
 
 void Engine::finish_step_in_backward(const StepRequest& request) {
@@ -142,7 +142,7 @@ double Engine::sum_norm(int index) {
 }
 
 void Engine::read_sum(int index, float* values) {
-  const Tensor& tensor = summed(index);
+  const Tensor& tensor = tensor_in_backward(index);
   if (!options_.mode().sums_on_host) {
     refuse_in_backward("read the gradient of ", tensor.spec.name, " back");
   }

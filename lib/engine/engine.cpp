@@ -22,13 +22,13 @@ Engine::Engine(Options options, device::Opener open_device, ranks::Team&& team)
       pipeline_(options_, std::move(open_device)),
       team_(std::move(team)) {}
 
-void Engine::set_group(int index, const Group& group) {
+void Engine::set_group(int index, const ParamGroup& group) {
   if (index < 0) fail(Fault::invalid_argument, "a group's index must be at least 0, not ", index);
   validate(group);
   groups_[index] = group;
 }
 
-const Group& Engine::group(int index) const {
+const ParamGroup& Engine::group(int index) const {
   if (!groups_.contains(index)) fail(Fault::invalid_argument, "group ", index, " has not been set");
   return groups_.at(index);
 }

@@ -15,8 +15,8 @@ class Engine {
   Engine(Options options, device::Opener open_device, ranks::Team&& team = {});
   virtual ~Engine() = default;
 
-  void set_group(int index, const Group& group);
-  const Group& group(int index) const;
+  void set_group(int index, const ParamGroup& group);
+  const ParamGroup& group(int index) const;
   virtual void add_tensors(std::span<const TensorSpec> specs);
   void set_weights(int index, std::byte* weights);
   void set_stream(int device, void* stream);
@@ -57,23 +57,23 @@ class Engine {
  protected:
   // Checks the request, and selects the tensors that have a gradient.
   virtual void prepare(ranks::Call call, StepRequest& request);
-  // Starts their orders. `measured` says that a norm pass came first.
+  // Starts their planned pass. `measured` says that a norm pass came first.
   virtual void launch_selected(bool /*measured*/) { pipeline_.launch(selected_); }
   // Sets every tensor's `squares`.
   virtual void total_squares();
 
   Progress& progress() { return pipeline_.progress(); }
   void admit(std::span<const TensorSpec> specs);
-  void select_offered();
+  void select_tensors();
   double measure();
-  void carry_out(const StepRequest& request, double start_seconds);
-  Tensor& summed(int index);
+  void run_step(const StepRequest& request, double start_seconds);
+  Tensor& tensor_in_backward(int index);
   void require_handed_over(const Tensor& tensor, const std::byte* gradient, void* stream);
   // The sum will gain the gradient over `divisor`.
-  void order_sum(Tensor& tensor, const std::byte* gradient, int divisor);
+  void plan_sum(Tensor& tensor, const std::byte* gradient, int divisor);
 
   Options options_;
-  std::map<int, Group> groups_;
+  std::map<int, ParamGroup> groups_;
   Registry tensors_;
   std::vector<Tensor*> selected_;  // those with a gradient, in step order
   Pipeline pipeline_;              // after the tensors, so that it stops before they go
@@ -89,7 +89,7 @@ class Engine {
   };
   static GradientStrategy strategy_for(GradientMode mode);
   void plan_sum_on_arrival(Tensor& tensor, const std::byte* gradient) {
-    order_sum(tensor, gradient, 1);
+    plan_sum(tensor, gradient, 1);
   }
   void plan_step_on_arrival(Tensor& tensor, const std::byte* gradient);
   void step_selected(const StepRequest& request);
@@ -99,7 +99,7 @@ class Engine {
   void settle_state();
   void require_gradient(const Tensor& tensor, const std::byte* gradient);
   Tensor& sum_at_rest(int index);
-  void order_update(Tensor& tensor, const std::byte* gradient, double scale);
+  void plan_update(Tensor& tensor, const std::byte* gradient, double scale);
   void update_or_skip(const StepRequest& request);
   void report_skip();
 

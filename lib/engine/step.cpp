@@ -25,7 +25,7 @@ void Engine::prepare(ranks::Call /*call*/, StepRequest& request) {
   }
   tensors_.require_disjoint_weights();
   pipeline_.require_streams();
-  for (Tensor* tensor : tensors_.by_index()) tensor->offer = {};
+  for (Tensor* tensor : tensors_.by_index()) tensor->given = {};
   for (std::int64_t index = 0; index < std::ssize(request.gradients); ++index) {
     const auto* gradient = static_cast<const std::byte*>(request.gradients[index]);
     if (gradient == nullptr) continue;
@@ -35,15 +35,15 @@ void Engine::prepare(ranks::Call /*call*/, StepRequest& request) {
     }
     Tensor& tensor = tensors_.at(index);
     require_gradient(tensor, gradient);
-    tensor.offer = {.present = true, .gradient = gradient};
+    tensor.given = {.present = true, .gradient = gradient};
   }
-  select_offered();
+  select_tensors();
 }
 
-void Engine::select_offered() {
+void Engine::select_tensors() {
   selected_.clear();
   for (Tensor* tensor : tensors_.in_step_order()) {
-    if (tensor->sum.present || tensor->offer.present) selected_.push_back(tensor);
+    if (tensor->sum.present || tensor->given.present) selected_.push_back(tensor);
   }
 }
 
@@ -55,7 +55,7 @@ void Engine::total_squares() {
 double Engine::measure() {
   if (!options_.mode().arrives_in_backward) {
     for (Tensor* tensor : selected_) {
-      tensor->orders = {.work = Work::measure, .gradient = tensor->offer.gradient, .measure = true};
+      tensor->pass = {.work = Work::measure, .gradient = tensor->given.gradient, .measure = true};
     }
     launch_selected(false);
   }
@@ -72,9 +72,9 @@ double Engine::gradient_norm(Gradients gradients) {
   return measure();
 }
 
-void Engine::order_update(Tensor& tensor, const std::byte* gradient, double scale) {
-  const Group& group = groups_.at(tensor.spec.group);
-  tensor.orders = {
+void Engine::plan_update(Tensor& tensor, const std::byte* gradient, double scale) {
+  const ParamGroup& group = groups_.at(tensor.spec.group);
+  tensor.pass = {
       .work = Work::update,
       .gradient = gradient,
       .fetch_weights = std::exchange(tensor.weights_stale, false),
@@ -87,10 +87,10 @@ void Engine::order_update(Tensor& tensor, const std::byte* gradient, double scal
 void Engine::step(StepRequest request) {
   const double start_seconds = now_seconds();
   prepare(ranks::Call::step, request);
-  carry_out(request, start_seconds);
+  run_step(request, start_seconds);
 }
 
-void Engine::carry_out(const StepRequest& request, double start_seconds) {
+void Engine::run_step(const StepRequest& request, double start_seconds) {
   (this->*strategy_.step)(request);
   if (request.overlap) {
     // The caller may free or zero its gradients as soon as this returns.
@@ -155,8 +155,7 @@ void Engine::update_or_skip(const StepRequest& request) {
   const double clip = request.clips() ? clip_scale(*norm, request.max_grad_norm) : 1;
   for (Tensor* tensor : selected_) {
     const bool on_host = measured && tensor->precision.streamed;
-    order_update(*tensor, on_host ? nullptr : tensor->offer.gradient,
-                 request.gradient_scale * clip);
+    plan_update(*tensor, on_host ? nullptr : tensor->given.gradient, request.gradient_scale * clip);
   }
   launch_selected(measured);
 }

@@ -34,16 +34,16 @@ int default_threads(int core_count, int rank_count) {
 }  // namespace
 
 // One node's threads. The leader sleeps until jobs come, then fills the arena's slot for a caller.
-class Crew {
+class NodeWorkers {
  public:
-  Crew(const Topology& topology, const Node& node, int threads, int pool_threads)
+  NodeWorkers(const Topology& topology, const Node& node, int threads, int pool_threads)
       : node(node), threads(threads) {
     std::future<void> started = started_.get_future();
     leader_ = start_thread("offstep-step",
                            [this, &topology, pool_threads] { lead(topology, pool_threads); });
     started.get();
   }
-  ~Crew() { jobs.close(); }
+  ~NodeWorkers() { jobs.close(); }
 
   const Node& node;
   const int threads;
@@ -63,7 +63,7 @@ class Crew {
     while (Job* first = jobs.take()) {
       gather(first);
       if (threads > 1 && ends_[job_count_ - 1] > 1) {
-        arena->run([](void* crew) { static_cast<Crew*>(crew)->work(); }, this);
+        arena->run([](void* workers) { static_cast<NodeWorkers*>(workers)->work(); }, this);
       }
       // Does whatever is left. Its claim also acquires all that the workers did.
       work();
@@ -118,27 +118,27 @@ Pool::Pool(const Topology& topology, int threads) {
   const std::vector<int> shares = share_threads(core_counts, threads);
   for (std::size_t node = 0; node < shares.size(); ++node) {
     if (shares[node] == 0) continue;
-    crews_.push_back(
-        std::make_unique<Crew>(topology, topology.nodes()[node], shares[node], threads));
+    node_workers_.push_back(
+        std::make_unique<NodeWorkers>(topology, topology.nodes()[node], shares[node], threads));
   }
 }
 
 Pool::~Pool() = default;
 
 const Node& Pool::node(int index) const {
-  return crews_.at(index)->node;
+  return node_workers_.at(index)->node;
 }
 
 int Pool::threads_on(int node) const {
-  return crews_.at(node)->threads;
+  return node_workers_.at(node)->threads;
 }
 
 void Pool::reserve(std::size_t more_jobs) {
-  for (const auto& crew : crews_) crew->jobs.reserve(more_jobs);
+  for (const auto& workers : node_workers_) workers->jobs.reserve(more_jobs);
 }
 
 void Pool::submit(int node, Job& job) {
-  crews_[node]->jobs.post(&job);
+  node_workers_[node]->jobs.post(&job);
 }
 
 }  // namespace offstep::host

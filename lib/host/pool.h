@@ -22,11 +22,11 @@ class Job {
   ~Job() = default;
 
  private:
-  friend class Crew;
+  friend class NodeWorkers;
   std::atomic<std::int64_t> unfinished_{0};
 };
 
-class Crew;
+class NodeWorkers;
 
 // The caller's thread never works or enters oneTBB, so its affinity and its modes stay its own.
 class Pool {
@@ -36,7 +36,7 @@ class Pool {
   ~Pool();  // finishes the jobs that it has
 
   // Nodes are numbered among those that got a thread.
-  int node_count() const { return static_cast<int>(crews_.size()); }
+  int node_count() const { return static_cast<int>(node_workers_.size()); }
   const Node& node(int index) const;
   int threads_on(int node) const;
   int thread_count() const { return thread_count_; }
@@ -48,7 +48,7 @@ class Pool {
   void submit(int node, Job& job);
 
  private:
-  std::vector<std::unique_ptr<Crew>> crews_;
+  std::vector<std::unique_ptr<NodeWorkers>> node_workers_;
   int thread_count_;
 };
 

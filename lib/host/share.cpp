@@ -16,7 +16,7 @@ namespace {
 
 using Ranks = std::vector<std::size_t>;
 
-Ranks claimants(std::span<const Claim> claims, std::vector<int> Claim::*list, int core) {
+Ranks claimants(std::span<const CoreClaim> claims, std::vector<int> CoreClaim::*list, int core) {
   Ranks found;
   for (std::size_t rank = 0; rank < claims.size(); ++rank) {
     if (std::ranges::count(claims[rank].*list, core) > 0) found.push_back(rank);
@@ -32,20 +32,20 @@ int number_in(const char* variable) {
 
 }  // namespace
 
-Share deal_cores(std::span<const Claim> claims, std::size_t own) {
+CoreShare deal_cores(std::span<const CoreClaim> claims, std::size_t own) {
   // Cores by who competes for them, the least contested first.
   std::map<std::pair<std::size_t, Ranks>, std::vector<int>> contests;
   std::set<int> seen;
-  for (const Claim& claim : claims) {
+  for (const CoreClaim& claim : claims) {
     for (const int core : claim.allowed) {
       if (!seen.insert(core).second) continue;
-      Ranks rivals = claimants(claims, &Claim::near, core);
-      if (rivals.empty()) rivals = claimants(claims, &Claim::allowed, core);
+      Ranks rivals = claimants(claims, &CoreClaim::near, core);
+      if (rivals.empty()) rivals = claimants(claims, &CoreClaim::allowed, core);
       contests[{rivals.size(), rivals}].push_back(core);
     }
   }
 
-  Share share{.cores = {}, .rank_count = static_cast<int>(claims.size())};
+  CoreShare share{.cores = {}, .rank_count = static_cast<int>(claims.size())};
   std::vector<std::size_t> dealt(claims.size());
   for (const auto& [contest, cores] : contests) {
     Ranks rivals = contest.second;
@@ -63,7 +63,7 @@ Share deal_cores(std::span<const Claim> claims, std::size_t own) {
   return share;
 }
 
-std::optional<Share> share_from_launcher(const Topology& topology) {
+std::optional<CoreShare> share_from_launcher(const Topology& topology) {
   constexpr int kMostRanks = 1024;
   for (const auto& [rank_name, count_name] :
        {std::pair("LOCAL_RANK", "LOCAL_WORLD_SIZE"),

@@ -85,9 +85,9 @@ Topology::Topology() : topology_(nullptr, hwloc_topology_destroy) {
   }
 }
 
-Claim Topology::claim(std::optional<int> gpu_node) const {
+CoreClaim Topology::claim(std::optional<int> gpu_node) const {
   const auto home = std::ranges::find(nodes_, gpu_node.value_or(-2), &Node::os_index);
-  Claim claim;
+  CoreClaim claim;
   for (const Node& node : nodes_) {
     for (hwloc_obj_t core : cores_in(topology_.get(), node.cpus.get())) {
       claim.allowed.push_back(name_of(core));
@@ -97,7 +97,7 @@ Claim Topology::claim(std::optional<int> gpu_node) const {
   return claim;
 }
 
-void Topology::keep_only(const Share& share) {
+void Topology::keep_only(const CoreShare& share) {
   const auto is_ours = [&](int core) { return std::ranges::count(share.cores, core) > 0; };
   rank_count_ = share.rank_count;
   // The affinity may have changed since the cores were dealt.

@@ -35,9 +35,9 @@ class Topology {
   // Whether the process's affinity leaves out any core that its cgroup allows.
   bool is_confined() const { return confined_; }
   // `gpu_node` is the system's number for the node nearest the rank's GPU.
-  Claim claim(std::optional<int> gpu_node) const;
+  CoreClaim claim(std::optional<int> gpu_node) const;
   // Narrows the nodes to a rank's cores, and to as much of their memory.
-  void keep_only(const Share& share);
+  void keep_only(const CoreShare& share);
   int rank_count() const { return rank_count_; }
 
   // These say whether they worked. Containers often forbid binding, which costs only speed.

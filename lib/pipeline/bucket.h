@@ -21,10 +21,10 @@ struct Bucket final : host::Job {
 
   // Null in place.
   std::unique_ptr<device::Event> ready;  // the caller's work up to the bucket's submission
-  std::unique_ptr<device::Event> landed;
-  std::unique_ptr<device::Event> returned;
+  std::unique_ptr<device::Event> downloaded;
+  std::unique_ptr<device::Event> uploaded;
 
-  Work work() const { return pieces.front().tensor->orders.work; }
+  Work work() const { return pieces.front().tensor->pass.work; }
   int node() const { return pieces.front().node; }
 
   std::byte* staged(const Piece& piece) const {

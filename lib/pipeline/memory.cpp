@@ -10,18 +10,18 @@ namespace {
 
 std::unique_ptr<Tensor> make_tensor(const TensorSpec& spec, const TensorLayout& layout,
                                     std::span<const std::shared_ptr<host::Slab>> slabs,
-                                    Lane& lane) {
+                                    DeviceQueue& queue) {
   auto tensor = std::make_unique<Tensor>();
   tensor->spec = spec;
   tensor->precision = layout.precision;
-  tensor->lane = &lane;
+  tensor->queue = &queue;
   for (std::size_t array = 0; array < kArrayCount; ++array) {
     if (layout.precision.element_bytes[array] == 0) continue;
-    const Placement& place = layout.arrays[array];
+    const SlabOffset& place = layout.arrays[array];
     tensor->arrays[array] = slabs[place.slab]->bytes().data() + place.offset;
   }
-  tensor->pieces.reserve(layout.cuts.size());
-  for (const Cut& cut : layout.cuts) tensor->pieces.push_back({cut, tensor.get()});
+  tensor->pieces.reserve(layout.pieces.size());
+  for (const PieceRange& piece : layout.pieces) tensor->pieces.push_back({piece, tensor.get()});
   tensor->block_squares.resize(divide_up(spec.element_count, simd::kNormElements));
   return tensor;
 }
@@ -37,9 +37,9 @@ std::vector<std::unique_ptr<Tensor>> Pipeline::allocate(std::span<const TensorSp
 
   std::vector<std::unique_ptr<Tensor>> tensors;
   memory_before_ = memory_.size();
-  std::vector<int> new_lanes;
+  std::vector<int> new_queues;
   for (const auto& [device, unused] : by_device) {
-    if (!lanes_.contains(device)) new_lanes.push_back(device);
+    if (!queues_.contains(device)) new_queues.push_back(device);
   }
   try {
     for (const auto& [device, on_device] : by_device) {
@@ -50,58 +50,60 @@ std::vector<std::unique_ptr<Tensor>> Pipeline::allocate(std::span<const TensorSp
     schedule_.reserve(schedule_.capacity() + piece_count);
   } catch (...) {
     undo_allocate();
-    for (const int device : new_lanes) lanes_.erase(device);
+    for (const int device : new_queues) queues_.erase(device);
     throw;
   }
   return tensors;
 }
 
-Lane& Pipeline::lane_for(const TensorSpec& spec) {
-  Lane& lane = lanes_[spec.device];
-  if (!lane.link && choose_precision(spec, options_).streamed) {
-    lane.link = std::make_unique<Link>(open_device_(spec.device), pool_, progress_);
+DeviceQueue& Pipeline::queue_for(const TensorSpec& spec) {
+  DeviceQueue& queue = queues_[spec.device];
+  if (!queue.copy_engine && choose_precision(spec, options_).streamed) {
+    queue.copy_engine = std::make_unique<CopyEngine>(open_device_(spec.device), pool_, progress_);
   }
   caller_streams_.try_emplace(spec.device, nullptr);
-  return lane;
+  return queue;
 }
 
 // Adds enough buckets that all of this tensor can be in flight beside the others.
 void Pipeline::add_buckets_for(const Tensor& tensor) {
-  Lane& lane = *tensor.lane;
+  DeviceQueue& queue = *tensor.queue;
   std::int64_t limit = options_.bucket_bytes;
-  if (lane.link && lane.link->slot_bytes() > 0) limit = std::min(limit, lane.link->slot_bytes());
+  if (queue.copy_engine && queue.copy_engine->slot_bytes() > 0)
+    limit = std::min(limit, queue.copy_engine->slot_bytes());
   for (std::span rest(tensor.pieces); !rest.empty();
        rest = rest.subspan(bucket_length(rest, limit))) {
     auto bucket = std::make_unique<Bucket>();
     bucket->pipeline = this;
-    if (lane.link) lane.link->equip(*bucket);
+    if (queue.copy_engine) queue.copy_engine->prepare(*bucket);
     pool_.reserve(1);
-    lane.buckets.push_back(std::move(bucket));
+    queue.buckets.push_back(std::move(bucket));
   }
-  lane.model_bytes += tensor.spec.bytes();
-  lane.state_bytes += tensor.precision.bytes_for(tensor.spec.element_count);
+  queue.model_bytes += tensor.spec.bytes();
+  queue.state_bytes += tensor.precision.bytes_for(tensor.spec.element_count);
 }
 
-std::vector<int> Pipeline::node_threads(const Lane& lane, std::int64_t bytes) const {
-  std::vector<NodeOffer> offers(pool_.node_count());
+std::vector<int> Pipeline::node_threads(const DeviceQueue& queue, std::int64_t bytes) const {
+  std::vector<NodeCapacity> nodes(pool_.node_count());
   for (int index = 0; index < pool_.node_count(); ++index) {
     const host::Node& node = pool_.node(index);
-    offers[index] = {node.os_index, node.socket, pool_.threads_on(index), node.memory_bytes};
+    nodes[index] = {node.os_index, node.socket, pool_.threads_on(index), node.memory_bytes};
   }
-  return choose_nodes(offers, lane.link ? lane.link->device().numa_node() : std::nullopt, bytes);
+  return choose_nodes(
+      nodes, queue.copy_engine ? queue.copy_engine->device().numa_node() : std::nullopt, bytes);
 }
 
 // The order matters: map, bind, touch, and only then pin.
 Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> specs,
                                                   std::vector<std::unique_ptr<Tensor>>& tensors) {
-  Lane& lane = lane_for(specs.front());
+  DeviceQueue& queue = queue_for(specs.front());
   for (const TensorSpec& spec : specs) require_weights(spec, spec.weights);
   const Layout layout = plan_layout(
-      specs, options_, node_threads(lane, lane.state_bytes + host_bytes_for(specs, options_)));
-  const std::int64_t slot_bytes = staging_slot_bytes(specs, options_, lane.model_bytes);
+      specs, options_, node_threads(queue, queue.state_bytes + host_bytes_for(specs, options_)));
+  const std::int64_t slot_bytes = staging_slot_bytes(specs, options_, queue.model_bytes);
   // Not at every call, since pinning is slow.
-  if (slot_bytes > 0 && 2 * slot_bytes > 3 * lane.link->slot_bytes())
-    lane.link->resize_staging(slot_bytes);
+  if (slot_bytes > 0 && 2 * slot_bytes > 3 * queue.copy_engine->slot_bytes())
+    queue.copy_engine->resize_staging(slot_bytes);
 
   Memory memory;
   for (std::size_t kind = 0; kind < kSlabKinds; ++kind) {
@@ -118,21 +120,22 @@ Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> sp
 
   const std::size_t first = tensors.size();
   for (std::size_t i = 0; i < specs.size(); ++i) {
-    tensors.push_back(make_tensor(specs[i], layout.tensors[i], memory.slabs, lane));
+    tensors.push_back(make_tensor(specs[i], layout.tensors[i], memory.slabs, queue));
     add_buckets_for(*tensors.back());
   }
   for (std::size_t i = first; i < tensors.size(); ++i) launch(*tensors[i], nullptr);
   progress_.wait_all();
 
-  if (Link* link = lane.link.get()) pin_for_copies(memory, *link, specs.front().device);
+  if (CopyEngine* copy_engine = queue.copy_engine.get())
+    pin_for_copies(memory, *copy_engine, specs.front().device);
   return memory;
 }
 
-void Pipeline::pin_for_copies(Memory& memory, Link& link, int device) {
+void Pipeline::pin_for_copies(Memory& memory, CopyEngine& copy_engine, int device) {
   const std::span<std::byte> copied = memory.slabs[kTransferSlab]->bytes();
-  memory.pin = link.device().pin(copied);
-  const std::int64_t wanted = std::ssize(copied) + link.staging_bytes();
-  const std::int64_t pinned = memory.pin->bytes() + link.pinned_staging_bytes();
+  memory.pin = copy_engine.device().pin(copied);
+  const std::int64_t wanted = std::ssize(copied) + copy_engine.staging_bytes();
+  const std::int64_t pinned = memory.pin->bytes() + copy_engine.pinned_staging_bytes();
   if (pinned == wanted || device == kHost) return;
   options_.warn(text("cannot pin ", bytes_text(wanted - pinned), " of the ", bytes_text(wanted),
                      " of host memory that GPU ", device,
@@ -149,7 +152,7 @@ StateLease Pipeline::lease_state() const {
 Stats Pipeline::stats() {
   Stats stats = progress_.stats();
   stats.size = sizeof stats;
-  stats.backend = !lanes_.empty() && lanes_.rbegin()->first != kHost ? "cuda" : "host";
+  stats.backend = !queues_.empty() && queues_.rbegin()->first != kHost ? "cuda" : "host";
   stats.simd_target = target_.name.data();
   stats.threads = pool_.thread_count();
   stats.numa_nodes = pool_.node_count();
@@ -158,10 +161,10 @@ Stats Pipeline::stats() {
     for (const auto& slab : memory.slabs) stats.host_bytes += std::ssize(slab->bytes());
     if (memory.pin) stats.pinned_bytes += memory.pin->bytes();
   }
-  for (const auto& [device, lane] : lanes_) {
-    if (!lane.link) continue;
-    stats.host_bytes += lane.link->staging_bytes();
-    stats.pinned_bytes += lane.link->pinned_staging_bytes();
+  for (const auto& [device, queue] : queues_) {
+    if (!queue.copy_engine) continue;
+    stats.host_bytes += queue.copy_engine->staging_bytes();
+    stats.pinned_bytes += queue.copy_engine->pinned_staging_bytes();
   }
   return stats;
 }

@@ -43,9 +43,9 @@ void Pipeline::launch(std::span<Tensor* const> tensors) {
   submit(schedule_, std::nullopt);
 }
 
-void Pipeline::launch(Batch& batch, void* caller_stream) {
-  progress_.begin_batch(batch);
-  submit(batch.pieces, caller_stream);
+void Pipeline::launch(PieceSet& piece_set, void* caller_stream) {
+  progress_.begin_piece_set(piece_set);
+  submit(piece_set.pieces, caller_stream);
 }
 
 std::size_t bucket_length(std::span<const Piece> pieces, std::int64_t bucket_bytes) {
@@ -54,10 +54,10 @@ std::size_t bucket_length(std::span<const Piece> pieces, std::int64_t bucket_byt
   for (const Piece& piece : pieces) {
     bucket_bytes -= piece.bytes();
     const bool fits =
-        bucket_bytes >= 0 && piece.node == first.node && piece.tensor->lane == first.tensor->lane;
-    const Work work = first.tensor->orders.work;
+        bucket_bytes >= 0 && piece.node == first.node && piece.tensor->queue == first.tensor->queue;
+    const Work work = first.tensor->pass.work;
     const bool belongs = piece.tensor == first.tensor ||
-                         (piece.tensor->orders.work == work && work != Work::accumulate);
+                         (piece.tensor->pass.work == work && work != Work::accumulate);
     if (length > 0 && !(fits && belongs)) break;
     ++length;
   }
@@ -68,17 +68,17 @@ std::size_t bucket_length(std::span<const Piece> pieces, std::int64_t bucket_byt
 void Pipeline::submit(std::span<const Piece> pieces, std::optional<void*> caller_stream) {
   while (!pieces.empty()) {
     const Tensor& first = *pieces.front().tensor;
-    Lane& lane = *first.lane;
-    Bucket& bucket = *lane.buckets[lane.next++ % lane.buckets.size()];
+    DeviceQueue& queue = *first.queue;
+    Bucket& bucket = *queue.buckets[queue.next++ % queue.buckets.size()];
     // The bucket may still be carrying the pieces of an earlier pass.
     progress_.acquire(bucket);
-    const bool staged = lane.link && first.orders.work == Work::accumulate;
-    const std::int64_t limit = staged ? lane.link->slot_bytes() : options_.bucket_bytes;
+    const bool staged = queue.copy_engine && first.pass.work == Work::accumulate;
+    const std::int64_t limit = staged ? queue.copy_engine->slot_bytes() : options_.bucket_bytes;
     bucket.pieces = pieces.first(bucket_length(pieces, limit));
     pieces = pieces.subspan(bucket.pieces.size());
-    if (lane.link) {
-      lane.link->send_down(bucket,
-                           caller_stream ? *caller_stream : caller_streams_.at(first.spec.device));
+    if (queue.copy_engine) {
+      queue.copy_engine->send_down(
+          bucket, caller_stream ? *caller_stream : caller_streams_.at(first.spec.device));
     } else {
       pool_.submit(bucket.node(), bucket);
     }
@@ -92,13 +92,14 @@ void Bucket::run(std::int64_t task) noexcept {
 
 void Bucket::finish() noexcept {
   pipeline->progress().worked(*this);
-  if (const auto& link = pieces.front().tensor->lane->link) return link->send_up(*this);
+  if (const auto& copy_engine = pieces.front().tensor->queue->copy_engine)
+    return copy_engine->send_up(*this);
   pipeline->progress().finished(*this);
 }
 
 void Pipeline::require_streams() {
-  for (const auto& [device, lane] : lanes_) {
-    if (lane.link) lane.link->require_stream(caller_streams_.at(device));
+  for (const auto& [device, queue] : queues_) {
+    if (queue.copy_engine) queue.copy_engine->require_stream(caller_streams_.at(device));
   }
 }
 
@@ -106,7 +107,7 @@ void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memo
                                  const char* what) {
   if (tensor.device == kHost || tensor.caller_bytes() == 0) return;
   if (const char* fault =
-          lanes_.at(tensor.device).link->device().fault_in(memory, tensor.caller_bytes())) {
+          queues_.at(tensor.device).copy_engine->device().fault_in(memory, tensor.caller_bytes())) {
     fail(Fault::invalid_argument, "the ", what, " pointer of ", tensor.name, " should be on GPU ",
          tensor.device, ", but ", fault);
   }

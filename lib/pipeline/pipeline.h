@@ -3,14 +3,14 @@
 
 #include <map>
 
-#include "lib/pipeline/link.h"
+#include "lib/pipeline/copy_engine.h"
 
 namespace offstep {
 
 using StateLease = std::vector<std::shared_ptr<const host::Slab>>;
 
-struct Lane {
-  std::unique_ptr<Link> link;                    // null if the tensors are updated in place
+struct DeviceQueue {
+  std::unique_ptr<CopyEngine> copy_engine;       // null if the tensors are updated in place
   std::vector<std::unique_ptr<Bucket>> buckets;  // used in turn
   std::size_t next = 0;
   std::int64_t model_bytes = 0, state_bytes = 0;  // of the tensors that it has buckets for
@@ -26,12 +26,12 @@ class Pipeline {
   // Frees what the last allocate() took. Its tensors must not have been used.
   void undo_allocate() { memory_.resize(memory_before_); }
 
-  // Start the tensors' orders, and do not wait. The tensors must be at rest; with several, all
-  // must be. Buckets go in the order given.
+  // Start the tensors' planned pass, and do not wait. The tensors must be at rest; with several,
+  // all must be. Buckets go in the order given.
   void launch(Tensor& tensor, void* caller_stream);
   void launch(std::span<Tensor* const> tensors);
-  // For tensors whose pass has begun. The batch must outlive its buckets.
-  void launch(Batch& batch, void* caller_stream);
+  // For tensors whose pass has begun. The set must outlive its buckets.
+  void launch(PieceSet& piece_set, void* caller_stream);
 
   // These throw unless this is memory of the tensor's GPU. The first also probes host memory, which
   // would cost too much for every gradient.
@@ -56,12 +56,12 @@ class Pipeline {
   };
 
   void submit(std::span<const Piece> pieces, std::optional<void*> caller_stream);
-  Lane& lane_for(const TensorSpec& spec);
+  DeviceQueue& queue_for(const TensorSpec& spec);
   void add_buckets_for(const Tensor& tensor);
-  std::vector<int> node_threads(const Lane& lane, std::int64_t bytes) const;
+  std::vector<int> node_threads(const DeviceQueue& queue, std::int64_t bytes) const;
   Memory allocate_on_one_device(std::span<const TensorSpec> specs,
                                 std::vector<std::unique_ptr<Tensor>>& tensors);
-  void pin_for_copies(Memory& memory, Link& link, int device);
+  void pin_for_copies(Memory& memory, CopyEngine& copy_engine, int device);
 
   const Options& options_;
   device::Opener open_device_;
@@ -69,11 +69,11 @@ class Pipeline {
   host::Topology topology_;
   Progress progress_;
   std::map<int, void*> caller_streams_;
-  std::map<int, Lane> lanes_;
+  std::map<int, DeviceQueue> queues_;
   std::vector<Memory> memory_;     // unpinned before its device closes
   std::size_t memory_before_ = 0;  // how much of it is older than the last allocate()
   std::vector<Piece> schedule_;
-  host::Pool pool_;  // last, so that no worker is still inside a lane when that goes
+  host::Pool pool_;  // last, so that no worker is still inside a device queue when that goes
 };
 
 }  // namespace offstep

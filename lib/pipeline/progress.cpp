@@ -23,12 +23,12 @@ void Progress::wait(const void* subject, const char* name, Done done) {
 void Progress::begin_pass(Tensor& tensor) {
   const std::lock_guard lock(mutex_);
   tensor.unread = tensor.unworked = tensor.unfinished = tensor.pieces.size();
-  if (tensor.pieces.empty() && tensor.orders.work == Work::update) ++tensor.steps;
+  if (tensor.pieces.empty() && tensor.pass.work == Work::update) ++tensor.steps;
 }
 
-void Progress::begin_batch(Batch& batch) {
+void Progress::begin_piece_set(PieceSet& piece_set) {
   const std::lock_guard lock(mutex_);
-  batch.unfinished = batch.pieces.size();
+  piece_set.unfinished = piece_set.pieces.size();
 }
 
 void Progress::acquire(Bucket& bucket) {
@@ -41,15 +41,15 @@ void Progress::acquire(Bucket& bucket) {
 
 void Progress::wait_read(const Tensor& tensor) {
   wait(&tensor, "wait for a gradient to be read",
-       [&] { return tensor.orders.gradient == nullptr || tensor.unread == 0; });
+       [&] { return tensor.pass.gradient == nullptr || tensor.unread == 0; });
 }
 
 void Progress::wait_finished(const Tensor& tensor) {
   wait(&tensor, "wait for a tensor", [&] { return tensor.unfinished == 0; });
 }
 
-void Progress::wait_finished(const Batch& batch) {
-  wait(&batch, "wait for a parcel", [&] { return batch.unfinished == 0; });
+void Progress::wait_finished(const PieceSet& piece_set) {
+  wait(&piece_set, "wait for a parcel", [&] { return piece_set.unfinished == 0; });
 }
 
 void Progress::wait_all() {
@@ -135,7 +135,7 @@ void Progress::require_whole_state(bool step_is_open) {
   }
 }
 
-void Progress::landed(const Bucket& bucket) {
+void Progress::downloaded(const Bucket& bucket) {
   const std::lock_guard lock(mutex_);
   trace_stage(Trace::Line::to_host, "copy down", bucket);
   for (const Piece& piece : bucket.pieces) {
@@ -159,7 +159,7 @@ void Progress::worked(const Bucket& bucket) {
 
 void Progress::finished(Bucket& bucket) {
   const std::lock_guard lock(mutex_);
-  if (bucket.work() == Work::update && bucket.returned) {
+  if (bucket.work() == Work::update && bucket.uploaded) {
     times_.upload_seconds = now_seconds() - step_start_;
     trace_stage(Trace::Line::to_device, "copy up", bucket);
   }
@@ -170,7 +170,7 @@ void Progress::dropped(Bucket& bucket) {
   const std::lock_guard lock(mutex_);
   if (bucket.work() == Work::update) update_dropped_ = true;
   for (const Piece& piece : bucket.pieces) {
-    if (piece.tensor->orders.fetch_weights) piece.tensor->weights_stale = true;
+    if (piece.tensor->pass.fetch_weights) piece.tensor->weights_stale = true;
   }
   end(bucket);
 }
@@ -179,7 +179,8 @@ void Progress::end(Bucket& bucket) {
   // The caller is woken only by what it waits for: waking costs a worker its core.
   bool awaited = --buckets_in_flight_ == 0 || wanted_ == &bucket;
   for (const Piece& piece : bucket.pieces) {
-    if (piece.batch != nullptr && --piece.batch->unfinished == 0) awaited |= wanted_ == piece.batch;
+    if (piece.piece_set != nullptr && --piece.piece_set->unfinished == 0)
+      awaited |= wanted_ == piece.piece_set;
     Tensor& tensor = *piece.tensor;
     if (--tensor.unfinished != 0) continue;
     tensor.unread = 0;  // in place, the workers were the readers

@@ -18,11 +18,11 @@ class Progress {
  public:
   // For the caller, one thread at a time.
   void begin_pass(Tensor& tensor);
-  void begin_batch(Batch& batch);
+  void begin_piece_set(PieceSet& piece_set);
   void acquire(Bucket& bucket);  // waits until its last trip has ended
   void wait_read(const Tensor& tensor);
   void wait_finished(const Tensor& tensor);
-  void wait_finished(const Batch& batch);
+  void wait_finished(const PieceSet& piece_set);
   void wait_all();
   void quiesce() noexcept;  // wait_all(), keeping any error to itself
   void check();
@@ -42,7 +42,7 @@ class Progress {
 
   // For the pipeline's threads. A bucket is worked and then finished, or else dropped.
   void begin_stage(Bucket& bucket) const;
-  void landed(const Bucket& bucket);
+  void downloaded(const Bucket& bucket);
   void worked(const Bucket& bucket);
   void finished(Bucket& bucket);
   void dropped(Bucket& bucket);

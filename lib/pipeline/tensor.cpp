@@ -19,7 +19,7 @@ void clear(const Piece& piece, Array array) {
 }
 
 simd::NoiseSource noise_of(const Piece& piece) {
-  return {piece.tensor->orders.noise_key, piece.tensor->spec.first_element + piece.first};
+  return {piece.tensor->pass.noise_key, piece.tensor->spec.first_element + piece.first};
 }
 
 // The host's array if the tensor has one, or else the caller's own.
@@ -43,19 +43,19 @@ void accumulate(const simd::Target& target, const Piece& piece, const std::byte*
   simd::accumulate(target,
                    {tensor.precision.gradient, tensor.spec.format, piece.host(kGradient),
                     staged != nullptr ? staged : piece.incoming_gradient(), piece.count},
-                   tensor.orders.kept, noise_of(piece));
+                   tensor.pass.kept, noise_of(piece));
 }
 
 void update(const simd::Target& target, const Piece& piece) {
-  const Orders& orders = piece.tensor->orders;
-  if (orders.zero_gradient) clear(piece, kGradient);
-  simd::adamw(target, orders.scalars, piece.spans(), noise_of(piece));
+  const PassPlan& pass = piece.tensor->pass;
+  if (pass.zero_gradient) clear(piece, kGradient);
+  simd::adamw(target, pass.scalars, piece.spans(), noise_of(piece));
 }
 
 }  // namespace
 
 const std::byte* Piece::incoming_gradient() const {
-  const std::byte* whole = tensor->orders.gradient;
+  const std::byte* whole = tensor->pass.gradient;
   return whole != nullptr ? whole + tensor->spec.caller_offset(first) : reduced;
 }
 
@@ -101,9 +101,9 @@ double Tensor::scaled_squares() const {
 }
 
 void work_on(const simd::Target& target, const Piece& piece, const std::byte* staged) {
-  const Orders& orders = piece.tensor->orders;
-  switch (orders.work) {
-    case Work::touch:
+  const PassPlan& pass = piece.tensor->pass;
+  switch (pass.work) {
+    case Work::first_touch:
       for (std::size_t array = 0; array < kArrayCount; ++array) clear(piece, Array{array});
       break;
     case Work::measure: break;
@@ -111,7 +111,7 @@ void work_on(const simd::Target& target, const Piece& piece, const std::byte* st
     case Work::update: update(target, piece); break;
   }
   // Last, while the piece is still in the cache.
-  if (orders.measure) measure(target, piece);
+  if (pass.measure) measure(target, piece);
 }
 
 }  // namespace offstep

@@ -7,13 +7,13 @@
 
 namespace offstep {
 
-struct Batch;
-struct Lane;
+struct PieceSet;
+struct DeviceQueue;
 struct Tensor;
 
-struct Piece : Cut {
+struct Piece : PieceRange {
   Tensor* tensor;
-  Batch* batch = nullptr;
+  PieceSet* piece_set = nullptr;
   const std::byte* reduced = nullptr;  // its gradient, if a collective brought that
 
   // On the tensor's device: what this pass reads, if anything, and the weights.
@@ -28,21 +28,21 @@ struct Piece : Cut {
 };
 
 // Some of the pieces of a pass, which start together and can be waited for.
-struct Batch {
+struct PieceSet {
   std::vector<Piece> pieces;
   std::size_t unfinished = 0;  // guarded by Progress
 };
 
 enum class Work {
-  touch,       // fault the pages in, on their own node
-  measure,     // only take the norm
-  accumulate,  // add the gradient to the sum
+  first_touch,  // fault the pages in, on their own node
+  measure,      // only take the norm
+  accumulate,   // add the gradient to the sum
   update,
 };
 
 // What the pass in flight does to a tensor. A tensor is in one pass at a time.
-struct Orders {
-  Work work = Work::touch;
+struct PassPlan {
+  Work work = Work::first_touch;
   const std::byte* gradient = nullptr;  // the caller's, if this pass reads it
   bool measure = false;
   bool fetch_weights = false;
@@ -53,7 +53,7 @@ struct Orders {
 };
 
 // The gradient that the host holds, which stands for `scale` times the stored values.
-struct Sum {
+struct HostSum {
   bool present = false;
   std::int64_t micro_batches = 0;  // none: the sum is zero, whatever is stored
   double scale = 1;
@@ -62,7 +62,7 @@ struct Sum {
 };
 
 // The gradient that came with the call in progress.
-struct Offer {
+struct GivenGradient {
   bool present = false;                 // on any rank
   const std::byte* gradient = nullptr;  // this rank's
   double scale = 1;
@@ -73,13 +73,13 @@ struct Tensor {
   Precision precision{};
   PerArray<std::byte*> arrays{};  // null where not kept
   std::vector<Piece> pieces;
-  Lane* lane = nullptr;
+  DeviceQueue* queue = nullptr;
 
   bool weights_stale = true;  // the host's copy is behind the caller's
-  Sum sum;
-  Offer offer;
-  std::optional<Group> stepped_with;  // set from a step in backward until step()
-  Orders orders;
+  HostSum sum;
+  GivenGradient given;
+  std::optional<ParamGroup> stepped_with;  // set from a step in backward until step()
+  PassPlan pass;
   std::vector<double> block_squares;  // one for each simd::kNormElements, as last measured
   double squares = 0;                 // their total over all ranks
 
@@ -87,8 +87,8 @@ struct Tensor {
   std::int64_t steps = 0;
   std::size_t unread = 0, unworked = 0, unfinished = 0;
 
-  bool has_values() const { return offer.present || sum.micro_batches > 0; }
-  double gradient_scale() const { return offer.scale * sum.scale; }
+  bool has_values() const { return given.present || sum.micro_batches > 0; }
+  double gradient_scale() const { return given.scale * sum.scale; }
   // Of the gradient as last measured: this rank's part as it is stored, and all of it as it counts.
   double own_squares() const;
   double scaled_squares() const;

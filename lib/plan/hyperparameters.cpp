@@ -28,7 +28,7 @@ float narrow(double value) {
 
 }  // namespace
 
-void validate(const Group& group) {
+void validate(const ParamGroup& group) {
   require_non_negative("lr", group.lr);
   require_fraction("betas[0]", group.beta1);
   require_fraction("betas[1]", group.beta2);
@@ -48,7 +48,7 @@ void validate(const StepRequest& request) {
   require(request.max_grad_norm > 0, "max_grad_norm", "positive", request.max_grad_norm);
 }
 
-simd::StepScalars step_scalars(const Group& group, std::int64_t step, double gradient_scale) {
+simd::StepScalars step_scalars(const ParamGroup& group, std::int64_t step, double gradient_scale) {
   const auto steps = static_cast<double>(step);
   const double correction1 = 1 - std::pow(group.beta1, steps);
   const double root_correction2 = std::sqrt(1 - std::pow(group.beta2, steps));

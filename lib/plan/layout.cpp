@@ -9,7 +9,7 @@ namespace offstep {
 namespace {
 
 // Long enough to hide a task's start, short enough to share a bucket among many threads.
-constexpr std::int64_t kMaxCutElements = std::int64_t{1} << 16;
+constexpr std::int64_t kMaxPieceElements = std::int64_t{1} << 16;
 // Long enough that a stripe of the narrowest array fills several huge pages.
 constexpr std::int64_t kMaxStripeElements = std::int64_t{1} << 23;
 // Smaller tensors lie end to end, so that neighbours on the device go in one copy.
@@ -76,9 +76,9 @@ void place_array(std::size_t array, std::span<const TensorSpec> tensors, Layout&
     if (!std::exchange(started[slab], true)) end += kStaggerBytes;
     end = round_up(end, tensors[i].element_count < kAlignedElements ? element_bytes : 64);
     tensor.arrays[array] = {slab, end};
-    for (const Cut& cut : tensor.cuts) {
-      add_range(layout.node_ranges, {{slab, end}, cut.count * element_bytes, cut.node});
-      end += cut.count * element_bytes;
+    for (const PieceRange& piece : tensor.pieces) {
+      add_range(layout.node_ranges, {{slab, end}, piece.count * element_bytes, piece.node});
+      end += piece.count * element_bytes;
     }
     end =
         tensor.arrays[array].offset + tensor.precision.array_bytes(array, tensors[i].element_count);
@@ -87,22 +87,22 @@ void place_array(std::size_t array, std::span<const TensorSpec> tensors, Layout&
 
 }  // namespace
 
-std::int64_t cut_elements(Format format, const Options& options) {
+std::int64_t piece_elements(Format format, const Options& options) {
   const std::int64_t blocks = options.bucket_bytes / size_of(format) / simd::kNormElements;
-  return std::clamp(blocks * simd::kNormElements, simd::kNormElements, kMaxCutElements);
+  return std::clamp(blocks * simd::kNormElements, simd::kNormElements, kMaxPieceElements);
 }
 
-std::int64_t largest_cut_bytes(const Options& options) {
-  return cut_elements(Format::bf16, options) * size_of(Format::fp32);
+std::int64_t largest_piece_bytes(const Options& options) {
+  return piece_elements(Format::bf16, options) * size_of(Format::fp32);
 }
 
-std::vector<int> choose_nodes(std::span<const NodeOffer> nodes, std::optional<int> nearest,
+std::vector<int> choose_nodes(std::span<const NodeCapacity> nodes, std::optional<int> nearest,
                               std::int64_t bytes) {
-  const auto home = std::ranges::find(nodes, nearest.value_or(-2), &NodeOffer::os_index);
+  const auto home = std::ranges::find(nodes, nearest.value_or(-2), &NodeCapacity::os_index);
   std::vector<int> all;
   std::vector<int> near;
   std::int64_t room = 0;
-  for (const NodeOffer& node : nodes) {
+  for (const NodeCapacity& node : nodes) {
     const bool is_near = home != nodes.end() && node.socket == home->socket;
     all.push_back(node.threads);
     near.push_back(is_near ? node.threads : 0);
@@ -119,13 +119,13 @@ Layout plan_layout(std::span<const TensorSpec> tensors, const Options& options,
 
   Layout layout{};
   for (const TensorSpec& tensor : tensors) {
-    std::vector<Cut> cuts;
-    const std::int64_t length = cut_elements(tensor.format, options);
+    std::vector<PieceRange> pieces;
+    const std::int64_t length = piece_elements(tensor.format, options);
     for (std::int64_t first = 0; first < tensor.element_count; first += length) {
       const std::int64_t count = std::min(length, tensor.element_count - first);
-      cuts.push_back({first, count, stripes.node_for(count)});
+      pieces.push_back({first, count, stripes.node_for(count)});
     }
-    layout.tensors.push_back({choose_precision(tensor, options), {}, std::move(cuts)});
+    layout.tensors.push_back({choose_precision(tensor, options), {}, std::move(pieces)});
   }
   for (std::size_t array = 0; array < kArrayCount; ++array) place_array(array, tensors, layout);
   return layout;
@@ -142,10 +142,10 @@ std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Optio
     streamed_bytes += tensor.bytes();
   }
   if (!streams) return 0;
-  // Together the slots take under 0.2 bytes for each bf16 parameter, and each holds any cut.
+  // Together the slots take under 0.2 bytes for each bf16 parameter, and each holds any piece.
   const std::int64_t share =
       std::min(3 * streamed_bytes / (32 * kStagingSlots), options.bucket_bytes);
-  return round_up(std::max(share, largest_cut_bytes(options)), 64);
+  return round_up(std::max(share, largest_piece_bytes(options)), 64);
 }
 
 std::int64_t host_bytes_for(std::span<const TensorSpec> tensors, const Options& options) {

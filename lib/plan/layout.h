@@ -16,29 +16,29 @@ enum SlabKind : std::size_t {
 inline constexpr std::size_t kSlabKinds = 3;
 
 // The work of one task. It starts at a multiple of simd::kNormElements.
-struct Cut {
+struct PieceRange {
   std::int64_t first;
   std::int64_t count;
   int node;
 };
 
-// The length of every cut of a tensor but its last, and a size that holds any cut.
-std::int64_t cut_elements(Format format, const Options& options);
-std::int64_t largest_cut_bytes(const Options& options);
+// The length of every piece of a tensor but its last, and a size that holds any piece.
+std::int64_t piece_elements(Format format, const Options& options);
+std::int64_t largest_piece_bytes(const Options& options);
 
-struct Placement {
+struct SlabOffset {
   SlabKind slab;
   std::int64_t offset;
 };
 
 struct TensorLayout {
   Precision precision;
-  PerArray<Placement> arrays;
-  std::vector<Cut> cuts;
+  PerArray<SlabOffset> arrays;
+  std::vector<PieceRange> pieces;
 };
 
 struct NodeRange {
-  Placement start;
+  SlabOffset start;
   std::int64_t bytes;
   int node;
 };
@@ -49,14 +49,14 @@ struct Layout {
   std::vector<NodeRange> node_ranges;
 };
 
-struct NodeOffer {
+struct NodeCapacity {
   int os_index, socket, threads;
   std::int64_t memory_bytes;
 };
 
 // The threads to use on each node. Copies to a far socket are slower, so state stays on the socket
 // of the `nearest` node if it fits there. Otherwise every node is used.
-std::vector<int> choose_nodes(std::span<const NodeOffer> nodes, std::optional<int> nearest,
+std::vector<int> choose_nodes(std::span<const NodeCapacity> nodes, std::optional<int> nearest,
                               std::int64_t bytes);
 
 // Nodes get work in proportion to `node_threads`, in stripes, so that all are busy at once.

@@ -43,7 +43,7 @@ std::int64_t parcel_row_bytes(const Options& options, int rank_count) {
   // So that a slot is one bucket. Larger collectives than these gain nothing.
   constexpr std::int64_t kMostSlotBytes = std::int64_t{256} << 20;
   const std::int64_t share = std::min(options.bucket_bytes, kMostSlotBytes) / (rank_count + 1);
-  return round_up(std::max(share, largest_cut_bytes(options)), kRowAlignment);
+  return round_up(std::max(share, largest_piece_bytes(options)), kRowAlignment);
 }
 
 std::vector<Parcel> plan_parcels(std::span<const TensorSpec* const> tensors, const Options& options,
@@ -63,7 +63,7 @@ std::vector<Parcel> plan_parcels(std::span<const TensorSpec* const> tensors, con
     while (true) {
       const std::int64_t room = most_row_bytes / size_of(format) - parcel.row_elements;
       const bool fits = rest.count <= room;
-      const std::int64_t count = fits ? rest.count : room - room % cut_elements(format, options);
+      const std::int64_t count = fits ? rest.count : room - room % piece_elements(format, options);
       if (count > 0) {
         parcel.segments.push_back({tensor->index, {rest.first, count}, parcel.row_elements});
         parcel.row_elements += count;

@@ -47,7 +47,7 @@ struct Parcel {
 };
 
 inline constexpr std::int64_t kRowAlignment = 64;
-// The most that one row of a parcel takes. It holds any cut, and is a multiple of kRowAlignment.
+// The most that one row of a parcel takes. It holds any piece, and is a multiple of kRowAlignment.
 std::int64_t parcel_row_bytes(const Options& options, int rank_count);
 
 // Packs the tensors in the order given, and returns the parcels in the order in which they fill up.

@@ -24,7 +24,7 @@ inline constexpr std::int64_t kMaxSteps = std::int64_t{1} << 53;  // which a dou
 
 enum class Transfer { automatic, stream, in_place };
 
-struct Share {
+struct CoreShare {
   std::vector<int> cores;
   int rank_count = 1;  // on this machine
 };
@@ -37,15 +37,15 @@ struct Options {
   int threads = 0;
   std::int64_t bucket_bytes = std::int64_t{16} << 20;
   bool reduce_gradients = true;
-  std::string trace_path = {};                // empty: no trace
-  std::optional<Share> share = std::nullopt;  // of the machine, if ranks have divided it
+  std::string trace_path = {};                    // empty: no trace
+  std::optional<CoreShare> share = std::nullopt;  // of the machine, if ranks have divided it
   std::function<void(const std::string&)> warn = [](const std::string&) {};
 
   const GradientModeTraits& mode() const { return kGradientModes[static_cast<int>(gradients)]; }
   bool slices_whole_blocks() const { return moments == Format::int8; }
 };
 
-struct Group {
+struct ParamGroup {
   double lr = 1e-3;
   double beta1 = 0.9;
   double beta2 = 0.999;
@@ -55,7 +55,7 @@ struct Group {
   std::uint64_t seed = 0;
   bool l2_decay = false;
 
-  bool operator==(const Group&) const = default;
+  bool operator==(const ParamGroup&) const = default;
 };
 
 struct TensorSpec {

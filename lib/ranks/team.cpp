@@ -125,7 +125,7 @@ std::span<const double> Team::gather(std::span<const double> own) {
   return values_;
 }
 
-Share Team::share_machine() {
+CoreShare Team::share_machine() {
   meet(Call::create, [&](Note& note) { append(note, std::random_device()()); });
   std::string_view drawn = note_of(0);
   id_ = take<std::random_device::result_type>(drawn);
@@ -134,14 +134,14 @@ Share Team::share_machine() {
   meet(Call::create, [&](Note& note) {
     append(note, rank());
     append(note, machine);
-    const host::Claim claim = host::Topology().claim(channel_->numa_node());
+    const host::CoreClaim claim = host::Topology().claim(channel_->numa_node());
     for (const int core : claim.allowed) {
       append(note, core);
       append(note, std::ranges::count(claim.near, core) > 0);
     }
   });
 
-  std::vector<host::Claim> claims;
+  std::vector<host::CoreClaim> claims;
   std::size_t own = 0;
   for (int other = 0; other < size(); ++other) {
     std::string_view note = note_of(other);
@@ -151,7 +151,7 @@ Share Team::share_machine() {
     }
     if (take<std::uint64_t>(note) != machine) continue;
     if (other == rank()) own = claims.size();
-    host::Claim& claim = claims.emplace_back();
+    host::CoreClaim& claim = claims.emplace_back();
     while (!note.empty()) {
       claim.allowed.push_back(take<int>(note));
       if (take<bool>(note)) claim.near.push_back(claim.allowed.back());

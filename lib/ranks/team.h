@@ -69,7 +69,7 @@ class Team {
   std::span<const double> gather(std::span<const double> own);
 
   // Finds the ranks on this machine, and divides its cores between them.
-  Share share_machine();
+  CoreShare share_machine();
 
  private:
   struct Header {

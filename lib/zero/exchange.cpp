@@ -64,25 +64,25 @@ void Exchange::unpack(const Parcel& parcel, int slot, std::optional<int> but_for
 }
 
 void Exchange::launch(Shipment& shipment, const std::byte* reduced, void* caller_stream) {
-  Batch& batch = shipment.batch;
+  PieceSet& piece_set = shipment.piece_set;
   const Format format = shipment.parcel.format;
-  batch.pieces.clear();
+  piece_set.pieces.clear();
   for (const Segment& segment : shipment.parcel.segments) {
     const std::vector<Piece>& pieces = tensors_.at(segment.tensor).pieces;
     auto piece = std::ranges::lower_bound(pieces, segment.in_slice.first, {}, &Piece::first);
     for (; piece != pieces.end() && piece->first < segment.in_slice.end(); ++piece) {
-      Piece& copy = batch.pieces.emplace_back(*piece);
-      copy.batch = &batch;
+      Piece& copy = piece_set.pieces.emplace_back(*piece);
+      copy.piece_set = &piece_set;
       const std::int64_t in_row = segment.in_row + piece->first - segment.in_slice.first;
       if (reduced != nullptr) copy.reduced = reduced + in_row * size_of(format);
     }
   }
-  pipeline_.launch(batch, caller_stream);
+  pipeline_.launch(piece_set, caller_stream);
 }
 
 void Exchange::start_reducing(const Parcel& parcel, int slot) {
   for (const Segment& segment : parcel.segments) {
-    pack(parcel, segment, slot, tensors_.at(segment.tensor).offer.gradient);
+    pack(parcel, segment, slot, tensors_.at(segment.tensor).given.gradient);
   }
   channel_.start(Collective::reduce_scatter, slot, parcel);
 }
@@ -112,7 +112,7 @@ void Exchange::start_gathering(const Parcel& parcel, int slot) {
 void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_stream) {
   if (tensors.empty()) return;
   Progress& progress = pipeline_.progress();
-  const bool updates = tensors.front()->orders.work == Work::update;
+  const bool updates = tensors.front()->pass.work == Work::update;
   std::size_t launched = 0;
 
   // In each turn one parcel is packed and reduced, three are with the workers, and one is gathered
@@ -129,7 +129,7 @@ void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_
   };
   const auto gather = [&](Shipment& shipment, int slot) {
     // The workers may still be reading the slot, or writing the weights.
-    progress.wait_finished(shipment.batch);
+    progress.wait_finished(shipment.piece_set);
     if (updates) start_gathering(shipment.parcel, slot);
   };
   const auto deliver = [&](Shipment& shipment, int slot) {
@@ -144,7 +144,7 @@ void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_
       planned_.assign(tensors.begin(), tensors.end());
     }
     for (Tensor* tensor : tensors) {
-      if (reduces) tensor->orders.gradient = nullptr;
+      if (reduces) tensor->pass.gradient = nullptr;
       progress.begin_pass(*tensor);
     }
     const std::int64_t count = std::ssize(shipments_);

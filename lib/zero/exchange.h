@@ -10,7 +10,7 @@ namespace offstep::zero {
 // A parcel, and this rank's pieces of it.
 struct Shipment {
   Parcel parcel;
-  Batch batch = {};
+  PieceSet piece_set = {};
   // For the Reducer: the slot that it has, if any, and which of its segments are in there.
   int slot = -1;
   std::vector<bool> packed = {};
@@ -29,8 +29,8 @@ class Exchange {
   // Starts this rank's pieces, on the gradients in `reduced` if that is not null.
   void launch(Shipment& shipment, const std::byte* reduced, void* caller_stream);
 
-  // Carries out the tensors' orders, on their offers reduced over the ranks if `reduces`. After an
-  // update, every rank has all the new weights.
+  // Carries out the tensors' planned pass, on their offers reduced over the ranks if `reduces`.
+  // After an update, every rank has all the new weights.
   void run(std::span<Tensor* const> tensors, bool reduces, void* caller_stream);
 
   // Gives every rank the weights of rank 0. Each must hold the tensors whole.

@@ -31,7 +31,7 @@ class RankEngine final : public Engine {
   template <class Check>
   void meet(ranks::Call call, StepRequest& request, Check check);
   void merge_notes(StepRequest& request);
-  void merge_offers(int rank, std::string_view note, std::string_view leaders);
+  void merge_given(int rank, std::string_view note, std::string_view leaders);
   void begin_backward();
   void* caller_stream() { return pipeline_.caller_stream(team_.channel().device()); }
 
@@ -46,7 +46,7 @@ class RankEngine final : public Engine {
   bool reduces_ = true;
   int divisor_ = 1;
 
-  std::vector<Sum> sums_before_;  // the open backward
+  std::vector<HostSum> sums_before_;  // the open backward
   std::vector<Tensor*> selected_slices_, selected_shards_;
   std::vector<double> squares_;
 };

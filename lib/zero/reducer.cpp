@@ -84,7 +84,7 @@ int Reducer::free_slot() {
     Shipment& oldest = shipments_[retired_];
     land_up_to(++retired_);
     // The workers may still be reading the slot.
-    progress_.wait_finished(oldest.batch);
+    progress_.wait_finished(oldest.piece_set);
     return oldest.slot;
   }
   const auto slot = static_cast<int>(std::ranges::find(taken_, false) - taken_.begin());

@@ -23,7 +23,7 @@ class Reducer {
         bucket_bytes_(bucket_bytes) {}
 
   bool is_open() const { return open_; }
-  // The tensors must be at rest, in the order of their indices, and have their orders.
+  // The tensors must be at rest, in the order of their indices, and have their planned pass.
   void open(std::span<Tensor* const> tensors);
   void take(const Tensor& tensor, const std::byte* gradient, void* stream);
   // Waits until the tensor's gradient has been read. Throws if that has to wait for later ones.

@@ -19,7 +19,7 @@ void for_each_term(const Terms& terms, Visit visit) {
   request.skip_nonfinite = skips;
 
   for (const int index : terms.used_groups) {
-    Group& group = terms.groups.at(index);
+    ParamGroup& group = terms.groups.at(index);
     visit(group.lr, "the lr of group ", index);
     visit(group.beta1, "betas[0] of group ", index);
     visit(group.beta2, "betas[1] of group ", index);

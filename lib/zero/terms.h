@@ -11,7 +11,7 @@ namespace offstep::zero {
 
 struct Terms {
   StepRequest& request;
-  std::map<int, Group>& groups;
+  std::map<int, ParamGroup>& groups;
   std::span<Tensor* const> tensors;
   std::span<const int> used_groups;
   bool at_rest;  // no step is in flight, so step counts can be read

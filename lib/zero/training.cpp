@@ -23,21 +23,21 @@ void RankEngine::meet(Call call, StepRequest& request, Check check) {
     check();
     terms_for(call, request).write(note);
     ranks::append(note, request.known_norm.value_or(-1));
-    for (const Tensor* tensor : tensors_.by_index()) ranks::append(note, tensor->offer.present);
+    for (const Tensor* tensor : tensors_.by_index()) ranks::append(note, tensor->given.present);
   });
   merge_notes(request);
 }
 
-void RankEngine::merge_offers(int rank, std::string_view note, std::string_view leaders) {
+void RankEngine::merge_given(int rank, std::string_view note, std::string_view leaders) {
   for (Tensor* tensor : tensors_.by_index()) {
-    const auto offers = ranks::take<bool>(note);
-    const auto leader_offers = ranks::take<bool>(leaders);
-    if (offers != leader_offers && !(tensor->spec.sliced && options_.reduce_gradients)) {
+    const auto has_one = ranks::take<bool>(note);
+    const auto leader_has_one = ranks::take<bool>(leaders);
+    if (has_one != leader_has_one && !(tensor->spec.sliced && options_.reduce_gradients)) {
       fail(Fault::invalid_argument, tensor->spec.name, " has a gradient on rank ",
-           offers ? rank : team_.leader(), " but none on rank ", offers ? team_.leader() : rank,
+           has_one ? rank : team_.leader(), " but none on rank ", has_one ? team_.leader() : rank,
            ", although its gradients should have been reduced already");
     }
-    tensor->offer.present = tensor->offer.present || offers;
+    tensor->given.present = tensor->given.present || has_one;
   }
 }
 
@@ -62,7 +62,7 @@ void RankEngine::merge_notes(StepRequest& request) {
     least_norm = std::min(least_norm, norm);
     most_norm =
         std::isnan(norm) ? std::numeric_limits<double>::infinity() : std::max(most_norm, norm);
-    merge_offers(rank, note, leaders);
+    merge_given(rank, note, leaders);
   }
   if (!team_.is_unanimous()) {
     // A norm is used only if every rank knows it, but one that is not finite is believed.
@@ -78,12 +78,12 @@ void RankEngine::merge_notes(StepRequest& request) {
   reduces_ = options_.reduce_gradients || joined_count > 0;
   divisor_ = options_.reduce_gradients ? team_.size() - (divides_by_active ? joined_count : 0) : 1;
   for (Tensor* tensor : sliced_) {
-    if (tensor->offer.present) tensor->offer.scale = 1.0 / divisor_;
+    if (tensor->given.present) tensor->given.scale = 1.0 / divisor_;
     if (reduces_ && !options_.reduce_gradients && team_.rank() != leader) {
-      tensor->offer.gradient = nullptr;
+      tensor->given.gradient = nullptr;
     }
   }
-  select_offered();
+  select_tensors();
 }
 
 void RankEngine::prepare(Call call, StepRequest& request) {
@@ -110,7 +110,7 @@ void RankEngine::launch_selected(bool measured) {
   // By index, since the step order is each rank's own business.
   selected_slices_.clear();
   for (Tensor* tensor : sliced_) {
-    if (tensor->sum.present || tensor->offer.present) selected_slices_.push_back(tensor);
+    if (tensor->sum.present || tensor->given.present) selected_slices_.push_back(tensor);
   }
   if (selected_slices_.empty()) return;
   // In place there is nowhere to keep the reduced gradients, so a second pass reduces them again.
@@ -147,14 +147,14 @@ void RankEngine::begin_backward() {
   sums_before_.clear();
   for (Tensor* tensor : sliced_) {
     sums_before_.push_back(tensor->sum);
-    order_sum(*tensor, nullptr, divisor_);
+    plan_sum(*tensor, nullptr, divisor_);
     tensor->sum.arriving = true;
   }
   reducer_.open(sliced_);
 }
 
 void RankEngine::gradient_ready(int index, const std::byte* gradient, void* stream) {
-  const Tensor& tensor = summed(index);
+  const Tensor& tensor = tensor_in_backward(index);
   if (!tensor.spec.sliced) return Engine::gradient_ready(index, gradient, stream);
   require_handed_over(tensor, gradient, stream);
   if (!reducer_.is_open()) {
@@ -176,7 +176,7 @@ void RankEngine::end_backward() {
   if (!reducer_.is_open()) return;
   reducer_.close();
   for (std::size_t at = 0; at < sliced_.size(); ++at) {
-    Sum& sum = sliced_[at]->sum;
+    HostSum& sum = sliced_[at]->sum;
     sum.arriving = false;
     if (reducer_.was_used(at)) continue;
     sum.stepped = sums_before_[at].stepped;
@@ -205,13 +205,13 @@ int RankEngine::join(bool divide_by_active_ranks) {
 
   // The others' hyperparameters hold for this call only.
   struct Restore {
-    std::map<int, Group>& groups;
-    std::map<int, Group> own = groups;
+    std::map<int, ParamGroup>& groups;
+    std::map<int, ParamGroup> own = groups;
     ~Restore() { groups.swap(own); }
   } restore{groups_};
   merge_notes(request);
   if (call == Call::step) {
-    carry_out(request, start_seconds);
+    run_step(request, start_seconds);
     return OFFSTEP_FOLLOWED_STEP;
   }
   if (call == Call::norm) {

@@ -8,14 +8,14 @@ import pytest
 
 from commands import BUILD, ROOT, attempt, output_of
 
-SOURCE = (ROOT / "lib/pipeline/link.cpp").read_text()
+SOURCE = (ROOT / "lib/pipeline/copy_engine.cpp").read_text()
 WAITS = list(re.finditer(r"[\w>-]+->(wait\(.*?\)|synchronize\(\));", SOURCE))
 
 
 def races_on(source, folder):
-    (folder / "link.cpp").write_text(source)
+    (folder / "copy_engine.cpp").write_text(source)
     commands = json.loads((BUILD / "compile_commands.json").read_text())
-    command = next(c["command"] for c in commands if c["file"].endswith("pipeline/link.cpp"))
+    command = next(c["command"] for c in commands if c["file"].endswith("pipeline/copy_engine.cpp"))
     flags = shlex.split(command.partition(" -MD ")[0])
     # The linker takes this file's definitions, and so leaves the original out of the archive.
     parts = [*(BUILD / "lib/liboffstep.so.p").glob("*.o"), *BUILD.glob("*/lib[aegs]*.a")]
@@ -28,7 +28,7 @@ def races_on(source, folder):
         *parts,
         "-Wl,--end-group",
     ]
-    output_of(*flags, "-O0", folder / "link.cpp", *link, *libraries, cwd=BUILD)
+    output_of(*flags, "-O0", folder / "copy_engine.cpp", *link, *libraries, cwd=BUILD)
     return attempt(
         BUILD / "test/pipeline_tests",
         "--test-suite=races",

@@ -74,7 +74,7 @@ Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMo
       std::max(static_cast<double>(params) / rates.params_per_second,
                pass_seconds(static_cast<double>(update_bytes(kept, precision.dtype, params)) +
                             (summed ? 1 : 2) * model_bytes));
-  // A gradient lands and is read, and the sum is read and written.
+  // A gradient is copied down and read, and the sum is read and written.
   const auto sum_bytes = static_cast<double>(params * size_of(kept.gradient));
   if (summed) result.backward_seconds = pass_seconds(2 * model_bytes + 2 * sum_bytes);
   result.seconds_to_hide = result.step_seconds + job.accumulation * result.backward_seconds;

@@ -5,9 +5,9 @@
 namespace offstep::bench {
 
 // The memory traffic of an engine's first tensor's step with none of its arithmetic: the same
-// arrays, cuts and threads. A tensor that is streamed in host memory has each cut copied down just
-// before, and up just after, which is as kind to the caches as can be. A stepped tensor is left as
-// it was.
+// arrays, pieces and threads. A tensor that is streamed in host memory has each piece copied down
+// just before, and up just after, which is as kind to the caches as can be. A stepped tensor is
+// left as it was.
 class Roof {
  public:
   // Finds the prefetch distance that this machine's memory likes best.

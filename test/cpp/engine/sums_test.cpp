@@ -123,7 +123,7 @@ TEST_CASE("offloading stays within 8 bytes a parameter, plus 5%") {
         doctest::Approx(trainer.stats().host_bytes - 20'000'000).epsilon(0.01));
 }
 
-TEST_CASE("a large tensor that is added after a small one still lands in large copies") {
+TEST_CASE("a large tensor that is added after a small one still comes down in large copies") {
   Trainer trainer({.route = kGpu, .mode = Mode::offloaded, .bucket_bytes = 0, .sizes = {10}});
   offstep_tensor large = trainer.describe(0);
   large.index = 1;

@@ -9,25 +9,26 @@
 #include "test/cpp/support/environment.h"
 
 using namespace offstep;
-using host::Claim;
+using host::CoreClaim;
 
 TEST_CASE("ranks get runs of the cores on their GPU's socket") {
   const std::vector all = {0, 1, 2, 3, 4, 5, 6, 7};
-  const std::vector<Claim> claims = {{all, {4, 5, 6, 7}}, {all, {0, 1, 2, 3}}, {all, {4, 5, 6, 7}}};
+  const std::vector<CoreClaim> claims = {
+      {all, {4, 5, 6, 7}}, {all, {0, 1, 2, 3}}, {all, {4, 5, 6, 7}}};
   CHECK(host::deal_cores(claims, 0).cores == std::vector{4, 5});
   CHECK(host::deal_cores(claims, 1).cores == std::vector{0, 1, 2, 3});
   CHECK(host::deal_cores(claims, 2).cores == std::vector{6, 7});
-  const std::vector<Claim> confined = {{{0, 1}, {}}, {{1}, {}}};
+  const std::vector<CoreClaim> confined = {{{0, 1}, {}}, {{1}, {}}};
   CHECK(host::deal_cores(confined, 0).cores == std::vector{0});
   CHECK(host::deal_cores(confined, 1).cores == std::vector{1});
 }
 
 TEST_CASE("equal ranks get equal and disjoint shares, and at least one core") {
   for (std::size_t count = 1; count <= 12; ++count) {
-    const std::vector<Claim> claims(count, {{0, 1, 2, 3, 4, 5, 6, 7, 8}, {}});
+    const std::vector<CoreClaim> claims(count, {{0, 1, 2, 3, 4, 5, 6, 7, 8}, {}});
     std::multiset<int> dealt;
     for (std::size_t rank = 0; rank < count; ++rank) {
-      const Share share = host::deal_cores(claims, rank);
+      const CoreShare share = host::deal_cores(claims, rank);
       CHECK(share.cores.size() >= std::max<std::size_t>(1, 9 / count));
       dealt.insert(share.cores.begin(), share.cores.end());
     }

@@ -60,19 +60,19 @@ TEST_CASE("a layout covers every element once, with aligned arrays that do not o
     for (std::size_t i = 0; i < specs.size(); ++i) {
       const TensorLayout& tensor = layout.tensors[i];
       std::int64_t next = 0;
-      for (const Cut& cut : tensor.cuts) {
-        REQUIRE((cut.first == next && cut.count > 0 && cut.first % simd::kNormElements == 0));
-        REQUIRE(threads.at(cut.node) > 0);
+      for (const PieceRange& piece : tensor.pieces) {
+        REQUIRE((piece.first == next && piece.count > 0 && piece.first % simd::kNormElements == 0));
+        REQUIRE(threads.at(piece.node) > 0);
         if (const std::int64_t slot = staging_slot_bytes(specs, options)) {
-          REQUIRE(cut.count * size_of(specs[i].format) <= slot);
+          REQUIRE(piece.count * size_of(specs[i].format) <= slot);
         }
-        next += cut.count;
+        next += piece.count;
       }
       REQUIRE(next == specs[i].element_count);
       for (std::size_t array = 0; array < kArrayCount; ++array) {
         const std::int64_t bytes = tensor.precision.element_bytes[array];
         if (bytes == 0) continue;
-        const Placement& place = tensor.arrays[array];
+        const SlabOffset& place = tensor.arrays[array];
         REQUIRE(place.offset % bytes == 0);
         used[place.slab].emplace_back(place.offset, place.offset + bytes * next);
       }
@@ -92,23 +92,23 @@ TEST_CASE("a layout covers every element once, with aligned arrays that do not o
 TEST_CASE("nodes get work in proportion to their threads, and hold the memory that they step") {
   const Layout layout = plan_layout(one_tensor(1e9, Format::bf16), {}, std::vector{6, 2});
   double first_node = 0;
-  for (const Cut& cut : layout.tensors[0].cuts) {
-    if (cut.node == 0) first_node += static_cast<double>(cut.count);
+  for (const PieceRange& piece : layout.tensors[0].pieces) {
+    if (piece.node == 0) first_node += static_cast<double>(piece.count);
     for (const Array array : {kWeights, kGradient, kExpAvg, kExpAvgSq}) {
-      const Placement& place = layout.tensors[0].arrays[array];
-      const std::int64_t byte = place.offset + 2 * cut.first;
+      const SlabOffset& place = layout.tensors[0].arrays[array];
+      const std::int64_t byte = place.offset + 2 * piece.first;
       const auto range = std::ranges::find_if(layout.node_ranges, [&](const NodeRange& r) {
         return r.start.slab == place.slab && byte >= r.start.offset &&
                byte < r.start.offset + r.bytes;
       });
-      REQUIRE((range != layout.node_ranges.end() && range->node == cut.node));
+      REQUIRE((range != layout.node_ranges.end() && range->node == piece.node));
     }
   }
   CHECK(first_node / 1e9 == doctest::Approx(0.75).epsilon(0.01));
 }
 
 TEST_CASE("a GPU's state stays on its socket while it fits there") {
-  const std::vector<NodeOffer> nodes = {
+  const std::vector<NodeCapacity> nodes = {
       {0, 0, 4, 100}, {1, 0, 3, 100}, {2, 1, 2, 100}, {5, 1, 1, 100}};
   CHECK(choose_nodes(nodes, 5, 140) == std::vector{0, 0, 2, 1});
   CHECK(choose_nodes(nodes, 5, 160) == std::vector{4, 3, 2, 1});

@@ -40,10 +40,10 @@ TEST_CASE("parcels hold every element once, start on cuts, and are more than hal
       spec.total_elements = static_cast<std::int64_t>(random() >> (45 + random() % 19));
       order.push_back(&spec);
     }
-    const Options smallest_cuts{.bucket_bytes = 1};
+    const Options smallest_pieces{.bucket_bytes = 1};
     std::map<int, std::int64_t> covered;
     int short_ones = 0;
-    for (const Parcel& parcel : plan_parcels(order, smallest_cuts, size, row_bytes)) {
+    for (const Parcel& parcel : plan_parcels(order, smallest_pieces, size, row_bytes)) {
       std::int64_t used = 0;
       for (const auto& [tensor, in_slice, in_row] : parcel.segments) {
         REQUIRE(

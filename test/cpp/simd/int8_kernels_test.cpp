@@ -39,7 +39,8 @@ struct Int8Case : Case {
     if (amsgrad) peak = v;
   }
 
-  void run(int rounds, const Group& group, const simd::Target& target = simd::choose_target("")) {
+  void run(int rounds, const ParamGroup& group,
+           const simd::Target& target = simd::choose_target("")) {
     for (int round = 0; round < rounds; ++round) step(target, group);
   }
   std::vector<double> first() const { return reference::decode_int8(m, count, true); }

@@ -50,7 +50,7 @@ struct Case {
   }
 
   // Updates elements [first, first + length), without counting a step.
-  void update(const simd::Target& target, const Group& group, std::int64_t first,
+  void update(const simd::Target& target, const ParamGroup& group, std::int64_t first,
               std::int64_t length, double scale = 1) {
     const auto at = [&](Bytes& array) {
       return array.empty() ? nullptr : array.data() + first * (std::ssize(array) / count);
@@ -74,7 +74,7 @@ struct Case {
                 {simd::noise_key(group.seed, 0, steps, 0), first});
   }
 
-  void step(const simd::Target& target, const Group& group, double scale = 1) {
+  void step(const simd::Target& target, const ParamGroup& group, double scale = 1) {
     update(target, group, 0, count, scale);
     ++steps;
   }
@@ -97,6 +97,6 @@ struct Case {
 };
 
 // Leaves every weight as it is.
-inline constexpr Group kStill{.lr = 0};
+inline constexpr ParamGroup kStill{.lr = 0};
 
 }  // namespace kernels

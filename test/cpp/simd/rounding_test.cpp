@@ -18,7 +18,7 @@ Case constant(double weight, double gradient, double second_moment, std::int64_t
   return tensor;
 }
 
-Case after(Case tensor, int steps, const Group& group) {
+Case after(Case tensor, int steps, const ParamGroup& group) {
   const simd::Target target = simd::choose_target("");
   for (int step = 0; step < steps; ++step) tensor.step(target, group);
   return tensor;

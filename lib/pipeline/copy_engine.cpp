@@ -1,4 +1,4 @@
-#include "lib/pipeline/link.h"
+#include "lib/pipeline/copy_engine.h"
 
 #include <algorithm>
 #include <utility>
@@ -9,12 +9,12 @@ namespace offstep {
 namespace {
 
 bool fetches(const Piece& piece) {
-  return piece.incoming_gradient() != nullptr || piece.tensor->orders.fetch_weights;
+  return piece.incoming_gradient() != nullptr || piece.tensor->pass.fetch_weights;
 }
 
 }  // namespace
 
-Link::Link(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& progress)
+CopyEngine::CopyEngine(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& progress)
     : device_(std::move(device)),
       pool_(pool),
       progress_(progress),
@@ -26,7 +26,7 @@ Link::Link(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& p
   uploading_.thread = start_thread("offstep-up", [this] { watch_uploads(); });
 }
 
-void Link::resize_staging(std::int64_t slot_bytes) {
+void CopyEngine::resize_staging(std::int64_t slot_bytes) {
   auto staging = std::make_unique<Staging>(slot_bytes);
   const std::span<std::byte> memory = staging->slab.bytes();
   std::ranges::fill(memory, std::byte{0});
@@ -36,24 +36,24 @@ void Link::resize_staging(std::int64_t slot_bytes) {
   staging_ = std::move(staging);
 }
 
-void Link::require_stream(void* caller_stream) {
+void CopyEngine::require_stream(void* caller_stream) {
   device_->require_not_capturing(caller_stream);
   if (caller_stream == checked_stream_) return;
   trial_->record_on_caller(caller_stream);
   checked_stream_ = caller_stream;
 }
 
-void Link::equip(Bucket& bucket) {
+void CopyEngine::prepare(Bucket& bucket) {
   bucket.ready = device_->make_event();
-  bucket.landed = device_->make_event();
-  bucket.returned = device_->make_event();
+  bucket.downloaded = device_->make_event();
+  bucket.uploaded = device_->make_event();
   for (Stage* stage : {&issuing_, &downloading_, &uploading_}) stage->inbox.reserve(1);
 }
 
 // Says whether the action ran and worked. If not, no copy of the stream is left running, as far as
 // the device still answers.
 template <class Action>
-bool Link::attempt(device::Stream& stream, Action action) {
+bool CopyEngine::attempt(device::Stream& stream, Action action) {
   try {
     if (!progress_.failed()) {
       action();
@@ -73,7 +73,7 @@ bool Link::attempt(device::Stream& stream, Action action) {
 // Copies each piece to and from the addresses that `route` gives, unless the source is null.
 // Pieces that continue each other on both sides share one copy.
 template <class Route>
-void Link::copy(device::Stream& stream, const Bucket& bucket, Route route) {
+void CopyEngine::copy(device::Stream& stream, const Bucket& bucket, Route route) {
   std::byte* to = nullptr;
   const std::byte* from = nullptr;
   std::int64_t bytes = 0;
@@ -95,8 +95,8 @@ void Link::copy(device::Stream& stream, const Bucket& bucket, Route route) {
   flush();
 }
 
-void Link::send_down(Bucket& bucket, void* caller_stream) {
-  if (bucket.work() != Work::touch) {
+void CopyEngine::send_down(Bucket& bucket, void* caller_stream) {
+  if (bucket.work() != Work::first_touch) {
     attempt(*down_, [&] { bucket.ready->record_on_caller(caller_stream); });
   }
   // A bucket that needs nothing from the device is stepped even after an error. That keeps the
@@ -109,7 +109,7 @@ void Link::send_down(Bucket& bucket, void* caller_stream) {
 }
 
 // A copy is queued behind the caller's work, which a trace should not show as copying.
-void Link::skip_wait_in_trace(device::Stream& stream, Bucket& bucket) {
+void CopyEngine::skip_wait_in_trace(device::Stream& stream, Bucket& bucket) {
   if (!progress_.traces()) return;
   attempt(stream, [&] {
     device::Event& ready = *bucket.ready;
@@ -120,7 +120,7 @@ void Link::skip_wait_in_trace(device::Stream& stream, Bucket& bucket) {
 }
 
 // On its own thread, because it sleeps when the staging slots run out.
-void Link::issue_downloads() {
+void CopyEngine::issue_downloads() {
   while (Bucket* bucket = issuing_.inbox.take()) {
     if (bucket->work() == Work::accumulate) bucket->staging = staging_->free_slots.take();
     attempt(*down_, [&] {
@@ -128,25 +128,25 @@ void Link::issue_downloads() {
       down_->wait(*bucket->ready);
       progress_.begin_stage(*bucket);
       copy(*down_, *bucket, [](const Piece& piece) {
-        const bool stale = piece.tensor->orders.fetch_weights;
+        const bool stale = piece.tensor->pass.fetch_weights;
         return std::pair(piece.host(kWeights), stale ? piece.caller_weights() : nullptr);
       });
       copy(*down_, *bucket, [&](const Piece& piece) {
         std::byte* to = bucket->staging != nullptr ? bucket->staged(piece) : piece.host(kGradient);
         return std::pair(to, piece.incoming_gradient());
       });
-      down_->record(*bucket->landed);
+      down_->record(*bucket->downloaded);
     });
     downloading_.inbox.post(bucket);
   }
 }
 
-void Link::watch_downloads() {
+void CopyEngine::watch_downloads() {
   while (Bucket* bucket = downloading_.inbox.take()) {
     skip_wait_in_trace(*down_, *bucket);
     // The workers must not read a bucket before it has landed.
-    if (attempt(*down_, [&] { bucket->landed->synchronize(); })) {
-      progress_.landed(*bucket);
+    if (attempt(*down_, [&] { bucket->downloaded->synchronize(); })) {
+      progress_.downloaded(*bucket);
       pool_.submit(bucket->node(), *bucket);
     } else {
       release_staging(*bucket);
@@ -155,7 +155,7 @@ void Link::watch_downloads() {
   }
 }
 
-void Link::send_up(Bucket& bucket) {
+void CopyEngine::send_up(Bucket& bucket) {
   release_staging(bucket);
   if (bucket.work() != Work::update) return progress_.finished(bucket);
   const std::lock_guard lock(up_mutex_);
@@ -166,21 +166,21 @@ void Link::send_up(Bucket& bucket) {
     copy(*up_, bucket, [](const Piece& piece) {
       return std::pair(piece.caller_weights(), piece.host(kWeights));
     });
-    up_->record(*bucket.returned);
+    up_->record(*bucket.uploaded);
   });
   uploading_.inbox.post(&bucket);
 }
 
-void Link::watch_uploads() {
+void CopyEngine::watch_uploads() {
   while (Bucket* bucket = uploading_.inbox.take()) {
     skip_wait_in_trace(*up_, *bucket);
     // Forward must not start on weights that are still on their way.
-    attempt(*up_, [&] { bucket->returned->synchronize(); });
+    attempt(*up_, [&] { bucket->uploaded->synchronize(); });
     progress_.finished(*bucket);
   }
 }
 
-void Link::release_staging(Bucket& bucket) {
+void CopyEngine::release_staging(Bucket& bucket) {
   if (bucket.staging != nullptr) staging_->free_slots.post(std::exchange(bucket.staging, nullptr));
 }
 

@@ -11,9 +11,9 @@
 namespace offstep {
 
 // An error is latched in Progress and ends the bucket's trip; it is never thrown from a trip.
-class Link {
+class CopyEngine {
  public:
-  Link(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& progress);
+  CopyEngine(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& progress);
 
   device::Device& device() const { return *device_; }
 
@@ -27,7 +27,7 @@ class Link {
   void require_stream(void* caller_stream);
 
   // Gives a new bucket its events, and room in the queues.
-  void equip(Bucket& bucket);
+  void prepare(Bucket& bucket);
 
   // Fetches what the bucket needs, if anything, and hands it to the workers. Does not block.
   void send_down(Bucket& bucket, void* caller_stream);
