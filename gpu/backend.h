@@ -3,7 +3,7 @@
 
 #include "gpu/nccl_abi.h"
 #include "lib/device/device.h"
-#include "lib/ranks/transport.h"
+#include "lib/ranks/collectives.h"
 
 namespace offstep::gpu {
 
@@ -17,10 +17,10 @@ inline std::unique_ptr<device::Device> open_device(int number) {
 nccl::UniqueId make_nccl_id();
 
 // The caller's communicator. It stays the caller's, but is aborted if a collective fails.
-std::unique_ptr<ranks::Transport> borrow_nccl(nccl::Comm comm, const ranks::Setup& setup);
+std::unique_ptr<ranks::Collectives> borrow_nccl(nccl::Comm comm, const ranks::Setup& setup);
 
 // A new communicator, which every rank opens with the same id.
-std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& id, Place place,
-                                            const ranks::Setup& setup);
+std::unique_ptr<ranks::Collectives> open_nccl(const nccl::UniqueId& id, RankPosition position,
+                                              const ranks::Setup& setup);
 
 }  // namespace offstep::gpu

@@ -6,7 +6,7 @@ if get_option('cuda')
   assert(cpp.has_header('cuda.h', dependencies: cuda_header),
          'cuda.h is missing. Run "pip install nvidia-cuda-runtime-cu12", or set CUDA_HOME, ' +
          'or build without GPU support: -Dcuda=false')
-  gpu_sources = files('context.cpp', 'cuda_device.cpp', 'nccl_transport.cpp', 'pinning.cpp')
+  gpu_sources = files('context.cpp', 'cuda_device.cpp', 'nccl_collectives.cpp', 'pinning.cpp')
 endif
 gpu_library = static_library('gpu', gpu_sources,
   include_directories: includes, dependencies: cuda_header, gnu_symbol_visibility: 'hidden')

@@ -20,12 +20,14 @@ nccl::UniqueId make_nccl_id() {
   refuse("NCCL");
 }
 
-std::unique_ptr<ranks::Transport> borrow_nccl(nccl::Comm /*comm*/, const ranks::Setup& /*setup*/) {
+std::unique_ptr<ranks::Collectives> borrow_nccl(nccl::Comm /*comm*/,
+                                                const ranks::Setup& /*setup*/) {
   refuse("NCCL");
 }
 
-std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& /*id*/, Place /*place*/,
-                                            const ranks::Setup& /*setup*/) {
+std::unique_ptr<ranks::Collectives> open_nccl(const nccl::UniqueId& /*id*/,
+                                              RankPosition /*position*/,
+                                              const ranks::Setup& /*setup*/) {
   refuse("NCCL");
 }
 

@@ -11,15 +11,15 @@ namespace {
 using gpu::open_device;
 using ranks::Collective;
 
-static_assert(ranks::Channel::kFlights <= OFFSTEP_COLLECTIVE_SLOTS);
+static_assert(ranks::CommStream::kMaxPending <= OFFSTEP_COLLECTIVE_SLOTS);
 static_assert(int{Collective::reduce_scatter} == OFFSTEP_REDUCE_SCATTER &&
               int{Collective::broadcast} == OFFSTEP_BROADCAST);
 
-class CallersTransport final : public ranks::Transport {
+class CallersCollectives final : public ranks::Collectives {
  public:
-  explicit CallersTransport(const offstep_ranks& given) : given_(given) {}
+  explicit CallersCollectives(const offstep_ranks& given) : given_(given) {}
 
-  Place place() const override { return {given_.rank, given_.world_size}; }
+  RankPosition position() const override { return {given_.rank, given_.world_size}; }
 
   void start(const Collective& collective) override {
     ended_.at(collective.slot) = false;
@@ -50,8 +50,8 @@ class CallersTransport final : public ranks::Transport {
   std::array<bool, OFFSTEP_COLLECTIVE_SLOTS> ended_{};
 };
 
-std::unique_ptr<ranks::Transport> open_transport(const offstep_ranks& given,
-                                                 const ranks::Setup& setup) {
+std::unique_ptr<ranks::Collectives> open_collectives(const offstep_ranks& given,
+                                                     const ranks::Setup& setup) {
   const std::array ways = {given.nccl_comm != nullptr, given.nccl_id != nullptr,
                            given.start != nullptr};
   if (std::ranges::count(ways, true) != 1) {
@@ -71,7 +71,7 @@ std::unique_ptr<ranks::Transport> open_transport(const offstep_ranks& given,
     fail(Fault::invalid_argument, "there is no rank ", given.rank, " in a world_size of ",
          given.world_size);
   }
-  if (given.start != nullptr) return std::make_unique<CallersTransport>(given);
+  if (given.start != nullptr) return std::make_unique<CallersCollectives>(given);
   return gpu::open_nccl(std::bit_cast<gpu::nccl::UniqueId>(*given.nccl_id),
                         {given.rank, given.world_size}, setup);
 }
@@ -84,8 +84,8 @@ std::unique_ptr<Engine> open_engine(const offstep_config& config) {
   const offstep_ranks& given = sized(config.ranks, "ranks");
   options.reduce_gradients = given.reduce_gradients != 0;
   const ranks::Setup setup{given.device, given.timeout_seconds};
-  ranks::Team team(open_transport(given, setup), setup, open_device);
-  return std::make_unique<zero::RankEngine>(std::move(options), open_device, std::move(team));
+  ranks::RankGroup rank_group(open_collectives(given, setup), setup, open_device);
+  return std::make_unique<zero::RankEngine>(std::move(options), open_device, std::move(rank_group));
 }
 
 }  // namespace offstep::capi

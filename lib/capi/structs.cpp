@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "lib/ranks/transport.h"
+#include "lib/ranks/collectives.h"
 
 namespace offstep::capi {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "lib/checkpoint/file.h"
 #include "lib/checkpoint/shard.h"
-#include "lib/ranks/team.h"
+#include "lib/ranks/rank_group.h"
 
 namespace offstep::checkpoint {
 
@@ -18,8 +18,8 @@ struct State {
   std::map<int, ParamGroup> groups;
 };
 
-void save(const Path& folder, const State& state, const std::string& notes, ranks::Team& team,
-          int threads);
+void save(const Path& folder, const State& state, const std::string& notes,
+          ranks::RankGroup& rank_group, int threads);
 
 Manifest read_manifest(const Path& folder);
 
@@ -29,7 +29,7 @@ class StateLost : public Error {
 };
 
 // Fills the arrays, and sets the step counts and groups in `state`.
-void load(const Path& folder, State& state, bool allows_new_tensors, ranks::Team& team,
+void load(const Path& folder, State& state, bool allows_new_tensors, ranks::RankGroup& rank_group,
           int threads);
 
 }  // namespace offstep::checkpoint

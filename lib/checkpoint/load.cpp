@@ -9,7 +9,7 @@ namespace offstep::checkpoint {
 namespace {
 
 using ranks::Call;
-using ranks::Note;
+using ranks::Payload;
 
 template <class... Parts>
 [[noreturn]] void refuse(const Path& path, const Parts&... cause) {
@@ -189,27 +189,28 @@ Manifest read_manifest(const Path& folder) {
   }
 }
 
-void load(const Path& folder, State& state, bool allows_new_tensors, ranks::Team& team,
+void load(const Path& folder, State& state, bool allows_new_tensors, ranks::RankGroup& rank_group,
           int threads) {
   std::optional<File> lock;
   Manifest manifest;
   std::vector<HeldTensor*> targets;
   const bool is_fresh = std::ranges::all_of(
       state.tensors, [](const HeldTensor& held) { return held.record.steps == 0; });
-  team.meet(Call::load, [&](Note& note) {
+  rank_group.sync_call(Call::load, [&](Payload& payload) {
     lock.emplace(folder, File::folder).lock(false);
     manifest = read_manifest(folder);
     targets = match(folder / kManifestName, manifest, state, allows_new_tensors);
-    note = text("the checkpoint of generation ", manifest.generation);
+    payload = text("the checkpoint of generation ", manifest.generation);
   });
-  team.require_same_lines();
+  rank_group.require_same_lines();
 
-  team.meet(Call::load, [&](Note&) {
+  rank_group.sync_call(Call::load, [&](Payload&) {
     if (!is_fresh) read_shards(folder, manifest, targets, Pass::verify, threads);
   });
   try {
-    team.meet(Call::load,
-              [&](Note&) { read_shards(folder, manifest, targets, Pass::apply, threads); });
+    rank_group.sync_call(Call::load, [&](Payload&) {
+      read_shards(folder, manifest, targets, Pass::apply, threads);
+    });
   } catch (const std::exception& error) {
     if (!is_fresh) throw StateLost(Fault::system, error.what());
     for (const HeldTensor& held : state.tensors) clear_beside(nullptr, held);

@@ -11,24 +11,24 @@ namespace {
 
 namespace fs = std::filesystem;
 using ranks::Call;
-using ranks::Note;
+using ranks::Payload;
 
 constexpr std::int64_t kEnoughToRecognise = 64;
 
 // Of the ranks that hold the same elements, the first writes them.
-std::vector<TensorRecord> divide(const State& state, ranks::Team& team) {
-  team.meet(Call::save, [&](Note& note) {
-    for (const HeldTensor& held : state.tensors) ranks::append(note, held.part);
+std::vector<TensorRecord> divide(const State& state, ranks::RankGroup& rank_group) {
+  rank_group.sync_call(Call::save, [&](Payload& payload) {
+    for (const HeldTensor& held : state.tensors) ranks::append(payload, held.part);
   });
   std::vector<TensorRecord> records;
   for (const HeldTensor& held : state.tensors) records.push_back(held.record);
-  for (int rank = 0; rank < team.size(); ++rank) {
-    std::string_view note = team.note_of(rank);
-    for (TensorRecord& record : records) record.parts.push_back(ranks::take<Range>(note));
+  for (int rank = 0; rank < rank_group.size(); ++rank) {
+    std::string_view payload = rank_group.payload_of(rank);
+    for (TensorRecord& record : records) record.parts.push_back(ranks::take<Range>(payload));
   }
   for (TensorRecord& record : records) {
     const std::vector<int> holders = first_holders(record.parts, record.element_count);
-    for (int rank = 0; rank < team.size(); ++rank) {
+    for (int rank = 0; rank < rank_group.size(); ++rank) {
       if (holders.at(rank) != rank) record.parts[rank] = {};
     }
   }
@@ -186,45 +186,47 @@ class Draft {
 
 }  // namespace
 
-void save(const Path& folder, const State& state, const std::string& notes, ranks::Team& team,
-          int threads) {
-  team.meet(Call::save, [&](Note& note) {
+void save(const Path& folder, const State& state, const std::string& notes,
+          ranks::RankGroup& rank_group, int threads) {
+  rank_group.sync_call(Call::save, [&](Payload& payload) {
     require_utf8(notes);
     for (const HeldTensor& held : state.tensors) {
       require_utf8(held.record.shape);
-      note += text(held.record.steps, " steps for ", held.record.name, '\n');
+      payload += text(held.record.steps, " steps for ", held.record.name, '\n');
     }
   });
-  team.require_same_lines();
-  Manifest manifest{
-      .generation = {}, .groups = state.groups, .tensors = divide(state, team), .notes = notes};
+  rank_group.require_same_lines();
+  Manifest manifest{.generation = {},
+                    .groups = state.groups,
+                    .tensors = divide(state, rank_group),
+                    .notes = notes};
 
   std::optional<Draft> draft;
-  team.meet(Call::save, [&](Note& note) {
-    if (team.rank() == 0) note = draft.emplace(folder).generation();
+  rank_group.sync_call(Call::save, [&](Payload& payload) {
+    if (rank_group.rank() == 0) payload = draft.emplace(folder).generation();
   });
-  manifest.generation = team.note_of(0);
-  team.meet(Call::save, [&](Note&) {
+  manifest.generation = rank_group.payload_of(0);
+  rank_group.sync_call(Call::save, [&](Payload&) {
     std::error_code unused;
     if (exists(folder / draft_name(manifest.generation), unused)) return;
-    fail(Fault::invalid_argument, "rank ", team.rank(), " does not see in ", folder.string(),
+    fail(Fault::invalid_argument, "rank ", rank_group.rank(), " does not see in ", folder.string(),
          " what rank 0 has put there. All ranks must save to one folder, on a shared filesystem");
   });
 
-  team.meet(Call::save, [&](Note& note) {
-    const ShardRecord shard = write_shard(folder, manifest, state, team.rank(), threads);
-    ranks::append(note, shard.header_bytes);
-    ranks::append(note, shard.bytes);
-    for (const std::uint64_t checksum : shard.checksums) ranks::append(note, checksum);
+  rank_group.sync_call(Call::save, [&](Payload& payload) {
+    const ShardRecord shard = write_shard(folder, manifest, state, rank_group.rank(), threads);
+    ranks::append(payload, shard.header_bytes);
+    ranks::append(payload, shard.bytes);
+    for (const std::uint64_t checksum : shard.checksums) ranks::append(payload, checksum);
   });
-  for (int rank = 0; rank < team.size() && draft; ++rank) {
-    std::string_view note = team.note_of(rank);
+  for (int rank = 0; rank < rank_group.size() && draft; ++rank) {
+    std::string_view payload = rank_group.payload_of(rank);
     ShardRecord& shard = manifest.shards.emplace_back();
-    shard.header_bytes = ranks::take<std::int64_t>(note);
-    shard.bytes = ranks::take<std::int64_t>(note);
-    while (!note.empty()) shard.checksums.push_back(ranks::take<std::uint64_t>(note));
+    shard.header_bytes = ranks::take<std::int64_t>(payload);
+    shard.bytes = ranks::take<std::int64_t>(payload);
+    while (!payload.empty()) shard.checksums.push_back(ranks::take<std::uint64_t>(payload));
   }
-  team.meet(Call::save, [&](Note&) {
+  rank_group.sync_call(Call::save, [&](Payload&) {
     if (draft) draft->commit(manifest);
     draft.reset();
   });

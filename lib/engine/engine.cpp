@@ -17,10 +17,10 @@ Options validated(Options options) {
 
 }  // namespace
 
-Engine::Engine(Options options, device::Opener open_device, ranks::Team&& team)
+Engine::Engine(Options options, device::Opener open_device, ranks::RankGroup&& rank_group)
     : options_(validated(std::move(options))),
       pipeline_(options_, std::move(open_device)),
-      team_(std::move(team)) {}
+      rank_group_(std::move(rank_group)) {}
 
 void Engine::set_group(int index, const ParamGroup& group) {
   if (index < 0) fail(Fault::invalid_argument, "a group's index must be at least 0, not ", index);
@@ -82,8 +82,8 @@ void Engine::set_stream(int device, void* stream) {
 
 void Engine::agree(const std::string& lines) {
   end_backward();
-  team_.meet(ranks::Call::agree, [&](ranks::Note& note) { note = lines; });
-  team_.require_same_lines();
+  rank_group_.sync_call(ranks::Call::agree, [&](ranks::Payload& payload) { payload = lines; });
+  rank_group_.require_same_lines();
 }
 
 void Engine::settle_state() {

@@ -4,7 +4,7 @@
 
 #include "lib/engine/registry.h"
 #include "lib/pipeline/pipeline.h"
-#include "lib/ranks/team.h"
+#include "lib/ranks/rank_group.h"
 
 namespace offstep {
 
@@ -12,7 +12,7 @@ class Engine {
  public:
   static constexpr int kMaxSkipsInARow = 50;
 
-  Engine(Options options, device::Opener open_device, ranks::Team&& team = {});
+  Engine(Options options, device::Opener open_device, ranks::RankGroup&& rank_group = {});
   virtual ~Engine() = default;
 
   void set_group(int index, const ParamGroup& group);
@@ -77,7 +77,7 @@ class Engine {
   Registry tensors_;
   std::vector<Tensor*> selected_;  // those with a gradient, in step order
   Pipeline pipeline_;              // after the tensors, so that it stops before they go
-  ranks::Team team_;
+  ranks::RankGroup rank_group_;
 
  private:
   // What the gradient mode does in the two calls where modes differ. It is chosen once.

@@ -37,7 +37,7 @@ void require_path(const std::string& folder) {
 void Engine::save(const std::string& folder, const std::string& notes, bool allows_pending_sums) {
   end_backward();
   checkpoint::State state{.tensors = {}, .groups = groups_};
-  team_.meet(ranks::Call::save, [&](ranks::Note&) {
+  rank_group_.sync_call(ranks::Call::save, [&](ranks::Payload&) {
     require_path(folder);
     settle_state();
     // After a device error no step can follow, so they are lost either way.
@@ -53,13 +53,13 @@ void Engine::save(const std::string& folder, const std::string& notes, bool allo
       state.tensors.push_back(held_from(*tensor));
     }
   });
-  checkpoint::save(folder, state, notes, team_, disk_threads(pool()));
+  checkpoint::save(folder, state, notes, rank_group_, disk_threads(pool()));
 }
 
 void Engine::load(const std::string& folder, bool allows_new_tensors) {
   end_backward();
   checkpoint::State state{.tensors = {}, .groups = groups_};
-  team_.meet(ranks::Call::load, [&](ranks::Note&) {
+  rank_group_.sync_call(ranks::Call::load, [&](ranks::Payload&) {
     require_path(folder);
     progress().wait_all();
     if (stepping_in_backward_) {
@@ -68,7 +68,7 @@ void Engine::load(const std::string& folder, bool allows_new_tensors) {
     for (const Tensor* tensor : tensors_.by_index()) state.tensors.push_back(held_from(*tensor));
   });
   try {
-    checkpoint::load(folder, state, allows_new_tensors, team_, disk_threads(pool()));
+    checkpoint::load(folder, state, allows_new_tensors, rank_group_, disk_threads(pool()));
   } catch (const checkpoint::StateLost& error) {
     progress().lose_state(error);
     progress().check();

@@ -22,8 +22,9 @@ struct CoreClaim {
 // disjoint unless there are too few. A core that is near some ranks goes to one of them.
 CoreShare deal_cores(std::span<const CoreClaim> claims, std::size_t own);
 
-// For ranks that never meet, as under DDP: what torchrun or mpirun says in the environment. None if
-// the process has been confined to some cores, since that has probably divided them already.
+// For ranks that never communicate, as under DDP: what torchrun or mpirun says in the environment.
+// None if the process has been confined to some cores, since that has probably divided them
+// already.
 std::optional<CoreShare> share_from_launcher(const Topology& topology);
 
 // The same for processes that share their cores and memory.

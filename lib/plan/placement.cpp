@@ -20,7 +20,7 @@ void require_inside(const TensorSpec& shard, bool has_ranks) {
 }  // namespace
 
 std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options& options,
-                               std::optional<Place> place) {
+                               std::optional<RankPosition> position) {
   std::vector<TensorSpec> all(specs.begin(), specs.end());
   std::int64_t room = kMaxElements;
   for (TensorSpec& spec : all) {
@@ -36,10 +36,10 @@ std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options&
       fail(Fault::out_of_memory, spec.name, " has ", spec.total_elements,
            " elements, which no machine can hold");
     }
-    require_inside(spec, place.has_value());
+    require_inside(spec, position.has_value());
     if (spec.shape.empty()) spec.shape = text("[", spec.total_elements, "]");
-    if (whole && place) {
-      const Range slice = slice_of(spec.total_elements, *place, options.slices_whole_blocks());
+    if (whole && position) {
+      const Range slice = slice_of(spec.total_elements, *position, options.slices_whole_blocks());
       spec.first_element = slice.first;
       spec.element_count = slice.count;
       spec.sliced = true;

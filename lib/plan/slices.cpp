@@ -14,12 +14,12 @@ Range overlap(Range a, Range b) {
   return {first, std::max<std::int64_t>(0, std::min(a.end(), b.end()) - first)};
 }
 
-Range slice_of(std::int64_t element_count, Place place, bool whole_blocks) {
-  std::int64_t length = divide_up(element_count, place.rank_count);
+Range slice_of(std::int64_t element_count, RankPosition position, bool whole_blocks) {
+  std::int64_t length = divide_up(element_count, position.rank_count);
   // The kernels are fastest on whole blocks. This makes a slice 1.6% longer at most.
   if (whole_blocks || length >= 64 * simd::kBlockElements)
     length = round_up(length, simd::kBlockElements);
-  const std::int64_t first = std::min(length * place.rank, element_count);
+  const std::int64_t first = std::min(length * position.rank, element_count);
   return {first, std::min(length, element_count - first)};
 }
 
@@ -39,42 +39,43 @@ std::vector<int> first_holders(std::span<const Range> ranges, std::int64_t eleme
   return covered == element_count ? holders : std::vector<int>();
 }
 
-std::int64_t parcel_row_bytes(const Options& options, int rank_count) {
+std::int64_t comm_row_bytes(const Options& options, int rank_count) {
   // So that a slot is one bucket. Larger collectives than these gain nothing.
   constexpr std::int64_t kMostSlotBytes = std::int64_t{256} << 20;
   const std::int64_t share = std::min(options.bucket_bytes, kMostSlotBytes) / (rank_count + 1);
   return round_up(std::max(share, largest_piece_bytes(options)), kRowAlignment);
 }
 
-std::vector<Parcel> plan_parcels(std::span<const TensorSpec* const> tensors, const Options& options,
-                                 int rank_count, std::int64_t most_row_bytes) {
-  std::vector<Parcel> parcels;
-  // One for each type, so that a few fp32 tensors among bf16 ones do not each end a parcel.
-  std::map<Format, Parcel> open;
-  const auto close = [&](Parcel& parcel) {
-    parcel.row_elements = round_up(parcel.row_bytes(), kRowAlignment) / size_of(parcel.format);
-    if (!parcel.segments.empty()) parcels.push_back(std::exchange(parcel, {parcel.format}));
+std::vector<CommLayout> plan_comm_buckets(std::span<const TensorSpec* const> tensors,
+                                          const Options& options, int rank_count,
+                                          std::int64_t most_row_bytes) {
+  std::vector<CommLayout> layouts;
+  // One for each type, so that a few fp32 tensors among bf16 ones do not each end a comm bucket.
+  std::map<Format, CommLayout> open;
+  const auto close = [&](CommLayout& layout) {
+    layout.row_elements = round_up(layout.row_bytes(), kRowAlignment) / size_of(layout.format);
+    if (!layout.segments.empty()) layouts.push_back(std::exchange(layout, {layout.format}));
   };
 
   for (const TensorSpec* tensor : tensors) {
     const Format format = tensor->format;
-    Parcel& parcel = open.try_emplace(format, Parcel{format}).first->second;
+    CommLayout& layout = open.try_emplace(format, CommLayout{format}).first->second;
     Range rest = slice_of(tensor->total_elements, {0, rank_count}, options.slices_whole_blocks());
     while (true) {
-      const std::int64_t room = most_row_bytes / size_of(format) - parcel.row_elements;
+      const std::int64_t room = most_row_bytes / size_of(format) - layout.row_elements;
       const bool fits = rest.count <= room;
       const std::int64_t count = fits ? rest.count : room - room % piece_elements(format, options);
       if (count > 0) {
-        parcel.segments.push_back({tensor->index, {rest.first, count}, parcel.row_elements});
-        parcel.row_elements += count;
+        layout.segments.push_back({tensor->index, {rest.first, count}, layout.row_elements});
+        layout.row_elements += count;
       }
       if (fits) break;
       rest = {rest.first + count, rest.count - count};
-      close(parcel);
+      close(layout);
     }
   }
-  for (auto& [format, parcel] : open) close(parcel);
-  return parcels;
+  for (auto& [format, layout] : open) close(layout);
+  return layouts;
 }
 
 }  // namespace offstep

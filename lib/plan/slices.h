@@ -1,7 +1,8 @@
 // Plans how tensors are sliced over ranks, and packed for collectives. Pure.
 //
-// A parcel is the buffer of one collective. It has a row for each rank, and each segment is the
-// same run of every rank's slice of one tensor, so a slice is contiguous whatever the parcels are.
+// A comm bucket is the buffer of one collective. It has a row for each rank, and each segment is
+// the same run of every rank's slice of one tensor, so a slice is contiguous whatever the comm
+// buckets are.
 #pragma once
 
 #include <span>
@@ -11,7 +12,7 @@
 
 namespace offstep {
 
-struct Place {
+struct RankPosition {
   int rank = 0;
   int rank_count = 1;
 };
@@ -27,7 +28,7 @@ Range overlap(Range a, Range b);
 
 // The last slices may be short, or empty. With `whole_blocks`, even a small tensor is cut only
 // between blocks, as int8 moments need if their results are not to depend on the number of ranks.
-Range slice_of(std::int64_t element_count, Place place, bool whole_blocks = false);
+Range slice_of(std::int64_t element_count, RankPosition position, bool whole_blocks = false);
 
 // For each range, the first that equals it. Empty unless the different ones tile the tensor.
 std::vector<int> first_holders(std::span<const Range> ranges, std::int64_t element_count);
@@ -38,7 +39,7 @@ struct Segment {
   std::int64_t in_row;
 };
 
-struct Parcel {
+struct CommLayout {
   Format format;
   std::int64_t row_elements = 0;
   std::vector<Segment> segments = {};
@@ -47,11 +48,14 @@ struct Parcel {
 };
 
 inline constexpr std::int64_t kRowAlignment = 64;
-// The most that one row of a parcel takes. It holds any piece, and is a multiple of kRowAlignment.
-std::int64_t parcel_row_bytes(const Options& options, int rank_count);
+// The most that one row of a comm bucket takes. It holds any piece, and is a multiple of
+// kRowAlignment.
+std::int64_t comm_row_bytes(const Options& options, int rank_count);
 
-// Packs the tensors in the order given, and returns the parcels in the order in which they fill up.
-std::vector<Parcel> plan_parcels(std::span<const TensorSpec* const> tensors, const Options& options,
-                                 int rank_count, std::int64_t most_row_bytes);
+// Packs the tensors in the order given, and returns the comm buckets in the order in which they
+// fill up.
+std::vector<CommLayout> plan_comm_buckets(std::span<const TensorSpec* const> tensors,
+                                          const Options& options, int rank_count,
+                                          std::int64_t most_row_bytes);
 
 }  // namespace offstep

@@ -1,15 +1,15 @@
-// Moves sliced tensors between the ranks and through the pipeline, a parcel at a time.
+// Moves sliced tensors between the ranks and through the pipeline, a comm bucket at a time.
 #pragma once
 
 #include "lib/engine/registry.h"
 #include "lib/pipeline/pipeline.h"
-#include "lib/ranks/channel.h"
+#include "lib/ranks/comm_stream.h"
 
 namespace offstep::zero {
 
-// A parcel, and this rank's pieces of it.
-struct Shipment {
-  Parcel parcel;
+// A comm bucket, and this rank's pieces of it.
+struct CommBucket {
+  CommLayout layout;
   PieceSet piece_set = {};
   // For the Reducer: the slot that it has, if any, and which of its segments are in there.
   int slot = -1;
@@ -18,16 +18,16 @@ struct Shipment {
 
 class Exchange {
  public:
-  Exchange(ranks::Channel& channel, Pipeline& pipeline, const Registry& tensors,
+  Exchange(ranks::CommStream& comm, Pipeline& pipeline, const Registry& tensors,
            const Options& options);
 
   std::int64_t row_bytes() const { return row_bytes_; }
-  std::vector<Shipment> plan(std::span<Tensor* const> tensors) const;
+  std::vector<CommBucket> plan(std::span<Tensor* const> tensors) const;
 
   // Copies a segment of every rank's slice of `whole` into a slot. Null stands for zeros.
-  void pack(const Parcel& parcel, const Segment& segment, int slot, const std::byte* whole);
+  void pack(const CommLayout& layout, const Segment& segment, int slot, const std::byte* whole);
   // Starts this rank's pieces, on the gradients in `reduced` if that is not null.
-  void launch(Shipment& shipment, const std::byte* reduced, void* caller_stream);
+  void launch(CommBucket& bucket, const std::byte* reduced, void* caller_stream);
 
   // Carries out the tensors' planned pass, on their offers reduced over the ranks if `reduces`.
   // After an update, every rank has all the new weights.
@@ -38,19 +38,19 @@ class Exchange {
 
  private:
   template <class Visit>
-  void for_each_row(const Parcel& parcel, const Segment& segment, Visit visit) const;
-  void start_reducing(const Parcel& parcel, int slot);
-  bool is_gathered_in_place(const Parcel& parcel) const;
-  void start_gathering(const Parcel& parcel, int slot);
-  void unpack(const Parcel& parcel, int slot, std::optional<int> but_for_rank);
+  void for_each_row(const CommLayout& layout, const Segment& segment, Visit visit) const;
+  void start_reducing(const CommLayout& layout, int slot);
+  bool is_gathered_in_place(const CommLayout& layout) const;
+  void start_gathering(const CommLayout& layout, int slot);
+  void unpack(const CommLayout& layout, int slot, std::optional<int> but_for_rank);
 
-  ranks::Channel& channel_;
+  ranks::CommStream& comm_;
   Pipeline& pipeline_;
   const Registry& tensors_;
   const Options& options_;
   std::int64_t row_bytes_;
   std::vector<Tensor*> planned_;  // those of the last run
-  std::vector<Shipment> shipments_;
+  std::vector<CommBucket> buckets_;
 };
 
 }  // namespace offstep::zero

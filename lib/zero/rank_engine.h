@@ -4,13 +4,13 @@
 
 #include "lib/engine/engine.h"
 #include "lib/zero/reducer.h"
-#include "lib/zero/terms.h"
+#include "lib/zero/replicated_settings.h"
 
 namespace offstep::zero {
 
 class RankEngine final : public Engine {
  public:
-  RankEngine(Options options, device::Opener open_device, ranks::Team team);
+  RankEngine(Options options, device::Opener open_device, ranks::RankGroup rank_group);
   ~RankEngine() override;
 
   void add_tensors(std::span<const TensorSpec> given) override;
@@ -27,13 +27,13 @@ class RankEngine final : public Engine {
 
   void require_sliceable(const TensorSpec& spec) const;
   std::map<int, std::vector<int>> find_holders(std::span<const TensorSpec> specs);
-  Terms terms_for(ranks::Call call, StepRequest& request);
+  ReplicatedSettings settings_for(ranks::Call call, StepRequest& request);
   template <class Check>
-  void meet(ranks::Call call, StepRequest& request, Check check);
-  void merge_notes(StepRequest& request);
-  void merge_given(int rank, std::string_view note, std::string_view leaders);
+  void sync_call(ranks::Call call, StepRequest& request, Check check);
+  void merge_payloads(StepRequest& request);
+  void merge_given(int rank, std::string_view payload, std::string_view leaders);
   void begin_backward();
-  void* caller_stream() { return pipeline_.caller_stream(team_.channel().device()); }
+  void* caller_stream() { return pipeline_.caller_stream(rank_group_.comm().device()); }
 
   Exchange exchange_;
   Reducer reducer_;
@@ -42,7 +42,7 @@ class RankEngine final : public Engine {
   // For each shard: by rank, the first rank that holds the same elements.
   std::map<int, std::vector<int>> holders_;
 
-  // Settled by the last meeting.
+  // Settled by the last sync_call().
   bool reduces_ = true;
   int divisor_ = 1;
 

@@ -6,7 +6,7 @@ namespace offstep::zero {
 namespace {
 
 // Collectives that may be running while backward goes on. As many slots are kept for them.
-constexpr std::size_t kFlying = 2;
+constexpr std::size_t kMaxInFlight = 2;
 
 }  // namespace
 
@@ -16,54 +16,54 @@ Reducer::Entry& Reducer::entry_of(int index) {
 }
 
 void Reducer::open(std::span<Tensor* const> tensors) {
-  conferring_ = conferring_ || tensors.size() != entries_.size();
-  if (conferring_) {
+  negotiating_ = negotiating_ || tensors.size() != entries_.size();
+  if (negotiating_) {
     entries_.clear();
     for (Tensor* tensor : tensors) entries_.push_back({tensor});
     order_.clear();
-    shipments_.clear();
+    buckets_.clear();
   }
   for (Entry& entry : entries_) {
     entry = {.tensor = entry.tensor, .ordered = entry.ordered, .end = entry.end};
     progress_.begin_pass(*entry.tensor);
   }
-  for (Shipment& shipment : shipments_) {
-    shipment.slot = -1;
-    shipment.packed.assign(shipment.packed.size(), false);
+  for (CommBucket& bucket : buckets_) {
+    bucket.slot = -1;
+    bucket.packed.assign(bucket.packed.size(), false);
   }
-  retired_ = landed_ = sent_ = 0;
+  retired_ = launched_ = sent_ = 0;
   taken_ = {};
-  arrivals_ = conferred_arrivals_ = 0;
-  unconferred_bytes_ = 0;
+  arrivals_ = negotiated_arrivals_ = 0;
+  unnegotiated_bytes_ = 0;
   open_ = true;
 }
 
 void Reducer::plan(std::span<Tensor* const> order) {
   for (const Tensor* tensor : order) entry_of(tensor->spec.index).ordered = true;
-  for (Shipment& shipment : exchange_.plan(order)) {
-    for (const Segment& segment : shipment.parcel.segments)
-      entry_of(segment.tensor).end = shipments_.size() + 1;
-    shipment.packed.resize(shipment.parcel.segments.size());
-    shipments_.push_back(std::move(shipment));
+  for (CommBucket& bucket : exchange_.plan(order)) {
+    for (const Segment& segment : bucket.layout.segments)
+      entry_of(segment.tensor).end = buckets_.size() + 1;
+    bucket.packed.resize(bucket.layout.segments.size());
+    buckets_.push_back(std::move(bucket));
   }
 }
 
 // Plans the tensors that every rank has, or will not get. Says whether all ranks have ended.
-bool Reducer::confer(bool has_ended) {
+bool Reducer::negotiate(bool has_ended) {
   message_.clear();
   for (const Entry& entry : entries_) message_.push_back(entry.arrival);
   message_.push_back(has_ended ? 1 : 0);
-  const std::span<const double> all = team_.gather(message_);
+  const std::span<const double> all = rank_group_.gather(message_);
   const auto value = [&](int rank, std::size_t at) { return all[rank * message_.size() + at]; };
   const auto ended = [&](int rank) { return value(rank, entries_.size()) != 0; };
   bool all_ended = true;
-  for (int rank = 0; rank < team_.size(); ++rank) all_ended = all_ended && ended(rank);
+  for (int rank = 0; rank < rank_group_.size(); ++rank) all_ended = all_ended && ended(rank);
 
   std::vector<std::pair<double, Tensor*>> ready;
   for (std::size_t at = 0; at < entries_.size(); ++at) {
     bool settled = !entries_[at].ordered;
     double latest = 0;
-    for (int rank = 0; rank < team_.size(); ++rank) {
+    for (int rank = 0; rank < rank_group_.size(); ++rank) {
       const double arrival = value(rank, at);
       settled = settled && (arrival > 0 || ended(rank));
       latest = std::max(latest, arrival > 0 ? arrival : static_cast<double>(message_.size()));
@@ -73,16 +73,16 @@ bool Reducer::confer(bool has_ended) {
   std::ranges::stable_sort(ready, {}, [](const auto& pair) { return pair.first; });
   for (const auto& [latest, tensor] : ready) order_.push_back(tensor);
   plan(std::span(order_).last(ready.size()));
-  conferred_arrivals_ = arrivals_;
-  unconferred_bytes_ = 0;
+  negotiated_arrivals_ = arrivals_;
+  unnegotiated_bytes_ = 0;
   send(has_ended);
   return all_ended;
 }
 
 int Reducer::free_slot() {
   if (std::ranges::count(taken_, false) == 0) {
-    Shipment& oldest = shipments_[retired_];
-    land_up_to(++retired_);
+    CommBucket& oldest = buckets_[retired_];
+    launch_up_to(++retired_);
     // The workers may still be reading the slot.
     progress_.wait_finished(oldest.piece_set);
     return oldest.slot;
@@ -92,15 +92,15 @@ int Reducer::free_slot() {
   return slot;
 }
 
-void Reducer::pack(Shipment& shipment, std::optional<int> only_tensor) {
-  const Parcel& parcel = shipment.parcel;
-  if (shipment.slot < 0) shipment.slot = free_slot();
-  for (std::size_t at = 0; at < parcel.segments.size(); ++at) {
-    const Segment& segment = parcel.segments[at];
-    if (shipment.packed[at] || segment.tensor != only_tensor.value_or(segment.tensor)) continue;
+void Reducer::pack(CommBucket& bucket, std::optional<int> only_tensor) {
+  const CommLayout& layout = bucket.layout;
+  if (bucket.slot < 0) bucket.slot = free_slot();
+  for (std::size_t at = 0; at < layout.segments.size(); ++at) {
+    const Segment& segment = layout.segments[at];
+    if (bucket.packed[at] || segment.tensor != only_tensor.value_or(segment.tensor)) continue;
     Entry& entry = entry_of(segment.tensor);
-    exchange_.pack(parcel, segment, shipment.slot, entry.gradient);
-    shipment.packed[at] = entry.packed = true;
+    exchange_.pack(layout, segment, bucket.slot, entry.gradient);
+    bucket.packed[at] = entry.packed = true;
   }
 }
 
@@ -108,24 +108,24 @@ void Reducer::send(bool even_if_missing) {
   const auto has_come = [&](const Segment& segment) {
     return entry_of(segment.tensor).arrival > 0;
   };
-  while (sent_ < shipments_.size()) {
-    Shipment& shipment = shipments_[sent_];
-    const Parcel& parcel = shipment.parcel;
+  while (sent_ < buckets_.size()) {
+    CommBucket& bucket = buckets_[sent_];
+    const CommLayout& layout = bucket.layout;
     // From the back, which is where the missing ones usually are.
     if (!even_if_missing &&
-        !std::all_of(parcel.segments.rbegin(), parcel.segments.rend(), has_come))
+        !std::all_of(layout.segments.rbegin(), layout.segments.rend(), has_come))
       return;
-    pack(shipment, std::nullopt);
-    channel_.start(ranks::Collective::reduce_scatter, shipment.slot, parcel);
-    if (++sent_ > kFlying) land_up_to(sent_ - kFlying);
+    pack(bucket, std::nullopt);
+    comm_.start(ranks::Collective::reduce_scatter, bucket.slot, layout);
+    if (++sent_ > kMaxInFlight) launch_up_to(sent_ - kMaxInFlight);
   }
 }
 
-void Reducer::land_up_to(std::size_t end) {
-  for (; landed_ < end; ++landed_) {
-    Shipment& shipment = shipments_[landed_];
-    channel_.finish(shipment.slot);
-    exchange_.launch(shipment, channel_.own_row(shipment.slot), channel_.idle_stream());
+void Reducer::launch_up_to(std::size_t end) {
+  for (; launched_ < end; ++launched_) {
+    CommBucket& bucket = buckets_[launched_];
+    comm_.finish(bucket.slot);
+    exchange_.launch(bucket, comm_.own_row(bucket.slot), comm_.idle_stream());
   }
 }
 
@@ -137,14 +137,14 @@ void Reducer::take(const Tensor& tensor, const std::byte* gradient, void* stream
          "Reentrant checkpointing of a shared weight does that: use use_reentrant=False. In C, end "
          "each backward with offstep_end_backward");
   }
-  channel_.or_abandon([&] {
-    channel_.follow(stream);
+  comm_.or_abandon([&] {
+    comm_.follow(stream);
     if (entry.arrival > 0) return;
     entry.gradient = gradient;
     entry.arrival = ++arrivals_;
-    if (!conferring_) return send(false);
-    unconferred_bytes_ += tensor.spec.caller_bytes();
-    if (unconferred_bytes_ >= bucket_bytes_) confer(false);
+    if (!negotiating_) return send(false);
+    unnegotiated_bytes_ += tensor.spec.caller_bytes();
+    if (unnegotiated_bytes_ >= bucket_bytes_) negotiate(false);
   });
 }
 
@@ -152,29 +152,29 @@ void Reducer::release(const Tensor& tensor) {
   const int index = tensor.spec.index;
   const Entry& entry = entry_of(index);
   if (entry.arrival == 0) return;
-  if (!entry.ordered && entry.arrival > conferred_arrivals_)
-    channel_.or_abandon([&] { confer(false); });
+  if (!entry.ordered && entry.arrival > negotiated_arrivals_)
+    comm_.or_abandon([&] { negotiate(false); });
   if (entry.ordered && entry.end <= sent_)
-    return channel_.or_abandon([&] { land_up_to(entry.end); });
+    return comm_.or_abandon([&] { launch_up_to(entry.end); });
 
-  // Its parcels are not full yet, so it waits for the rest in their slots.
-  const auto has_it = [&](const Shipment& shipment) {
-    return std::ranges::count(shipment.parcel.segments, index, &Segment::tensor) > 0;
+  // Its comm buckets are not full yet, so it waits for the rest in their slots.
+  const auto has_it = [&](const CommBucket& bucket) {
+    return std::ranges::count(bucket.layout.segments, index, &Segment::tensor) > 0;
   };
-  const auto unsent = shipments_.begin() + static_cast<std::ptrdiff_t>(sent_);
-  const std::size_t slots_needed = std::count_if(
-      unsent, shipments_.end(),
-      [&](const Shipment& shipment) { return shipment.slot >= 0 || has_it(shipment); });
-  if (!entry.ordered || slots_needed + kFlying > taken_.size()) {
+  const auto unsent = buckets_.begin() + static_cast<std::ptrdiff_t>(sent_);
+  const std::size_t slots_needed =
+      std::count_if(unsent, buckets_.end(),
+                    [&](const CommBucket& bucket) { return bucket.slot >= 0 || has_it(bucket); });
+  if (!entry.ordered || slots_needed + kMaxInFlight > taken_.size()) {
     fail(Fault::invalid_state, "the gradient of ", tensor.spec.name,
          " cannot be sent before others that have not come on every rank. Keep it as it is until "
          "offstep_end_backward");
   }
-  channel_.or_abandon([&] {
-    for (auto shipment = unsent; shipment != shipments_.end(); ++shipment) {
-      if (has_it(*shipment)) pack(*shipment, index);
+  comm_.or_abandon([&] {
+    for (auto bucket = unsent; bucket != buckets_.end(); ++bucket) {
+      if (has_it(*bucket)) pack(*bucket, index);
     }
-    channel_.drain();
+    comm_.drain();
   });
 }
 
@@ -184,7 +184,7 @@ void Reducer::total() {
     message_.push_back(entry.tensor->own_squares());
     message_.push_back(entry.arrival);
   }
-  std::span<const double> all = team_.gather(message_);
+  std::span<const double> all = rank_group_.gather(message_);
   for (Entry& entry : entries_) entry.tensor->squares = 0;
   while (!all.empty()) {
     for (Entry& entry : entries_) {
@@ -197,26 +197,26 @@ void Reducer::total() {
 
 void Reducer::close() {
   open_ = false;
-  channel_.or_abandon([&] {
-    while (conferring_ && !confer(true)) {
+  comm_.or_abandon([&] {
+    while (negotiating_ && !negotiate(true)) {
     }
     send(true);
-    land_up_to(sent_);
+    launch_up_to(sent_);
     progress_.wait_all();
     total();
 
     int most_users = 0;
     for (const Entry& entry : entries_) most_users = std::max(most_users, entry.user_count);
-    const bool conferred = std::exchange(conferring_, false);
+    const bool negotiated = std::exchange(negotiating_, false);
     used_by_all_.resize(entries_.size());
     for (std::size_t at = 0; at < entries_.size(); ++at) {
       const bool used = entries_[at].user_count == most_users;
-      conferring_ = conferring_ || (!conferred && used != used_by_all_[at]);
+      negotiating_ = negotiating_ || (!negotiated && used != used_by_all_[at]);
       used_by_all_[at] = used;
     }
-    if (!conferred) return;
-    // Conferring left a short parcel at each turn.
-    shipments_.clear();
+    if (!negotiated) return;
+    // Negotiating left a short comm bucket at each turn.
+    buckets_.clear();
     plan(order_);
   });
 }

@@ -10,14 +10,14 @@ namespace offstep::zero {
 namespace {
 
 using ranks::Call;
-using ranks::Note;
+using ranks::Payload;
 
 const char* flag(bool value) {
   return value ? "True\n" : "False\n";
 }
 
-Options agreed(Options options, ranks::Team& team) {
-  team.meet(Call::create, [&](Note& note) {
+Options agreed(Options options, ranks::RankGroup& rank_group) {
+  rank_group.sync_call(Call::create, [&](Payload& payload) {
     validate(options);
     constexpr std::array kTransfers = {"auto", "stream", "in_place"};
     std::string modes;
@@ -25,14 +25,14 @@ Options agreed(Options options, ranks::Team& team) {
       if (mode.option != nullptr)
         modes.insert(0, text(mode.option, '=', flag(&mode == &options.mode())));
     }
-    note = text("offstep " OFFSTEP_VERSION "\nmaster_weights=", flag(options.master_weights),
-                "moments=", options.moments ? name_of(*options.moments) : "None", '\n', modes,
-                "reduce_gradients=", flag(options.reduce_gradients),
-                "transfer=", kTransfers.at(static_cast<int>(options.transfer)),
-                "\nbucket_bytes=", options.bucket_bytes);
+    payload = text("offstep " OFFSTEP_VERSION "\nmaster_weights=", flag(options.master_weights),
+                   "moments=", options.moments ? name_of(*options.moments) : "None", '\n', modes,
+                   "reduce_gradients=", flag(options.reduce_gradients),
+                   "transfer=", kTransfers.at(static_cast<int>(options.transfer)),
+                   "\nbucket_bytes=", options.bucket_bytes);
   });
-  team.require_same_lines();
-  options.share = team.share_machine();
+  rank_group.require_same_lines();
+  options.share = rank_group.share_machine();
   return options;
 }
 
@@ -45,11 +45,11 @@ std::string line_for(const TensorSpec& spec) {
 
 }  // namespace
 
-RankEngine::RankEngine(Options options, device::Opener open_device, ranks::Team team)
-    : Engine(agreed(std::move(options), team), std::move(open_device), std::move(team)),
-      exchange_(team_.channel(), pipeline_, tensors_, options_),
-      reducer_(team_, exchange_, progress(), options_.bucket_bytes) {
-  team_.channel().on_failure = [this](const std::exception& error) { progress().latch(error); };
+RankEngine::RankEngine(Options options, device::Opener open_device, ranks::RankGroup rank_group)
+    : Engine(agreed(std::move(options), rank_group), std::move(open_device), std::move(rank_group)),
+      exchange_(rank_group_.comm(), pipeline_, tensors_, options_),
+      reducer_(rank_group_, exchange_, progress(), options_.bucket_bytes) {
+  rank_group_.comm().on_failure = [this](const std::exception& error) { progress().latch(error); };
 }
 
 RankEngine::~RankEngine() {
@@ -57,7 +57,7 @@ RankEngine::~RankEngine() {
 }
 
 void RankEngine::require_sliceable(const TensorSpec& spec) const {
-  const int device = team_.channel().device();
+  const int device = rank_group_.comm().device();
   if (spec.device != device) {
     const auto place = [](int at) { return at == kHost ? "the CPU" : text("GPU ", at); };
     fail(Fault::invalid_argument, spec.name, " is on ", place(spec.device),
@@ -79,7 +79,7 @@ std::map<int, std::vector<int>> RankEngine::find_holders(std::span<const TensorS
     own.push_back(static_cast<double>(spec.first_element));
     own.push_back(static_cast<double>(spec.element_count));
   }
-  const std::span<const double> all = team_.gather(own);
+  const std::span<const double> all = rank_group_.gather(own);
   std::map<int, std::vector<int>> holders;
   for (std::size_t at = 0; at < specs.size(); ++at) {
     const TensorSpec& spec = specs[at];
@@ -99,36 +99,36 @@ std::map<int, std::vector<int>> RankEngine::find_holders(std::span<const TensorS
 }
 
 void RankEngine::add_tensors(std::span<const TensorSpec> given) {
-  ranks::Channel& channel = team_.channel();
+  ranks::CommStream& comm = rank_group_.comm();
   if (reducer_.is_open()) fail(Fault::invalid_state, "tensors cannot be added during backward");
   std::vector<TensorSpec> specs;
   // No rank has begun to allocate until all have looked at the free memory.
-  team_.meet(Call::add_tensors, [&](Note& note) {
-    channel.require_not_capturing(caller_stream());
-    specs = placed(given, options_, channel.place());
+  rank_group_.sync_call(Call::add_tensors, [&](Payload& payload) {
+    comm.require_not_capturing(caller_stream());
+    specs = placed(given, options_, comm.position());
     std::ranges::stable_sort(specs, {}, &TensorSpec::index);
     admit(specs);
     for (const TensorSpec& spec : specs) {
       if (spec.sliced) require_sliceable(spec);
-      note += line_for(spec);
+      payload += line_for(spec);
     }
     if (const auto free = host::free_memory()) {
       require_room(specs, options_, *free, options_.share->rank_count);
     }
   });
-  team_.require_same_lines();
+  rank_group_.require_same_lines();
   auto holders = find_holders(specs);
 
   std::vector<int> whole;  // on every rank, where the collectives reach
   for (const TensorSpec& spec : specs) {
     const bool replicated = !spec.sliced && std::ranges::max(holders.at(spec.index)) == 0 &&
-                            (spec.device == kHost) == (channel.device() == kHost);
+                            (spec.device == kHost) == (comm.device() == kHost);
     if (spec.sliced || replicated) whole.push_back(spec.index);
   }
   std::vector<std::unique_ptr<Tensor>> made;
   try {
-    team_.meet(Call::add_tensors, [&](Note&) {
-      if (!whole.empty()) channel.reserve_slots(exchange_.row_bytes());
+    rank_group_.sync_call(Call::add_tensors, [&](Payload&) {
+      if (!whole.empty()) comm.reserve_slots(exchange_.row_bytes());
       made = pipeline_.allocate(specs);
     });
   } catch (...) {
@@ -152,8 +152,8 @@ void RankEngine::add_tensors(std::span<const TensorSpec> given) {
 
 Stats RankEngine::stats() {
   Stats stats = Engine::stats();
-  stats.host_bytes += team_.channel().host_bytes();
-  stats.collectives = team_.channel().collective_count();
+  stats.host_bytes += rank_group_.comm().host_bytes();
+  stats.collectives = rank_group_.comm().collective_count();
   return stats;
 }
 

@@ -7,79 +7,82 @@
 namespace offstep::zero {
 
 using ranks::Call;
-using ranks::Note;
+using ranks::Payload;
 
-// In backward, the gradients of shards may come before or after the meeting, and so may a new lr.
-Terms RankEngine::terms_for(Call call, StepRequest& request) {
+// In backward, the gradients of shards may come before or after the sync_call(), and so may a new
+// lr.
+ReplicatedSettings RankEngine::settings_for(Call call, StepRequest& request) {
   return {request, groups_, call == Call::backward ? sliced_ : tensors_.by_index(),
           call == Call::step ? used_groups_ : std::span<const int>(),
           !options_.mode().steps_on_arrival};
 }
 
-// A note has the terms, any known norm, and which gradients the rank offers.
+// A payload has the settings, any known norm, and which gradients the rank offers.
 template <class Check>
-void RankEngine::meet(Call call, StepRequest& request, Check check) {
-  team_.meet(call, [&](Note& note) {
+void RankEngine::sync_call(Call call, StepRequest& request, Check check) {
+  rank_group_.sync_call(call, [&](Payload& payload) {
     check();
-    terms_for(call, request).write(note);
-    ranks::append(note, request.known_norm.value_or(-1));
-    for (const Tensor* tensor : tensors_.by_index()) ranks::append(note, tensor->given.present);
+    settings_for(call, request).write(payload);
+    ranks::append(payload, request.known_norm.value_or(-1));
+    for (const Tensor* tensor : tensors_.by_index()) ranks::append(payload, tensor->given.present);
   });
-  merge_notes(request);
+  merge_payloads(request);
 }
 
-void RankEngine::merge_given(int rank, std::string_view note, std::string_view leaders) {
+void RankEngine::merge_given(int rank, std::string_view payload, std::string_view leaders) {
   for (Tensor* tensor : tensors_.by_index()) {
-    const auto has_one = ranks::take<bool>(note);
+    const auto has_one = ranks::take<bool>(payload);
     const auto leader_has_one = ranks::take<bool>(leaders);
     if (has_one != leader_has_one && !(tensor->spec.sliced && options_.reduce_gradients)) {
       fail(Fault::invalid_argument, tensor->spec.name, " has a gradient on rank ",
-           has_one ? rank : team_.leader(), " but none on rank ", has_one ? team_.leader() : rank,
+           has_one ? rank : rank_group_.leader(), " but none on rank ",
+           has_one ? rank_group_.leader() : rank,
            ", although its gradients should have been reduced already");
     }
     tensor->given.present = tensor->given.present || has_one;
   }
 }
 
-void RankEngine::merge_notes(StepRequest& request) {
-  const Terms terms = terms_for(team_.call(), request);
-  const int leader = team_.leader();
+void RankEngine::merge_payloads(StepRequest& request) {
+  const ReplicatedSettings settings = settings_for(rank_group_.call(), request);
+  const int leader = rank_group_.leader();
   int joined_count = 0;
   bool divides_by_active = false;
   double least_norm = std::numeric_limits<double>::infinity();
   double most_norm = -1;
-  for (int rank = 0; rank < team_.size() && !team_.is_unanimous(); ++rank) {
-    std::string_view note = team_.note_of(rank);
-    if (team_.has_joined(rank)) {
+  for (int rank = 0; rank < rank_group_.size() && !rank_group_.is_unanimous(); ++rank) {
+    std::string_view payload = rank_group_.payload_of(rank);
+    if (rank_group_.has_joined(rank)) {
       ++joined_count;
-      divides_by_active = ranks::take<bool>(note) || divides_by_active;
+      divides_by_active = ranks::take<bool>(payload) || divides_by_active;
       continue;
     }
-    std::string_view leaders = team_.note_of(leader);
-    terms.require_same(leader, leaders, rank, note);
+    std::string_view leaders = rank_group_.payload_of(leader);
+    settings.require_same(leader, leaders, rank, payload);
     ranks::take<double>(leaders);
-    const auto norm = ranks::take<double>(note);
+    const auto norm = ranks::take<double>(payload);
     least_norm = std::min(least_norm, norm);
     most_norm =
         std::isnan(norm) ? std::numeric_limits<double>::infinity() : std::max(most_norm, norm);
-    merge_given(rank, note, leaders);
+    merge_given(rank, payload, leaders);
   }
-  if (!team_.is_unanimous()) {
+  if (!rank_group_.is_unanimous()) {
     // A norm is used only if every rank knows it, but one that is not finite is believed.
     const bool known = least_norm >= 0 || std::isinf(most_norm);
     request.known_norm = known ? std::optional(most_norm) : std::nullopt;
   }
-  if (team_.has_joined(team_.rank())) {
-    std::string_view note = team_.note_of(leader);
-    terms.adopt(note);
+  if (rank_group_.has_joined(rank_group_.rank())) {
+    std::string_view payload = rank_group_.payload_of(leader);
+    settings.adopt(payload);
   }
 
   // A rank that has joined lacks the gradients that the others have reduced. The leader sends them.
   reduces_ = options_.reduce_gradients || joined_count > 0;
-  divisor_ = options_.reduce_gradients ? team_.size() - (divides_by_active ? joined_count : 0) : 1;
+  divisor_ =
+      options_.reduce_gradients ? rank_group_.size() - (divides_by_active ? joined_count : 0) : 1;
   for (Tensor* tensor : sliced_) {
     if (tensor->given.present) tensor->given.scale = 1.0 / divisor_;
-    if (reduces_ && !options_.reduce_gradients && team_.rank() != leader) {
+    if (reduces_ && !options_.reduce_gradients && rank_group_.rank() != leader) {
       tensor->given.gradient = nullptr;
     }
   }
@@ -88,15 +91,15 @@ void RankEngine::merge_notes(StepRequest& request) {
 
 void RankEngine::prepare(Call call, StepRequest& request) {
   end_backward();
-  meet(call, request, [&] {
-    team_.channel().require_not_capturing(caller_stream());
+  sync_call(call, request, [&] {
+    rank_group_.comm().require_not_capturing(caller_stream());
     Engine::prepare(call, request);
     if (request.overlap && !sliced_.empty()) {
       fail(Fault::invalid_argument, "a step cannot overlap forward while the ranks gather ",
            sliced_.front()->spec.name, ". Only tensors that are already sharded (FSDP2) can");
     }
     // Besides its gradients, the caller may have collectives there, on another communicator.
-    team_.channel().follow(caller_stream());
+    rank_group_.comm().follow(caller_stream());
   });
 }
 
@@ -124,12 +127,12 @@ void RankEngine::total_squares() {
   const auto tensors = tensors_.by_index();
   squares_.clear();
   for (const Tensor* tensor : tensors) squares_.push_back(tensor->own_squares());
-  const std::span<const double> all = team_.gather(squares_);
+  const std::span<const double> all = rank_group_.gather(squares_);
   for (std::size_t at = 0; at < tensors.size(); ++at) {
     Tensor& tensor = *tensors[at];
     const auto part = [&](int rank) { return all[rank * tensors.size() + at]; };
     tensor.squares = 0;
-    for (int rank = 0; rank < team_.size(); ++rank) {
+    for (int rank = 0; rank < rank_group_.size(); ++rank) {
       const int holder = tensor.spec.sliced ? rank : holders_.at(tensor.spec.index)[rank];
       if (holder == rank || !std::isfinite(part(rank))) {
         tensor.squares += part(rank);
@@ -159,7 +162,7 @@ void RankEngine::gradient_ready(int index, const std::byte* gradient, void* stre
   require_handed_over(tensor, gradient, stream);
   if (!reducer_.is_open()) {
     StepRequest none;
-    meet(Call::backward, none, [&] { progress().wait_all(); });
+    sync_call(Call::backward, none, [&] { progress().wait_all(); });
     begin_backward();
   }
   reducer_.take(tensor, gradient, stream);
@@ -188,8 +191,8 @@ int RankEngine::join(bool divide_by_active_ranks) {
   const double start_seconds = now_seconds();
   end_backward();
   StepRequest request;
-  team_.meet(Call::join, [&](Note& note) {
-    team_.channel().require_not_capturing(caller_stream());
+  rank_group_.sync_call(Call::join, [&](Payload& payload) {
+    rank_group_.comm().require_not_capturing(caller_stream());
     Engine::prepare(Call::step, request);
     if (!holders_.empty()) {
       fail(Fault::invalid_state,
@@ -197,10 +200,10 @@ int RankEngine::join(bool divide_by_active_ranks) {
            "shard of ",
            tensors_.at(holders_.begin()->first).spec.name);
     }
-    team_.channel().follow(caller_stream());
-    ranks::append(note, divide_by_active_ranks);
+    rank_group_.comm().follow(caller_stream());
+    ranks::append(payload, divide_by_active_ranks);
   });
-  const Call call = team_.call();
+  const Call call = rank_group_.call();
   if (call == Call::join) return OFFSTEP_ALL_JOINED;
 
   // The others' hyperparameters hold for this call only.
@@ -209,7 +212,7 @@ int RankEngine::join(bool divide_by_active_ranks) {
     std::map<int, ParamGroup> own = groups;
     ~Restore() { groups.swap(own); }
   } restore{groups_};
-  merge_notes(request);
+  merge_payloads(request);
   if (call == Call::step) {
     run_step(request, start_seconds);
     return OFFSTEP_FOLLOWED_STEP;

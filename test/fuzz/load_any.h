@@ -32,7 +32,7 @@ inline std::string load_any(std::string json, const Folder& folder) {
     }
   }
   try {
-    offstep::ranks::Team alone;
+    offstep::ranks::RankGroup alone;
     load(folder.path(), state, true, alone, 2);
     return "";
   } catch (const offstep::Error& error) {

@@ -42,7 +42,7 @@ def test_offsteps_declarations_are_nccls_own(tmp_path):
         (tmp_path / name).write_text(
             "#include <stddef.h>\ntypedef void *cudaStream_t, *cudaEvent_t;\n"
         )
-    source = (ROOT / "gpu/nccl_transport.cpp").read_text()
+    source = (ROOT / "gpu/nccl_collectives.cpp").read_text()
     calls = re.findall(r'bind\("(nccl\w+)", calls\.(\w+)\)', source)
     assert len(calls) == 13
     names = ["Success", "InProgress", "Uint8", "Float16", "Float32", "Bfloat16", "Sum"]

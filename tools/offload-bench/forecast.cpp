@@ -4,7 +4,7 @@
 
 #include "lib/base/numbers.h"
 #include "lib/plan/placement.h"
-#include "lib/ranks/channel.h"
+#include "lib/ranks/comm_stream.h"
 #include "tools/offload-bench/roof.h"
 
 namespace offstep::bench {
@@ -28,7 +28,7 @@ std::int64_t gpu_bytes_for(const Job& job, Format dtype, const NamedMode& mode,
   // FSDP2 has at least one tensor and its gradient whole.
   if (mode.fsdp) return weights + gradients + 2 * largest;
   return weights + gradients +
-         ranks::Channel::slots_bytes(job.ranks, parcel_row_bytes(options, job.ranks));
+         ranks::CommStream::slots_bytes(job.ranks, comm_row_bytes(options, job.ranks));
 }
 
 }  // namespace
@@ -58,7 +58,7 @@ Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMo
         {.name = "the model", .element_count = count, .format = precision.dtype, .device = 0});
   }
   Forecast result{};
-  result.host_bytes = host_bytes_for(placed(tensors, options, Place{0, job.ranks}), options);
+  result.host_bytes = host_bytes_for(placed(tensors, options, RankPosition{0, job.ranks}), options);
   result.gpu_bytes = gpu_bytes_for(job, precision.dtype, mode, options);
 
   // The ranks share the memory and the cores, but each has a link. Copies cross both.

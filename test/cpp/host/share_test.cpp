@@ -37,7 +37,7 @@ TEST_CASE("equal ranks get equal and disjoint shares, and at least one core") {
   }
 }
 
-TEST_CASE("ranks that never meet divide the machine as their launcher numbers them") {
+TEST_CASE("ranks that never communicate divide the machine as their launcher numbers them") {
   const Variable machine("HWLOC_SYNTHETIC", "pack:2 numa:1 core:4 pu:2");
   const Variable count("LOCAL_WORLD_SIZE", "4");
   const Variable rank("LOCAL_RANK", "2");

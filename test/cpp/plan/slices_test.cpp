@@ -1,4 +1,4 @@
-// The pure planning among ranks: slices, parcels and memory.
+// The pure planning among ranks: slices, comm buckets and memory.
 #include "lib/plan/slices.h"
 
 #include <doctest/doctest.h>
@@ -27,7 +27,7 @@ TEST_CASE("slices tile a tensor, and none is much above its share") {
   }
 }
 
-TEST_CASE("parcels hold every element once, start on cuts, and are more than half full") {
+TEST_CASE("comm buckets hold every element once, start on pieces, and are more than half full") {
   std::mt19937_64 random(2);
   for (int trial = 0; trial < 300; ++trial) {
     const int size = 1 + static_cast<int>(random() % 5);
@@ -43,17 +43,17 @@ TEST_CASE("parcels hold every element once, start on cuts, and are more than hal
     const Options smallest_pieces{.bucket_bytes = 1};
     std::map<int, std::int64_t> covered;
     int short_ones = 0;
-    for (const Parcel& parcel : plan_parcels(order, smallest_pieces, size, row_bytes)) {
+    for (const CommLayout& layout : plan_comm_buckets(order, smallest_pieces, size, row_bytes)) {
       std::int64_t used = 0;
-      for (const auto& [tensor, in_slice, in_row] : parcel.segments) {
+      for (const auto& [tensor, in_slice, in_row] : layout.segments) {
         REQUIRE(
             (in_row == used && in_slice.first == covered[tensor] && in_slice.first % 8192 == 0));
-        REQUIRE(specs[tensor].format == parcel.format);
+        REQUIRE(specs[tensor].format == layout.format);
         used += in_slice.count;
         covered[tensor] += in_slice.count;
       }
-      REQUIRE((used <= parcel.row_elements && parcel.row_bytes() <= row_bytes));
-      short_ones += 2 * parcel.row_bytes() < row_bytes ? 1 : 0;
+      REQUIRE((used <= layout.row_elements && layout.row_bytes() <= row_bytes));
+      short_ones += 2 * layout.row_bytes() < row_bytes ? 1 : 0;
     }
     CHECK(short_ones <= 3);  // the last of each type
     for (const TensorSpec& spec : specs) {

@@ -66,7 +66,7 @@ void require_bits_of_one_process(const Setup& like, int world_size, bool reduces
   CHECK((joined(parts) == expected.snapshot));
 }
 
-// Enough parcels that every slot is used again.
+// Enough comm buckets that every slot is used again.
 const std::vector<std::int64_t> kSizes = {1, 330001, 0, 2, 130};
 
 }  // namespace

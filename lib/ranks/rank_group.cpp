@@ -1,4 +1,4 @@
-#include "lib/ranks/team.h"
+#include "lib/ranks/rank_group.h"
 
 #include <algorithm>
 #include <random>
@@ -19,11 +19,11 @@ constexpr std::array kActivities = {"creating its optimizer",
                                     "comparing its state with the others'",
                                     "out of batches"};
 
-std::uint64_t hash_of(const Note& note) {
+std::uint64_t hash_of(const Payload& payload) {
   std::uint64_t hash = 0;
-  for (std::size_t at = 0; at < note.size(); at += sizeof hash) {
+  for (std::size_t at = 0; at < payload.size(); at += sizeof hash) {
     std::uint64_t word = 0;
-    std::memcpy(&word, &note[at], std::min(sizeof word, note.size() - at));
+    std::memcpy(&word, &payload[at], std::min(sizeof word, payload.size() - at));
     hash = simd::chain(hash, word);
   }
   return hash;
@@ -36,53 +36,53 @@ std::byte* bytes_of(Value* values) {
 
 }  // namespace
 
-// The notes themselves travel only if they differ.
-void Team::exchange(Call call) {
-  const Header own{call, id_, note_.size(), hash_of(note_)};
+// The payloads themselves travel only if they differ.
+void RankGroup::exchange(Call call) {
+  const Header own{call, id_, payload_.size(), hash_of(payload_)};
   headers_.assign(size(), own);
-  if (channel_) channel_->gather(std::as_bytes(std::span(&own, 1)), bytes_of(headers_.data()));
+  if (comm_) comm_->gather(std::as_bytes(std::span(&own, 1)), bytes_of(headers_.data()));
   unanimous_ = std::ranges::count(headers_, own) == size();
   if (unanimous_) return;
   const auto is_foreign = [](const Header& header) {
     return header.call > Call::failed || header.bytes > std::uint64_t{1} << 32;
   };
   if (std::ranges::any_of(headers_, is_foreign)) {
-    channel_->or_abandon([] {
+    comm_->or_abandon([] {
       fail(Fault::ranks,
            "a rank's collective met one that is not offstep's. All ranks must call the optimizer "
            "at the same point among their own collectives");
     });
   }
-  note_.resize(std::ranges::max(headers_, {}, &Header::bytes).bytes);
-  notes_.resize(note_.size() * size());
-  channel_->gather(std::as_bytes(std::span(note_)), bytes_of(notes_.data()));
+  payload_.resize(std::ranges::max(headers_, {}, &Header::bytes).bytes);
+  payloads_.resize(payload_.size() * size());
+  comm_->gather(std::as_bytes(std::span(payload_)), bytes_of(payloads_.data()));
 }
 
-std::string_view Team::note_of(int rank) const {
-  if (unanimous_) return note_;
-  return std::string_view(notes_).substr(rank * note_.size(), headers_[rank].bytes);
+std::string_view RankGroup::payload_of(int rank) const {
+  if (unanimous_) return payload_;
+  return std::string_view(payloads_).substr(rank * payload_.size(), headers_[rank].bytes);
 }
 
-void Team::tell_of_failure(const std::exception& error) {
+void RankGroup::tell_of_failure(const std::exception& error) {
   const auto* known = dynamic_cast<const Error*>(&error);
-  note_.clear();
-  append(note_, known != nullptr ? known->fault() : Fault::system);
-  note_ += error.what();
+  payload_.clear();
+  append(payload_, known != nullptr ? known->fault() : Fault::system);
+  payload_ += error.what();
   try {
     exchange(Call::failed);
   } catch (const Error&) {  // the others cannot be told, and this rank's own error says more
   }
 }
 
-void Team::require_one_call() {
+void RankGroup::require_one_call() {
   for (int rank = 0; rank < size(); ++rank) {
     if (headers_[rank].call != Call::failed) continue;
-    std::string_view note = note_of(rank);
-    const auto fault = take<Fault>(note);
-    fail(fault, "rank ", rank, " failed: ", note);
+    std::string_view payload = payload_of(rank);
+    const auto fault = take<Fault>(payload);
+    fail(fault, "rank ", rank, " failed: ", payload);
   }
   for (int rank = 1; rank < size(); ++rank) {
-    if (headers_[rank].team == headers_[0].team) continue;
+    if (headers_[rank].group_id == headers_[0].group_id) continue;
     fail(Fault::invalid_state, "ranks 0 and ", rank,
          " are each in a call of another optimizer. All "
          "ranks must use their optimizers in the same order, in backward too");
@@ -102,10 +102,10 @@ void Team::require_one_call() {
   }
 }
 
-void Team::require_same_lines() const {
+void RankGroup::require_same_lines() const {
   for (int rank = 1; rank < size() && !unanimous_; ++rank) {
-    std::istringstream first{std::string(note_of(0))};
-    std::istringstream other{std::string(note_of(rank))};
+    std::istringstream first{std::string(payload_of(0))};
+    std::istringstream other{std::string(payload_of(rank))};
     while (first || other) {
       std::string expected;
       std::string found;
@@ -119,42 +119,42 @@ void Team::require_same_lines() const {
   }
 }
 
-std::span<const double> Team::gather(std::span<const double> own) {
+std::span<const double> RankGroup::gather(std::span<const double> own) {
   values_.resize(own.size() * size());
-  channel_->gather(std::as_bytes(own), bytes_of(values_.data()));
+  comm_->gather(std::as_bytes(own), bytes_of(values_.data()));
   return values_;
 }
 
-CoreShare Team::share_machine() {
-  meet(Call::create, [&](Note& note) { append(note, std::random_device()()); });
-  std::string_view drawn = note_of(0);
+CoreShare RankGroup::share_machine() {
+  sync_call(Call::create, [&](Payload& payload) { append(payload, std::random_device()()); });
+  std::string_view drawn = payload_of(0);
   id_ = take<std::random_device::result_type>(drawn);
 
   const std::uint64_t machine = host::machine_id();
-  meet(Call::create, [&](Note& note) {
-    append(note, rank());
-    append(note, machine);
-    const host::CoreClaim claim = host::Topology().claim(channel_->numa_node());
+  sync_call(Call::create, [&](Payload& payload) {
+    append(payload, rank());
+    append(payload, machine);
+    const host::CoreClaim claim = host::Topology().claim(comm_->numa_node());
     for (const int core : claim.allowed) {
-      append(note, core);
-      append(note, std::ranges::count(claim.near, core) > 0);
+      append(payload, core);
+      append(payload, std::ranges::count(claim.near, core) > 0);
     }
   });
 
   std::vector<host::CoreClaim> claims;
   std::size_t own = 0;
   for (int other = 0; other < size(); ++other) {
-    std::string_view note = note_of(other);
-    if (const int claimed = take<int>(note); claimed != other) {
+    std::string_view payload = payload_of(other);
+    if (const int claimed = take<int>(payload); claimed != other) {
       fail(Fault::invalid_argument, "rank ", other,
            " of the collectives has ranks.rank = ", claimed);
     }
-    if (take<std::uint64_t>(note) != machine) continue;
+    if (take<std::uint64_t>(payload) != machine) continue;
     if (other == rank()) own = claims.size();
     host::CoreClaim& claim = claims.emplace_back();
-    while (!note.empty()) {
-      claim.allowed.push_back(take<int>(note));
-      if (take<bool>(note)) claim.near.push_back(claim.allowed.back());
+    while (!payload.empty()) {
+      claim.allowed.push_back(take<int>(payload));
+      if (take<bool>(payload)) claim.near.push_back(claim.allowed.back());
     }
   }
   return host::deal_cores(claims, own);

@@ -53,7 +53,7 @@ int type_of(simd::Format format) {
   return format == simd::Format::bf16 ? nccl::kBfloat16 : nccl::kFloat16;
 }
 
-class Nccl final : public ranks::Transport {
+class Nccl final : public ranks::Collectives {
  public:
   explicit Nccl(const ranks::Setup& setup)
       : calls_(load_nccl()), context_(setup.device), timeout_seconds_(setup.timeout_seconds) {}
@@ -77,8 +77,8 @@ class Nccl final : public ranks::Transport {
   void borrow(nccl::Comm comm) {
     comm_ = comm;
     int device = 0;
-    check(calls_, calls_.count(comm, &place_.rank_count), "describe nccl_comm");
-    check(calls_, calls_.user_rank(comm, &place_.rank), "describe nccl_comm");
+    check(calls_, calls_.count(comm, &position_.rank_count), "describe nccl_comm");
+    check(calls_, calls_.user_rank(comm, &position_.rank), "describe nccl_comm");
     check(calls_, calls_.device(comm, &device), "describe nccl_comm");
     if (device != context_.ordinal()) {
       fail(Fault::invalid_argument, "ranks.device is ", context_.ordinal(),
@@ -87,15 +87,15 @@ class Nccl final : public ranks::Transport {
   }
 
   // Non-blocking, because a blocking communicator waits for ever for a rank that never comes.
-  void open(const nccl::UniqueId& id, Place place) {
-    place_ = place;
+  void open(const nccl::UniqueId& id, RankPosition position) {
+    position_ = position;
     owned_ = true;
     nccl::Config config;
     complete("connect the ranks",
-             [&] { return calls_.init(&comm_, place.rank_count, id, place.rank, &config); });
+             [&] { return calls_.init(&comm_, position.rank_count, id, position.rank, &config); });
   }
 
-  Place place() const override { return place_; }
+  RankPosition position() const override { return position_; }
 
   void start(const Collective& c) override {
     complete("start a collective", [&] {
@@ -148,7 +148,7 @@ class Nccl final : public ranks::Transport {
   double timeout_seconds_;
   nccl::Comm comm_ = nullptr;
   bool owned_ = false;
-  Place place_;
+  RankPosition position_;
 };
 
 }  // namespace
@@ -160,17 +160,17 @@ nccl::UniqueId make_nccl_id() {
   return id;
 }
 
-std::unique_ptr<ranks::Transport> borrow_nccl(nccl::Comm comm, const ranks::Setup& setup) {
-  auto transport = std::make_unique<Nccl>(setup);
-  transport->borrow(comm);
-  return transport;
+std::unique_ptr<ranks::Collectives> borrow_nccl(nccl::Comm comm, const ranks::Setup& setup) {
+  auto collectives = std::make_unique<Nccl>(setup);
+  collectives->borrow(comm);
+  return collectives;
 }
 
-std::unique_ptr<ranks::Transport> open_nccl(const nccl::UniqueId& id, Place place,
-                                            const ranks::Setup& setup) {
-  auto transport = std::make_unique<Nccl>(setup);
-  transport->open(id, place);
-  return transport;
+std::unique_ptr<ranks::Collectives> open_nccl(const nccl::UniqueId& id, RankPosition position,
+                                              const ranks::Setup& setup) {
+  auto collectives = std::make_unique<Nccl>(setup);
+  collectives->open(id, position);
+  return collectives;
 }
 
 }  // namespace offstep::gpu

@@ -1,4 +1,4 @@
-#include "lib/zero/terms.h"
+#include "lib/zero/replicated_settings.h"
 
 #include <charconv>
 #include <cmath>
@@ -8,8 +8,8 @@ namespace {
 
 // Calls visit(value, the parts of its name...).
 template <class Visit>
-void for_each_term(const Terms& terms, Visit visit) {
-  StepRequest& request = terms.request;
+void for_each_setting(const ReplicatedSettings& settings, Visit visit) {
+  StepRequest& request = settings.request;
   bool skips = request.skips_nonfinite();
   visit(request.gradient_scale, "the gradient scale");
   visit(request.max_grad_norm, "the clipping limit");
@@ -18,8 +18,8 @@ void for_each_term(const Terms& terms, Visit visit) {
   visit(request.keep_sums, "keep_gradients");
   request.skip_nonfinite = skips;
 
-  for (const int index : terms.used_groups) {
-    ParamGroup& group = terms.groups.at(index);
+  for (const int index : settings.used_groups) {
+    ParamGroup& group = settings.groups.at(index);
     visit(group.lr, "the lr of group ", index);
     visit(group.beta1, "betas[0] of group ", index);
     visit(group.beta2, "betas[1] of group ", index);
@@ -29,9 +29,9 @@ void for_each_term(const Terms& terms, Visit visit) {
     visit(group.l2_decay, "L2 decay in group ", index);
     visit(group.seed, "the seed of group ", index);
   }
-  for (Tensor* tensor : terms.tensors) {
+  for (Tensor* tensor : settings.tensors) {
     const std::string& name = tensor->spec.name;
-    if (terms.at_rest) visit(tensor->steps, "the step count of ", name);
+    if (settings.at_rest) visit(tensor->steps, "the step count of ", name);
     visit(tensor->sum.present, "whether there is a gradient for ", name);
     visit(tensor->sum.micro_batches, "the number of micro-batches in the gradient of ", name);
     visit(tensor->sum.scale, "the factor that has scaled the gradient of ", name);
@@ -52,19 +52,21 @@ std::string shown(std::integral auto value) {
 
 }  // namespace
 
-void Terms::write(ranks::Note& note) const {
-  for_each_term(*this, [&](const auto& value, const auto&...) { ranks::append(note, value); });
+void ReplicatedSettings::write(ranks::Payload& payload) const {
+  for_each_setting(*this,
+                   [&](const auto& value, const auto&...) { ranks::append(payload, value); });
 }
 
-void Terms::adopt(std::string_view& note) const {
-  for_each_term(
-      *this, [&]<class Value>(Value& value, const auto&...) { value = ranks::take<Value>(note); });
+void ReplicatedSettings::adopt(std::string_view& payload) const {
+  for_each_setting(*this, [&]<class Value>(Value& value, const auto&...) {
+    value = ranks::take<Value>(payload);
+  });
 }
 
-void Terms::require_same(int rank, std::string_view& note, int other_rank,
-                         std::string_view& other) const {
-  for_each_term(*this, [&]<class Value>(const Value&, const auto&... name) {
-    const auto first = ranks::take<Value>(note);
+void ReplicatedSettings::require_same(int rank, std::string_view& payload, int other_rank,
+                                      std::string_view& other) const {
+  for_each_setting(*this, [&]<class Value>(const Value&, const auto&... name) {
+    const auto first = ranks::take<Value>(payload);
     const auto second = ranks::take<Value>(other);
     // A NaN norm leaves a NaN factor on every rank.
     if (first == second || (std::isnan(first) && std::isnan(second))) return;

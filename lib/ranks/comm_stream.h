@@ -10,24 +10,25 @@
 
 #include "lib/device/device.h"
 #include "lib/host/slab.h"
-#include "lib/ranks/transport.h"
+#include "lib/ranks/collectives.h"
 
 namespace offstep::ranks {
 
-class Channel {
+class CommStream {
  public:
   static constexpr int kSlots = 5;
   // One for each slot, one for messages, and the rest for the caller's own memory.
-  static constexpr int kFlights = kSlots + 1 + 8;
+  static constexpr int kMaxPending = kSlots + 1 + 8;
 
   static std::int64_t slots_bytes(int rank_count, std::int64_t row_bytes) {
     return row_bytes * kSlots * (rank_count + 1);
   }
 
-  Channel(std::unique_ptr<Transport> transport, const Setup& setup, const device::Opener& open);
-  ~Channel();
+  CommStream(std::unique_ptr<Collectives> collectives, const Setup& setup,
+             const device::Opener& open);
+  ~CommStream();
 
-  Place place() const { return place_; }
+  RankPosition position() const { return position_; }
   int device() const { return setup_.device; }
   std::optional<int> numa_node() const { return parts_->device->numa_node(); }
 
@@ -45,7 +46,7 @@ class Channel {
   void follow(void* caller_stream);
   void copy(std::byte* to, const std::byte* from, std::int64_t bytes);
   void zero(std::byte* to, std::int64_t bytes);
-  void start(Collective::Kind kind, int slot, const Parcel& parcel);
+  void start(Collective::Kind kind, int slot, const CommLayout& layout);
   void start_broadcast(std::byte* memory, std::int64_t bytes, int root);
 
   void finish(int slot);  // waits for its collective, if any
@@ -73,7 +74,7 @@ class Channel {
   std::function<void(const std::exception&)> on_failure = [](const std::exception&) {};
 
  private:
-  struct Flight {
+  struct PendingCollective {
     std::optional<Collective> collective;
     std::unique_ptr<device::Event> ended;
   };
@@ -85,7 +86,7 @@ class Channel {
     std::unique_ptr<device::Pin> pin;
     std::unique_ptr<device::Stream> up, down;
     std::unique_ptr<device::Event> mark;
-    std::array<Flight, kFlights> flights;
+    std::array<PendingCollective, kMaxPending> pending;
     std::unique_ptr<device::Stream> stream;
   };
 
@@ -95,13 +96,13 @@ class Channel {
   void await(Done done);
   void launch(const Collective& collective);
 
-  std::unique_ptr<Transport> transport_;
+  std::unique_ptr<Collectives> collectives_;
   Setup setup_;
-  Place place_;
+  RankPosition position_;
   std::int64_t message_bytes_, row_bytes_ = 0, collective_count_ = 0;
   std::unique_ptr<Parts> parts_;
   std::exception_ptr failure_;
-  int next_flight_ = 0;
+  int next_broadcast_ = 0;
   bool stuck_ = false;
 };
 

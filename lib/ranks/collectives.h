@@ -26,10 +26,10 @@ struct Collective {
   int root = 0;  // of a broadcast
 };
 
-class Transport {
+class Collectives {
  public:
-  virtual ~Transport() = default;
-  virtual Place place() const = 0;
+  virtual ~Collectives() = default;
+  virtual RankPosition position() const = 0;
   virtual void start(const Collective& collective) = 0;
   // On a GPU, the collective has ended once this is true and its stream has got past it.
   virtual bool is_done(const Collective& collective) = 0;

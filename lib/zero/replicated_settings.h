@@ -5,21 +5,21 @@
 #include <map>
 
 #include "lib/pipeline/tensor.h"
-#include "lib/ranks/team.h"
+#include "lib/ranks/rank_group.h"
 
 namespace offstep::zero {
 
-struct Terms {
+struct ReplicatedSettings {
   StepRequest& request;
   std::map<int, ParamGroup>& groups;
   std::span<Tensor* const> tensors;
   std::span<const int> used_groups;
   bool at_rest;  // no step is in flight, so step counts can be read
 
-  void write(ranks::Note& note) const;
-  // These consume the terms from the front of the notes.
-  void adopt(std::string_view& note) const;
-  void require_same(int rank, std::string_view& note, int other_rank,
+  void write(ranks::Payload& payload) const;
+  // These consume the settings from the front of the payloads.
+  void adopt(std::string_view& payload) const;
+  void require_same(int rank, std::string_view& payload, int other_rank,
                     std::string_view& other) const;
 };
 
