@@ -195,20 +195,6 @@ class CudaStream final : public device::Stream {
   std::deque<HostMove> moves_;
 };
 
-class Allocation final : public device::Buffer {
- public:
-  Allocation(const Context& context, std::size_t bytes) : context_(context) {
-    context.must("allocate memory (for collectives, a smaller bucket_bytes needs less)",
-                 &Driver::cuMemAlloc, &address_, bytes);
-  }
-  ~Allocation() override { context_.attempt(&Driver::cuMemFree, address_); }
-  std::byte* data() override { return std::bit_cast<std::byte*>(address_); }
-
- private:
-  const Context& context_;
-  CUdeviceptr address_ = 0;
-};
-
 class CudaDevice final : public device::Device {
  public:
   explicit CudaDevice(int ordinal) : context_(ordinal) {}
@@ -221,8 +207,12 @@ class CudaDevice final : public device::Device {
     return std::make_unique<CudaEvent>(context_);
   }
 
-  std::unique_ptr<device::Buffer> allocate(std::size_t bytes) override {
-    return std::make_unique<Allocation>(context_, bytes);
+  device::Buffer allocate(std::size_t bytes) override {
+    CUdeviceptr address = 0;
+    context_.must("allocate memory (for collectives, a smaller bucket_bytes needs less)",
+                  &Driver::cuMemAlloc, &address, bytes);
+    return {std::bit_cast<std::byte*>(address),
+            [this, address](std::byte*) { context_.attempt(&Driver::cuMemFree, address); }};
   }
 
   std::unique_ptr<device::Pin> pin(std::span<std::byte> memory) override {

@@ -11,16 +11,10 @@
 #include "lib/checkpoint/checkpoint.h"
 #include "simd/int8.h"
 
-using offstep::Engine;
-using offstep::Fault;
-using offstep::guarded;
-using offstep::last_error;
-using offstep::or_empty;
-using offstep::required;
-using offstep::sized;
-using offstep::capi::from_c;
-using offstep::capi::to_c;
-using offstep::simd::Moment;
+using namespace offstep;
+using capi::from_c;
+using capi::to_c;
+using simd::Moment;
 
 struct offstep_optimizer {
   std::unique_ptr<Engine> engine;
@@ -29,7 +23,7 @@ struct offstep_optimizer {
 };
 
 struct offstep_lease {
-  offstep::StateLease slabs;
+  StateLease slabs;
 };
 
 namespace {
@@ -62,14 +56,14 @@ const char* offstep_last_error() {
 offstep_status offstep_make_nccl_id(offstep_nccl_id* id) {
   return guarded([&] {
     offstep_nccl_id& made = required(id, "id");
-    made = std::bit_cast<offstep_nccl_id>(offstep::gpu::make_nccl_id());
+    made = std::bit_cast<offstep_nccl_id>(gpu::make_nccl_id());
   });
 }
 
 offstep_status offstep_create(const offstep_config* config, offstep_optimizer** created) {
   return guarded([&] {
     required(created, "created") = nullptr;
-    *created = new offstep_optimizer{offstep::capi::open_engine(sized(config, "config"))};
+    *created = new offstep_optimizer{capi::open_engine(sized(config, "config"))};
   });
 }
 
@@ -93,7 +87,7 @@ offstep_status offstep_get_group(offstep_optimizer* optimizer, int32_t index,
 offstep_status offstep_add_tensors(offstep_optimizer* optimizer, const offstep_tensor* tensors,
                                    size_t count) {
   return with_engine(optimizer, [&](Engine& engine) {
-    std::vector<offstep::TensorSpec> specs;
+    std::vector<TensorSpec> specs;
     for (const offstep_tensor& tensor : required(tensors, count, "tensors")) {
       specs.push_back(from_c(sized(&tensor, "tensor")));
     }
@@ -242,7 +236,7 @@ offstep_status offstep_read_notes(const char* folder, const char** notes) {
   return guarded([&] {
     thread_local std::string last;
     required(notes, "notes") = nullptr;
-    last = offstep::checkpoint::read_manifest(&required(folder, "folder")).notes;
+    last = checkpoint::read_manifest(&required(folder, "folder")).notes;
     *notes = last.c_str();
   });
 }

@@ -84,8 +84,9 @@ std::unique_ptr<Engine> open_engine(const offstep_config& config) {
   const offstep_ranks& given = sized(config.ranks, "ranks");
   options.reduce_gradients = given.reduce_gradients != 0;
   const ranks::Setup setup{given.device, given.timeout_seconds};
-  ranks::RankGroup rank_group(open_collectives(given, setup), setup, open_device);
-  return std::make_unique<zero::RankEngine>(std::move(options), open_device, std::move(rank_group));
+  ranks::RankGroup group(
+      std::make_unique<ranks::CommStream>(open_collectives(given, setup), setup, open_device));
+  return std::make_unique<zero::RankEngine>(std::move(options), open_device, std::move(group));
 }
 
 }  // namespace offstep::capi

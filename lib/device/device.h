@@ -38,11 +38,8 @@ class Stream {
   virtual void* handle() = 0;
 };
 
-class Buffer {
- public:
-  virtual ~Buffer() = default;
-  virtual std::byte* data() = 0;
-};
+// Memory of a device, which is freed with the last copy of this.
+using Buffer = std::shared_ptr<std::byte>;
 
 // Host memory stays pinned while this lives.
 class Pin {
@@ -57,7 +54,7 @@ class Device {
   virtual ~Device() = default;
   virtual std::unique_ptr<Stream> make_stream(Direction direction) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
-  virtual std::unique_ptr<Buffer> allocate(std::size_t bytes) = 0;
+  virtual Buffer allocate(std::size_t bytes) = 0;
   // Pins as much as the system allows. Copies of the rest still work, and may be slower.
   virtual std::unique_ptr<Pin> pin(std::span<std::byte> memory) = 0;
   // Throws Fault::invalid_state if work on this stream would go into a graph, and not run.

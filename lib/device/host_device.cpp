@@ -139,23 +139,15 @@ class InlineStream final : public Stream {
   void* handle() override { return nullptr; }
 };
 
-class HostBuffer final : public Buffer {
- public:
-  explicit HostBuffer(std::size_t bytes) : slab_(static_cast<std::int64_t>(bytes)) {}
-  std::byte* data() override { return slab_.bytes().data(); }
-
- private:
-  host::Slab slab_;
-};
-
 class HostDevice final : public Device {
  public:
   std::unique_ptr<Stream> make_stream(Direction direction) override {
     if (direction == Direction::within) return std::make_unique<InlineStream>();
     return std::make_unique<HostStream>();
   }
-  std::unique_ptr<Buffer> allocate(std::size_t bytes) override {
-    return std::make_unique<HostBuffer>(bytes);
+  Buffer allocate(std::size_t bytes) override {
+    const auto slab = std::make_shared<host::Slab>(bytes);
+    return {slab, slab->bytes().data()};
   }
   std::unique_ptr<Event> make_event() override { return std::make_unique<HostEvent>(); }
   std::unique_ptr<Pin> pin(std::span<std::byte> /*memory*/) override {

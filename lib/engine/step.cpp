@@ -43,7 +43,7 @@ void Engine::prepare(ranks::Call /*call*/, StepRequest& request) {
 void Engine::select_tensors() {
   selected_.clear();
   for (Tensor* tensor : tensors_.in_step_order()) {
-    if (tensor->sum.present || tensor->given.present) selected_.push_back(tensor);
+    if (tensor->has_gradient()) selected_.push_back(tensor);
   }
 }
 

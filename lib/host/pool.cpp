@@ -116,10 +116,11 @@ Pool::Pool(const Topology& topology, int threads) {
   thread_count_ = threads;
 
   const std::vector<int> shares = share_threads(core_counts, threads);
-  for (std::size_t node = 0; node < shares.size(); ++node) {
-    if (shares[node] == 0) continue;
-    node_workers_.push_back(
-        std::make_unique<NodeWorkers>(topology, topology.nodes()[node], shares[node], threads));
+  for (std::size_t at = 0; at < shares.size(); ++at) {
+    if (shares[at] == 0) continue;
+    const Node& node = topology.nodes()[at];
+    node_workers_.push_back(std::make_unique<NodeWorkers>(topology, node, shares[at], threads));
+    capacities_.push_back({node.os_index, node.socket, shares[at], node.memory_bytes});
   }
 }
 
@@ -127,10 +128,6 @@ Pool::~Pool() = default;
 
 const Node& Pool::node(int index) const {
   return node_workers_.at(index)->node;
-}
-
-int Pool::threads_on(int node) const {
-  return node_workers_.at(node)->threads;
 }
 
 void Pool::reserve(std::size_t more_jobs) {

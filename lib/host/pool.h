@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lib/host/arena.h"
+#include "lib/plan/layout.h"
 
 namespace offstep::host {
 
@@ -36,9 +37,10 @@ class Pool {
   ~Pool();  // finishes the jobs that it has
 
   // Nodes are numbered among those that got a thread.
-  int node_count() const { return static_cast<int>(node_workers_.size()); }
+  std::span<const NodeCapacity> capacities() const { return capacities_; }
+  int node_count() const { return static_cast<int>(capacities_.size()); }
   const Node& node(int index) const;
-  int threads_on(int node) const;
+  int threads_on(int node) const { return capacities_.at(node).threads; }
   int thread_count() const { return thread_count_; }
 
   // Makes room for this many more jobs in flight, so that submitting them does not allocate.
@@ -49,6 +51,7 @@ class Pool {
 
  private:
   std::vector<std::unique_ptr<NodeWorkers>> node_workers_;
+  std::vector<NodeCapacity> capacities_;
   int thread_count_;
 };
 

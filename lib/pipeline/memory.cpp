@@ -83,23 +83,15 @@ void Pipeline::add_buckets_for(const Tensor& tensor) {
   queue.state_bytes += tensor.precision.bytes_for(tensor.spec.element_count);
 }
 
-std::vector<int> Pipeline::node_threads(const DeviceQueue& queue, std::int64_t bytes) const {
-  std::vector<NodeCapacity> nodes(pool_.node_count());
-  for (int index = 0; index < pool_.node_count(); ++index) {
-    const host::Node& node = pool_.node(index);
-    nodes[index] = {node.os_index, node.socket, pool_.threads_on(index), node.memory_bytes};
-  }
-  return choose_nodes(
-      nodes, queue.copy_engine ? queue.copy_engine->device().numa_node() : std::nullopt, bytes);
-}
-
 // The order matters: map, bind, touch, and only then pin.
 Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> specs,
                                                   std::vector<std::unique_ptr<Tensor>>& tensors) {
   DeviceQueue& queue = queue_for(specs.front());
   for (const TensorSpec& spec : specs) require_weights(spec, spec.weights);
-  const Layout layout = plan_layout(
-      specs, options_, node_threads(queue, queue.state_bytes + host_bytes_for(specs, options_)));
+  const auto nearest = queue.copy_engine ? queue.copy_engine->device().numa_node() : std::nullopt;
+  const std::int64_t bytes = queue.state_bytes + host_bytes_for(specs, options_);
+  const Layout layout =
+      plan_layout(specs, options_, choose_nodes(pool_.capacities(), nearest, bytes));
   const std::int64_t slot_bytes = staging_slot_bytes(specs, options_, queue.model_bytes);
   // Not at every call, since pinning is slow.
   if (slot_bytes > 0 && 2 * slot_bytes > 3 * queue.copy_engine->slot_bytes())

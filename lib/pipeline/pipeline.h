@@ -58,7 +58,6 @@ class Pipeline {
   void submit(std::span<const Piece> pieces, std::optional<void*> caller_stream);
   DeviceQueue& queue_for(const TensorSpec& spec);
   void add_buckets_for(const Tensor& tensor);
-  std::vector<int> node_threads(const DeviceQueue& queue, std::int64_t bytes) const;
   Memory allocate_on_one_device(std::span<const TensorSpec> specs,
                                 std::vector<std::unique_ptr<Tensor>>& tensors);
   void pin_for_copies(Memory& memory, CopyEngine& copy_engine, int device);

@@ -87,6 +87,7 @@ struct Tensor {
   std::int64_t steps = 0;
   std::size_t unread = 0, unworked = 0, unfinished = 0;
 
+  bool has_gradient() const { return given.present || sum.present; }  // which may be all zeros
   bool has_values() const { return given.present || sum.micro_batches > 0; }
   double gradient_scale() const { return given.scale * sum.scale; }
   // Of the gradient as last measured: this rank's part as it is stored, and all of it as it counts.

@@ -79,7 +79,7 @@ std::int64_t CommStream::host_bytes() const {
 }
 
 std::byte* CommStream::own_row(int slot) const {
-  return parts_->slots->data() + row_bytes_ * (position_.rank_count + 1) * slot;
+  return parts_->slots.get() + row_bytes_ * (position_.rank_count + 1) * slot;
 }
 
 std::byte* CommStream::rows(int slot) const {
@@ -156,7 +156,7 @@ void CommStream::drain() {
 
 void CommStream::gather(std::span<const std::byte> own, std::byte* all) {
   const Parts& parts = *parts_;
-  std::byte* on_device = parts.messages->data();
+  std::byte* on_device = parts.messages.get();
   std::byte* on_host = parts.host_messages ? parts.host_messages->bytes().data() : on_device;
   const auto cross = [&](device::Stream* stream, std::byte* to, std::byte* from,
                          std::int64_t size) {

@@ -81,7 +81,7 @@ class CommStream {
   // What a collective that cannot be stopped may still be using.
   struct Parts {
     std::unique_ptr<device::Device> device;
-    std::unique_ptr<device::Buffer> slots, messages;
+    device::Buffer slots, messages;
     std::unique_ptr<host::Slab> host_messages;  // this and the next three are null on the host
     std::unique_ptr<device::Pin> pin;
     std::unique_ptr<device::Stream> up, down;

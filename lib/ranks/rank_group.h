@@ -44,9 +44,7 @@ Value take(std::string_view& payload) {
 class RankGroup {
  public:
   RankGroup() = default;  // this process alone, which has no comm()
-  RankGroup(std::unique_ptr<Collectives> collectives, const Setup& setup,
-            const device::Opener& open)
-      : comm_(std::make_unique<CommStream>(std::move(collectives), setup, open)) {}
+  explicit RankGroup(std::unique_ptr<CommStream> comm) : comm_(std::move(comm)) {}
 
   CommStream& comm() const { return *comm_; }
   int rank() const { return comm_ ? comm_->position().rank : 0; }

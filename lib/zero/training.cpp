@@ -113,7 +113,7 @@ void RankEngine::launch_selected(bool measured) {
   // By index, since the step order is each rank's own business.
   selected_slices_.clear();
   for (Tensor* tensor : sliced_) {
-    if (tensor->sum.present || tensor->given.present) selected_slices_.push_back(tensor);
+    if (tensor->has_gradient()) selected_slices_.push_back(tensor);
   }
   if (selected_slices_.empty()) return;
   // In place there is nowhere to keep the reduced gradients, so a second pass reduces them again.

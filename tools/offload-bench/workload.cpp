@@ -81,8 +81,8 @@ Model::Model(const Workload& workload)
     : spec_(workload.spec()),
       device_(gpu::open_device(spec_.device)),
       memory_(device_->allocate(2 * round_up(spec_.bytes(), 64) + kGapBytes)),
-      gradient_(memory_->data() + round_up(spec_.bytes(), 64) + kGapBytes) {
-  spec_.weights = memory_->data();
+      gradient_(memory_.get() + round_up(spec_.bytes(), 64) + kGapBytes) {
+  spec_.weights = memory_.get();
   fill(*device_, spec_.weights, spec_, -8);
   fill(*device_, gradient_, spec_, -12);
 }
@@ -114,8 +114,8 @@ LinkSpeed measure_link(int gpu) {
     std::vector<double> times(5);
     for (double& seconds : times) {
       const double start = now_seconds();
-      if (goes_down) down->copy(here.bytes().data(), there->data(), kBytes);
-      if (goes_up) up->copy(there->data() + kBytes, here.bytes().data() + kBytes, kBytes);
+      if (goes_down) down->copy(here.bytes().data(), there.get(), kBytes);
+      if (goes_up) up->copy(there.get() + kBytes, here.bytes().data() + kBytes, kBytes);
       down->synchronize();
       up->synchronize();
       seconds = now_seconds() - start;

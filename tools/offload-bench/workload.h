@@ -49,7 +49,7 @@ class Model {
  private:
   TensorSpec spec_;
   std::unique_ptr<device::Device> device_;
-  std::unique_ptr<device::Buffer> memory_;
+  device::Buffer memory_;
   std::byte* gradient_;
 };
 
