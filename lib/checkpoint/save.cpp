@@ -116,7 +116,7 @@ class Draft {
     const Path draft = path_ / draft_name(generation_);
     {
       const File file(draft, File::rewrite);
-      // Not on the caller's thread, whose process a limit on file sizes would end by a signal.
+      // A limit on file sizes raises a signal, which on the caller's thread would end the process.
       in_parallel(1, 1, [&](auto, auto&) { file.write_at(0, std::as_bytes(std::span(json))); });
       file.sync();
     }

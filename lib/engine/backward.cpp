@@ -102,7 +102,7 @@ void Engine::finish_step_in_backward(const StepRequest& request) {
     tensor->sum = {};
   }
   stepping_in_backward_ = false;
-  // What was stepped stays stepped, so the step has ended before any of these is refused.
+  // What was stepped stays stepped. The wait lets the caller free its memory after a refusal.
   const bool looks_ahead =
       request.clips() || request.skips_nonfinite() || request.gradient_scale != 1;
   if (looks_ahead || outdated != nullptr) progress().wait_all();
@@ -135,8 +135,8 @@ void Engine::reset_sum(int index, bool present) {
 
 double Engine::sum_norm(int index) {
   Tensor& tensor = sum_at_rest(index);
-  progress().wait_finished(tensor);
-  // The ranks added up their slices when backward ended.
+  progress().wait_finished(tensor);  // the workers may still be measuring the sum
+                                     // The ranks added up their slices when backward ended.
   if (!tensor.spec.sliced) tensor.squares = tensor.own_squares();
   return std::sqrt(tensor.scaled_squares());
 }
@@ -152,7 +152,7 @@ void Engine::read_sum(int index, float* values) {
   }
   const std::span<float> out(values, tensor.spec.element_count);
   if (values == nullptr && !out.empty()) fail(Fault::invalid_argument, "values is null");
-  progress().wait_finished(tensor);
+  progress().wait_finished(tensor);  // the pipeline may still be writing the sum
   if (tensor.sum.micro_batches == 0) {
     std::ranges::fill(out, 0.0F);
     return;

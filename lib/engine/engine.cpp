@@ -34,7 +34,7 @@ const ParamGroup& Engine::group(int index) const {
 }
 
 void Engine::admit(std::span<const TensorSpec> specs) {
-  progress().wait_all();
+  progress().wait_all();  // new tensors may replace the staging slots that buckets use
   for (const TensorSpec& spec : specs) {
     if (!groups_.contains(spec.group)) {
       fail(Fault::invalid_argument, spec.name, " is in group ", spec.group,
@@ -69,7 +69,7 @@ void Engine::add_tensors(std::span<const TensorSpec> specs) {
 void Engine::set_weights(int index, std::byte* weights) {
   Tensor& tensor = tensors_.at(index);
   require_valid_pointer(tensor.spec, weights, "weights");
-  progress().wait_finished(tensor);
+  progress().wait_finished(tensor);  // an update may still be writing at the old address
   pipeline_.require_weights(tensor.spec, weights);
   tensors_.move_weights(tensor, weights);
   tensor.weights_stale = true;
@@ -87,7 +87,7 @@ void Engine::agree(const std::string& lines) {
 }
 
 void Engine::settle_state() {
-  progress().quiesce();
+  progress().quiesce();  // the workers may still be writing the state
   progress().require_whole_state(stepping_in_backward_);
 }
 
@@ -110,7 +110,7 @@ void Engine::set_step_count(int index, std::int64_t steps) {
     fail(Fault::invalid_argument, "the step count of ", tensor.spec.name,
          " must be from 0 to 2^53, not ", steps);
   }
-  progress().wait_finished(tensor);
+  progress().wait_finished(tensor);  // an update in flight would add one to the new count
   tensor.steps = steps;
 }
 

@@ -1,5 +1,3 @@
-// AdamW over registered tensors. offstep.h documents each call. One thread at a time.
-// This is one process on its own; RankEngine overrides what differs among ranks.
 #pragma once
 
 #include "lib/engine/registry.h"
@@ -8,6 +6,8 @@
 
 namespace offstep {
 
+// Runs AdamW over the registered tensors, by planning passes for the pipeline. offstep.h documents
+// each call, and one thread at a time may make them. RankEngine overrides what differs among ranks.
 class Engine {
  public:
   static constexpr int kMaxSkipsInARow = 50;
@@ -39,7 +39,7 @@ class Engine {
   double sum_norm(int index);
   void read_sum(int index, float* values);
 
-  // These wait for the step in flight, and work after a device error that left the state whole.
+  // These wait for the step in flight. They still work after a device error that left state whole.
   const Tensor& state(int index);
   void read_step_counts(std::span<std::int64_t> counts);
   void set_step_count(int index, std::int64_t steps);
@@ -57,9 +57,9 @@ class Engine {
  protected:
   // Checks the request, and selects the tensors that have a gradient.
   virtual void prepare(ranks::Call call, StepRequest& request);
-  // Starts their planned pass. `measured` says that a norm pass came first.
+  // Starts the selected tensors' passes. `measured` says that a norm pass came first.
   virtual void launch_selected(bool /*measured*/) { pipeline_.launch(selected_); }
-  // Sets every tensor's `squares`.
+  // Sets every tensor's `squares` from the blocks that were last measured.
   virtual void total_squares();
 
   Progress& progress() { return pipeline_.progress(); }
@@ -69,7 +69,7 @@ class Engine {
   void run_step(const StepRequest& request, double start_seconds);
   Tensor& tensor_in_backward(int index);
   void require_handed_over(const Tensor& tensor, const std::byte* gradient, void* stream);
-  // The sum will gain the gradient over `divisor`.
+  // Plans a pass that adds the gradient, divided by `divisor`, to the tensor's sum.
   void plan_sum(Tensor& tensor, const std::byte* gradient, int divisor);
 
   Options options_;

@@ -40,7 +40,7 @@ void Engine::save(const std::string& folder, const std::string& notes, bool allo
   rank_group_.sync_call(ranks::Call::save, [&](ranks::Payload&) {
     require_path(folder);
     settle_state();
-    // After a device error no step can follow, so they are lost either way.
+    // After a device error no step can follow, so pending sums are lost either way.
     const bool may_leave_sums =
         (allows_pending_sums || progress().failed()) && !stepping_in_backward_;
     for (const Tensor* tensor : tensors_.by_index()) {
@@ -61,7 +61,7 @@ void Engine::load(const std::string& folder, bool allows_new_tensors) {
   checkpoint::State state{.tensors = {}, .groups = groups_};
   rank_group_.sync_call(ranks::Call::load, [&](ranks::Payload&) {
     require_path(folder);
-    progress().wait_all();
+    progress().wait_all();  // the workers may still be writing the state
     if (stepping_in_backward_) {
       fail(Fault::invalid_state, "cannot load between a backward that steps and its offstep_step");
     }

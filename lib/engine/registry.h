@@ -1,4 +1,3 @@
-// The registered tensors, by index, and the checks on the memory that callers point at.
 #pragma once
 
 #include <memory>
@@ -8,6 +7,7 @@
 
 namespace offstep {
 
+// Owns the registered tensors, finds them by index, and checks the memory that callers point at.
 class Registry {
  public:
   static constexpr int kMaxIndex = (1 << 24) - 1;
@@ -18,13 +18,13 @@ class Registry {
 
   Tensor& at(std::int64_t index) const;
   Tensor* find(std::int64_t index) const;
-  // Sums run in this order, so that they do not depend on the other.
+  // Norms are summed in this order, so that they do not depend on the step order.
   std::span<Tensor* const> by_index() const { return by_index_; }
   std::span<Tensor* const> in_step_order() const { return in_step_order_; }
   void set_order(std::span<const std::int32_t> first);
 
   void move_weights(Tensor& tensor, std::byte* weights);
-  // Weights may overlap between two moves, as when two tensors trade places, so this is apart.
+  // This is not part of move_weights(), since two tensors overlap while they trade places.
   void require_disjoint_weights();
   // Needs require_disjoint_weights() first.
   void require_valid_gradient(const Tensor& tensor, const std::byte* gradient) const;

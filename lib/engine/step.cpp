@@ -21,7 +21,7 @@ void Engine::prepare(ranks::Call /*call*/, StepRequest& request) {
   if (options_.mode().steps_on_arrival) {
     progress().check();
   } else {
-    progress().wait_all();
+    progress().wait_all();  // earlier passes may still be using their plans, and the sums
   }
   tensors_.require_disjoint_weights();
   pipeline_.require_streams();
@@ -51,7 +51,8 @@ void Engine::total_squares() {
   for (Tensor* tensor : tensors_.by_index()) tensor->squares = tensor->own_squares();
 }
 
-// Sums were measured as they landed. Other gradients take a pass, which leaves them on the host.
+// Returns the global norm. Gradients that came in backward were measured as they arrived. The
+// others take a pass, which leaves them on the host.
 double Engine::measure() {
   if (!options_.mode().arrives_in_backward) {
     for (Tensor* tensor : selected_) {
@@ -59,7 +60,7 @@ double Engine::measure() {
     }
     launch_selected(false);
   }
-  progress().wait_all();
+  progress().wait_all();  // the workers may still be measuring
   total_squares();
   double squares = 0;
   for (const Tensor* tensor : tensors_.by_index()) squares += tensor->scaled_squares();
@@ -96,7 +97,7 @@ void Engine::run_step(const StepRequest& request, double start_seconds) {
     // The caller may free or zero its gradients as soon as this returns.
     for (const Tensor* tensor : selected_) progress().wait_read(*tensor);
   } else {
-    progress().wait_all();
+    progress().wait_all();  // the caller may use any weight as soon as this returns
   }
   progress().end_step_call(start_seconds);
   if (const std::string warning = progress().flush_trace(); !warning.empty())

@@ -11,7 +11,7 @@ namespace offstep {
 
 class Pipeline;
 
-// Pieces of one device and one node that travel together: down, through the workers, and up.
+// Pieces of one device and one NUMA node that are copied down, worked on and copied up together.
 struct Bucket final : host::Job {
   Pipeline* pipeline = nullptr;
   std::span<const Piece> pieces;
@@ -19,7 +19,7 @@ struct Bucket final : host::Job {
   bool in_flight = false;        // guarded by Progress
   double stage_start = 0;        // in seconds; kept only for a trace
 
-  // Null in place.
+  // These are null for tensors that are updated in place.
   std::unique_ptr<device::Event> ready;  // the caller's work up to the bucket's submission
   std::unique_ptr<device::Event> downloaded;
   std::unique_ptr<device::Event> uploaded;

@@ -144,7 +144,7 @@ void CopyEngine::issue_downloads() {
 void CopyEngine::watch_downloads() {
   while (Bucket* bucket = downloading_.inbox.take()) {
     skip_wait_in_trace(*down_, *bucket);
-    // The workers must not read a bucket before it has landed.
+    // The workers must not read a bucket before its copy has ended.
     if (attempt(*down_, [&] { bucket->downloaded->synchronize(); })) {
       progress_.downloaded(*bucket);
       pool_.submit(bucket->node(), *bucket);

@@ -1,4 +1,3 @@
-// Carries buckets between one device and the host, on a stream each way.
 #pragma once
 
 #include <mutex>
@@ -10,20 +9,23 @@
 
 namespace offstep {
 
-// An error is latched in Progress and ends the bucket's trip; it is never thrown from a trip.
+// Copies buckets between one device and the host, with a stream for each direction. An error in a
+// copy is never thrown: it is latched in Progress, and ends the bucket's trip. The pipeline must be
+// empty when this is destroyed.
 class CopyEngine {
  public:
   CopyEngine(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& progress);
 
   device::Device& device() const { return *device_; }
 
-  // Where gradients land before they are added to a sum. Resizing needs an empty pipeline.
+  // A gradient that is to be added to a sum is copied to a staging slot first. Resizing the slots
+  // needs an empty pipeline.
   void resize_staging(std::int64_t slot_bytes);
   std::int64_t slot_bytes() const { return staging_ ? staging_->slot_bytes : 0; }
   std::int64_t staging_bytes() const { return staging_ ? std::ssize(staging_->slab.bytes()) : 0; }
   std::int64_t pinned_staging_bytes() const { return staging_ ? staging_->pin->bytes() : 0; }
 
-  // Throws, without latching, if this is no stream of the device, or is capturing a graph.
+  // Throws, without latching, if the stream is not of this device or is capturing a graph.
   void require_stream(void* caller_stream);
 
   // Gives a new bucket its events, and room in the queues.
@@ -35,6 +37,7 @@ class CopyEngine {
   void send_up(Bucket& bucket);
 
  private:
+  // Pinned slots, each of which belongs to one bucket from its download until its work is done.
   struct Staging {
     explicit Staging(std::int64_t slot_bytes)
         : slot_bytes(slot_bytes), slab(kStagingSlots * slot_bytes) {}
@@ -44,7 +47,7 @@ class CopyEngine {
     Mailbox<std::byte> free_slots;
   };
 
-  // A thread, and the buckets that wait for it.
+  // One of the engine's threads, and the buckets that wait for it.
   struct Stage {
     ~Stage() { inbox.close(); }
     Mailbox<Bucket> inbox;
@@ -69,8 +72,8 @@ class CopyEngine {
   void* checked_stream_ = nullptr;
   std::unique_ptr<device::Stream> down_, up_;
   std::mutex up_mutex_;  // any worker may be the one that finishes a bucket
-  Stage uploading_, downloading_,
-      issuing_;  // a thread stops before the inbox that it posts to goes
+  // In this order, so that each thread is joined before the inbox that it posts to is destroyed.
+  Stage uploading_, downloading_, issuing_;
 };
 
 }  // namespace offstep

@@ -30,7 +30,7 @@ std::unique_ptr<Tensor> make_tensor(const TensorSpec& spec, const TensorLayout& 
 
 std::vector<std::unique_ptr<Tensor>> Pipeline::allocate(std::span<const TensorSpec> specs) {
   if (const auto free = host::free_memory()) require_room(specs, options_, *free);
-  // Not earlier, so that an optimizer that never trains leaves the file alone.
+  // The trace starts only here, so that an optimizer that never trains leaves the file alone.
   if (!options_.trace_path.empty()) progress_.start_trace(options_.trace_path);
   std::map<int, std::vector<TensorSpec>> by_device;
   for (const TensorSpec& spec : specs) by_device[spec.device].push_back(spec);
@@ -93,7 +93,7 @@ Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> sp
   const Layout layout =
       plan_layout(specs, options_, choose_nodes(pool_.capacities(), nearest, bytes));
   const std::int64_t slot_bytes = staging_slot_bytes(specs, options_, queue.model_bytes);
-  // Not at every call, since pinning is slow.
+  // The slots grow only by half or more, since pinning them is slow.
   if (slot_bytes > 0 && 2 * slot_bytes > 3 * queue.copy_engine->slot_bytes())
     queue.copy_engine->resize_staging(slot_bytes);
 
@@ -116,7 +116,7 @@ Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> sp
     add_buckets_for(*tensors.back());
   }
   for (std::size_t i = first; i < tensors.size(); ++i) launch(*tensors[i], nullptr);
-  progress_.wait_all();
+  progress_.wait_all();  // pinning must not be what first touches a page
 
   if (CopyEngine* copy_engine = queue.copy_engine.get())
     pin_for_copies(memory, *copy_engine, specs.front().device);

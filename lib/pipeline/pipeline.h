@@ -1,4 +1,3 @@
-// Owns the tensors' memory and the threads, and runs passes over tensors.
 #pragma once
 
 #include <map>
@@ -9,6 +8,7 @@ namespace offstep {
 
 using StateLease = std::vector<std::shared_ptr<const host::Slab>>;
 
+// The buckets that carry one device's tensors to the workers, and the engine that copies them.
 struct DeviceQueue {
   std::unique_ptr<CopyEngine> copy_engine;       // null if the tensors are updated in place
   std::vector<std::unique_ptr<Bucket>> buckets;  // used in turn
@@ -16,6 +16,8 @@ struct DeviceQueue {
   std::int64_t model_bytes = 0, state_bytes = 0;  // of the tensors that it has buckets for
 };
 
+// Owns the tensors' host memory and the threads, and runs passes over tensors. The caller's thread
+// launches a pass, and then waits for it through progress().
 class Pipeline {
  public:
   Pipeline(const Options& options, device::Opener open_device);
@@ -26,11 +28,11 @@ class Pipeline {
   // Frees what the last allocate() took. Its tensors must not have been used.
   void undo_allocate() { memory_.resize(memory_before_); }
 
-  // Start the tensors' planned pass, and do not wait. The tensors must be at rest; with several,
-  // all must be. Buckets go in the order given.
+  // These start each tensor's PassPlan, in the order given, and do not wait for it. The first needs
+  // its tensor to be at rest, and the second needs all tensors to be.
   void launch(Tensor& tensor, void* caller_stream);
   void launch(std::span<Tensor* const> tensors);
-  // For tensors whose pass has begun. The set must outlive its buckets.
+  // Progress::begin_pass() must have been called. The set must outlive its buckets.
   void launch(PieceSet& piece_set, void* caller_stream);
 
   // These throw unless this is memory of the tensor's GPU. The first also probes host memory, which
@@ -40,7 +42,7 @@ class Pipeline {
   void set_caller_stream(int device, void* stream) { caller_streams_[device] = stream; }
   void* caller_stream(int device) { return caller_streams_[device]; }
 
-  // Throws unless every caller's stream that launch() would use is one of its device.
+  // Throws unless each stream given to set_caller_stream() can be used on its device.
   void require_streams();
 
   host::Pool& pool() { return pool_; }
@@ -50,6 +52,7 @@ class Pipeline {
   Stats stats();
 
  private:
+  // The host memory that one allocate() took for the tensors of one device.
   struct Memory {
     std::array<std::shared_ptr<host::Slab>, kSlabKinds> slabs;
     std::unique_ptr<device::Pin> pin;

@@ -49,6 +49,7 @@ void Progress::wait_finished(const Tensor& tensor) {
 }
 
 void Progress::wait_finished(const PieceSet& piece_set) {
+  // Traces have been released with this name for a comm bucket.
   wait(&piece_set, "wait for a parcel", [&] { return piece_set.unfinished == 0; });
 }
 

@@ -1,7 +1,3 @@
-// Tracks buckets through the pipeline, lets the caller wait for them, and latches the first error.
-//
-// Every bucket comes to an end even after an error, so no wait is endless. A wait that reports an
-// error first lets everything in flight end, so that the caller may then free its memory.
 #pragma once
 
 #include <atomic>
@@ -14,18 +10,22 @@
 
 namespace offstep {
 
+// Tracks buckets through the pipeline, lets the caller wait for them, and latches the first error.
+//
+// Every bucket comes to an end even after an error, so no wait is endless. A wait that reports an
+// error first lets everything in flight end, so that the caller may then free its memory.
 class Progress {
  public:
   // For the caller, one thread at a time.
   void begin_pass(Tensor& tensor);
   void begin_piece_set(PieceSet& piece_set);
-  void acquire(Bucket& bucket);  // waits until its last trip has ended
-  void wait_read(const Tensor& tensor);
-  void wait_finished(const Tensor& tensor);
+  void acquire(Bucket& bucket);              // waits until its last trip has ended
+  void wait_read(const Tensor& tensor);      // then the caller may overwrite its gradient
+  void wait_finished(const Tensor& tensor);  // then the tensor is at rest
   void wait_finished(const PieceSet& piece_set);
   void wait_all();
   void quiesce() noexcept;  // wait_all(), keeping any error to itself
-  void check();
+  void check();             // throws the latched error, if there is one
 
   void start_trace(const std::string& path);  // with nothing in flight
   bool traces() const { return trace_ != nullptr; }

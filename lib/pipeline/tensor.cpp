@@ -110,7 +110,7 @@ void work_on(const simd::Target& target, const Piece& piece, const std::byte* st
     case Work::accumulate: accumulate(target, piece, staged); break;
     case Work::update: update(target, piece); break;
   }
-  // Last, while the piece is still in the cache.
+  // The norm is taken last, while the piece is still in the cache.
   if (pass.measure) measure(target, piece);
 }
 

@@ -1,4 +1,18 @@
 // A registered tensor, and the work that is done on its pieces.
+//
+// A pass takes each piece of a tensor once through the pipeline: down, to a worker, and up. A
+// tensor with no pass in flight is "at rest", and only then may the caller's thread touch its host
+// arrays. During a pass, each piece's memory has one writer at a time:
+//
+//   device gradient  Nobody, from Bucket::ready until Progress::wait_read() returns.
+//   kGradient        The download stream until Bucket::downloaded, and then the piece's worker.
+//   staging slot     The download stream, in place of kGradient. The worker adds it to the sum.
+//   kMaster, moments The piece's worker.
+//   kWeights         The download stream if they were stale, then the worker. The upload reads it.
+//   device weights   The upload stream, from Bucket::ready until Bucket::uploaded. The caller may
+//                    use them again once Progress::wait_finished() returns.
+//
+// A tensor that is updated in place has no copies, so its worker uses the caller's memory itself.
 #pragma once
 
 #include <vector>
@@ -11,6 +25,7 @@ struct PieceSet;
 struct DeviceQueue;
 struct Tensor;
 
+// A run of one tensor's elements, which one worker processes as one task.
 struct Piece : PieceRange {
   Tensor* tensor;
   PieceSet* piece_set = nullptr;
@@ -27,7 +42,7 @@ struct Piece : PieceRange {
   simd::UpdateSpans spans() const;
 };
 
-// Some of the pieces of a pass, which start together and can be waited for.
+// Some of the pieces of a pass, which are launched together and can be waited for together.
 struct PieceSet {
   std::vector<Piece> pieces;
   std::size_t unfinished = 0;  // guarded by Progress
@@ -40,34 +55,35 @@ enum class Work {
   update,
 };
 
-// What the pass in flight does to a tensor. A tensor is in one pass at a time.
+// What the pass in flight does to a tensor. It is written only while the tensor is at rest.
 struct PassPlan {
   Work work = Work::first_touch;
   const std::byte* gradient = nullptr;  // the caller's, if this pass reads it
   bool measure = false;
   bool fetch_weights = false;
   bool zero_gradient = false;
-  float kept = 0;
+  float kept = 0;  // the old sum is multiplied by this before the gradient is added
   simd::StepScalars scalars = {};
   std::uint64_t noise_key = 0;
 };
 
-// The gradient that the host holds, which stands for `scale` times the stored values.
+// The state of the gradient that the host holds, which is `scale` times the values in kGradient.
 struct HostSum {
   bool present = false;
   std::int64_t micro_batches = 0;  // none: the sum is zero, whatever is stored
   double scale = 1;
-  bool stepped = false;   // and nothing has been added since
+  bool stepped = false;   // a step has used it, and nothing has been added since
   bool arriving = false;  // a backward is reducing it, and has not ended
 };
 
-// The gradient that came with the call in progress.
+// The gradient that was given as an argument of the step or the norm in progress.
 struct GivenGradient {
   bool present = false;                 // on any rank
   const std::byte* gradient = nullptr;  // this rank's
   double scale = 1;
 };
 
+// Everything that the engine keeps for one registered tensor.
 struct Tensor {
   TensorSpec spec;
   Precision precision{};
@@ -90,12 +106,13 @@ struct Tensor {
   bool has_gradient() const { return given.present || sum.present; }  // which may be all zeros
   bool has_values() const { return given.present || sum.micro_batches > 0; }
   double gradient_scale() const { return given.scale * sum.scale; }
-  // Of the gradient as last measured: this rank's part as it is stored, and all of it as it counts.
+  // The sum of the gradient's squares, as last measured: of this rank's stored values, and of the
+  // whole gradient with its scale applied.
   double own_squares() const;
   double scaled_squares() const;
 };
 
-// `staged` is where this piece's gradient landed, if not in the tensor's own array.
+// `staged` is where this piece's gradient was copied to, if not in the tensor's own array.
 void work_on(const simd::Target& target, const Piece& piece, const std::byte* staged);
 
 }  // namespace offstep

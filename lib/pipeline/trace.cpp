@@ -135,7 +135,7 @@ std::string Trace::flush() {
   if (stopped_) return "";
   const std::string json = events().append(kClosing);
   std::string reason;
-  // Not on the caller's thread, whose process a limit on file sizes would end by a signal.
+  // A limit on file sizes raises a signal, which on the caller's thread would end the process.
   start_thread("offstep-disk", [&] {
     if (write_at(descriptor_, written_bytes_, json)) return;
     reason = last_reason();

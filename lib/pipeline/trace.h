@@ -1,4 +1,3 @@
-// A timeline in Chrome's JSON format, which Perfetto opens. One thread at a time.
 #pragma once
 
 #include <map>
@@ -7,10 +6,12 @@
 
 namespace offstep {
 
+// Writes a timeline in Chrome's JSON format, which Perfetto opens. One thread at a time may use it.
 class Trace {
  public:
   enum class Line { calls, waits, to_host, to_device, workers };
 
+  // One interval on a line of the timeline.
   struct Span {
     Line line;
     int number;  // of the GPU, or of the workers' node
@@ -33,6 +34,7 @@ class Trace {
   std::string flush();
 
  private:
+  // What has been written so far of one line.
   struct Track {
     int id;
     double free_at = 0;

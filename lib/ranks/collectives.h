@@ -1,4 +1,3 @@
-// All that offstep knows of NCCL, MPI or torch.distributed. Failures are thrown.
 #pragma once
 
 #include <memory>
@@ -7,12 +6,13 @@
 
 namespace offstep::ranks {
 
+// Where a rank's collectives run, and how long it waits for the others.
 struct Setup {
   int device = kHost;  // whose memory the collectives take
   double timeout_seconds = 600;
 };
 
-// offstep.h describes each kind, as offstep_collective.
+// The arguments of one collective. offstep.h describes each kind, as offstep_collective.
 struct Collective {
   enum Kind { reduce_scatter, all_gather, broadcast };
 
@@ -26,6 +26,8 @@ struct Collective {
   int root = 0;  // of a broadcast
 };
 
+// The interface to NCCL, MPI or torch.distributed, which is all that offstep knows of them. Its
+// failures are thrown.
 class Collectives {
  public:
   virtual ~Collectives() = default;

@@ -118,7 +118,7 @@ void CommStream::start(Collective::Kind kind, int slot, const CommLayout& layout
 void CommStream::start_broadcast(std::byte* memory, std::int64_t bytes, int root) {
   next_broadcast_ = (next_broadcast_ + 1) % (kMaxPending - kSlots - 1);
   const int slot = kSlots + 1 + next_broadcast_;
-  finish(slot);
+  finish(slot);  // an earlier broadcast may still hold this entry
   launch({Collective::broadcast, slot, memory, memory, bytes, {}, {}, root});
 }
 
@@ -163,7 +163,7 @@ void CommStream::gather(std::span<const std::byte> own, std::byte* all) {
     if (stream == nullptr) return;
     guarded([&] {
       stream->copy(to, from, size);
-      stream->synchronize();
+      stream->synchronize();  // the next user of these bytes is not on this stream
     });
   };
   // A collective that could not be stopped may yet write to these buffers.
@@ -174,7 +174,7 @@ void CommStream::gather(std::span<const std::byte> own, std::byte* all) {
     std::memcpy(on_host, own.data() + done, bytes);
     cross(parts.up.get(), on_device, on_host, bytes);
     launch({Collective::all_gather, kSlots, on_device, on_device + message_bytes_, bytes, {}, {}});
-    finish(kSlots);
+    finish(kSlots);  // the other ranks' messages must have arrived before they are read
     cross(parts.down.get(), on_host + message_bytes_, on_device + message_bytes_,
           bytes * position_.rank_count);
     for (int rank = 0; rank < position_.rank_count; ++rank) {

@@ -1,7 +1,3 @@
-// A few buffers on the ranks' device, and one stream that fills them and runs collectives on them.
-//
-// Nothing is built on a collective's result until finish() has seen it end. So only finish() and
-// drain() wait for other ranks, with a time limit, and a failed collective's output is never used.
 #pragma once
 
 #include <array>
@@ -14,10 +10,17 @@
 
 namespace offstep::ranks {
 
+// Owns a few buffers ("slots") on the ranks' device, and one stream that fills them and runs
+// collectives on them. Only the caller's thread uses it.
+//
+// The stream may write a slot from the first copy into it until finish(). After a reduction, the
+// pipeline reads own_row(), so the slot must not be used again until those pieces have finished.
+// Only finish() and drain() wait for other ranks, with a time limit. Nothing is built on a
+// collective's result before then, so a failed collective's output is never used.
 class CommStream {
  public:
   static constexpr int kSlots = 5;
-  // One for each slot, one for messages, and the rest for the caller's own memory.
+  // A collective may be pending for each slot, one for messages, and eight for broadcasts in place.
   static constexpr int kMaxPending = kSlots + 1 + 8;
 
   static std::int64_t slots_bytes(int rank_count, std::int64_t row_bytes) {
@@ -42,7 +45,7 @@ class CommStream {
   std::byte* rows(int slot) const;
   std::byte* own_row(int slot) const;
 
-  // These are queued, in order.
+  // These queue work on the stream. follow() makes it wait for what the caller has queued so far.
   void follow(void* caller_stream);
   void copy(std::byte* to, const std::byte* from, std::int64_t bytes);
   void zero(std::byte* to, std::int64_t bytes);
@@ -74,11 +77,12 @@ class CommStream {
   std::function<void(const std::exception&)> on_failure = [](const std::exception&) {};
 
  private:
+  // A collective that has been started and not yet seen to end, if there is one.
   struct PendingCollective {
     std::optional<Collective> collective;
     std::unique_ptr<device::Event> ended;
   };
-  // What a collective that cannot be stopped may still be using.
+  // Everything that must be leaked if a collective cannot be stopped, since it may still use it.
   struct Parts {
     std::unique_ptr<device::Device> device;
     device::Buffer slots, messages;

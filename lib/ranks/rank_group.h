@@ -1,5 +1,3 @@
-// How ranks agree. Every collective call begins with a sync_call(), whose first message has one
-// size whatever the call. So ranks that have parted ways get an error, not a mismatched collective.
 #pragma once
 
 #include <cstring>
@@ -41,6 +39,9 @@ Value take(std::string_view& payload) {
   return value;
 }
 
+// The ranks that share an optimizer, and the means by which they agree. Every collective call
+// begins with sync_call(), whose first message has one size whatever the call. So ranks that make
+// different calls get an error, and not a mismatched collective.
 class RankGroup {
  public:
   RankGroup() = default;  // this process alone, which has no comm()
@@ -50,12 +51,12 @@ class RankGroup {
   int rank() const { return comm_ ? comm_->position().rank : 0; }
   int size() const { return comm_ ? comm_->position().rank_count : 1; }
 
-  // `prepare(Note&)` runs first. If it throws on any rank, or the calls differ, all ranks throw.
-  // Ranks that come with Call::join take part in the others' call.
+  // Runs `prepare(Payload&)`, and then shares the payloads. If it throws on any rank, or the calls
+  // differ, all ranks throw. Ranks that come with Call::join take part in the others' call.
   template <class Prepare>
   void sync_call(Call call, Prepare prepare);
 
-  // Of the last sync_call().
+  // These describe the last sync_call().
   Call call() const { return headers_[leader_].call; }
   int leader() const { return leader_; }  // the first rank that has not joined
   bool has_joined(int rank) const { return headers_[rank].call == Call::join; }
@@ -71,6 +72,7 @@ class RankGroup {
   CoreShare share_machine();
 
  private:
+  // The message of fixed size that describes a rank's call and its payload.
   struct Header {
     Call call;
     std::uint64_t group_id, bytes, hash;

@@ -123,7 +123,7 @@ void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_
   };
   const auto reduce = [&](CommBucket& bucket, int slot) { start_reducing(bucket.layout, slot); };
   const auto work = [&](CommBucket& bucket, int slot) {
-    comm_.finish(slot);
+    comm_.finish(slot);  // the workers must not read a gradient that is still being reduced
     launch(bucket, reduces ? comm_.own_row(slot) : nullptr, caller_stream);
     ++launched;
   };
@@ -133,7 +133,7 @@ void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_
     if (updates) start_gathering(bucket.layout, slot);
   };
   const auto deliver = [&](CommBucket& bucket, int slot) {
-    comm_.finish(slot);
+    comm_.finish(slot);  // the weights must have been gathered before they are unpacked
     if (updates && !is_gathered_in_place(bucket.layout))
       unpack(bucket.layout, slot, comm_.position().rank);
   };
@@ -157,11 +157,11 @@ void Exchange::run(std::span<Tensor* const> tensors, bool reduces, void* caller_
       at(turn - (CommStream::kSlots - 2), gather);
       at(turn - (CommStream::kSlots - 1), deliver);
     }
-    comm_.drain();
+    comm_.drain();  // the caller may use its weights as soon as this returns
   } catch (const std::exception& error) {
     if (updates && launched < buckets_.size()) progress.abandon_update();
     comm_.abandon(error);
-    progress.quiesce();
+    progress.quiesce();  // the caller may free its tensors once it sees the error
     throw;
   }
 }
@@ -176,10 +176,10 @@ void Exchange::broadcast(std::span<Tensor* const> tensors, void* caller_stream) 
         if (sends) pack(layout, segment, 0, tensors_.at(segment.tensor).spec.weights);
       }
       comm_.start(Collective::broadcast, 0, layout);
-      comm_.finish(0);
+      comm_.finish(0);  // the weights must have arrived before they are unpacked
       if (!sends) unpack(layout, 0, std::nullopt);
     }
-    comm_.drain();
+    comm_.drain();  // the caller may use its weights as soon as this returns
   });
 }
 

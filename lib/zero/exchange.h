@@ -1,4 +1,3 @@
-// Moves sliced tensors between the ranks and through the pipeline, a comm bucket at a time.
 #pragma once
 
 #include "lib/engine/registry.h"
@@ -7,7 +6,7 @@
 
 namespace offstep::zero {
 
-// A comm bucket, and this rank's pieces of it.
+// The contents of one collective, and this rank's pieces of them.
 struct CommBucket {
   CommLayout layout;
   PieceSet piece_set = {};
@@ -16,6 +15,7 @@ struct CommBucket {
   std::vector<bool> packed = {};
 };
 
+// Moves sliced tensors between the ranks and through the pipeline, one comm bucket at a time.
 class Exchange {
  public:
   Exchange(ranks::CommStream& comm, Pipeline& pipeline, const Registry& tensors,
@@ -29,7 +29,7 @@ class Exchange {
   // Starts this rank's pieces, on the gradients in `reduced` if that is not null.
   void launch(CommBucket& bucket, const std::byte* reduced, void* caller_stream);
 
-  // Carries out the tensors' planned pass, on their offers reduced over the ranks if `reduces`.
+  // Runs the tensors' passes. If `reduces`, their given gradients are first reduced over the ranks.
   // After an update, every rank has all the new weights.
   void run(std::span<Tensor* const> tensors, bool reduces, void* caller_stream);
 

@@ -1,5 +1,3 @@
-// The engine on one of several ranks. Tensors given whole are sliced (ZeRO-1, or ZeRO-2 with summed
-// gradients); shards are stepped as they are (ZeRO-3).
 #pragma once
 
 #include "lib/engine/engine.h"
@@ -8,6 +6,8 @@
 
 namespace offstep::zero {
 
+// The engine on one of several ranks. Tensors given whole are sliced (ZeRO-1, or ZeRO-2 with
+// offloaded gradients), and shards are stepped as they are (ZeRO-3).
 class RankEngine final : public Engine {
  public:
   RankEngine(Options options, device::Opener open_device, ranks::RankGroup rank_group);
@@ -46,7 +46,7 @@ class RankEngine final : public Engine {
   bool reduces_ = true;
   int divisor_ = 1;
 
-  std::vector<HostSum> sums_before_;  // the open backward
+  std::vector<HostSum> sums_before_;  // of the sliced tensors, before the open backward
   std::vector<Tensor*> selected_slices_, selected_shards_;
   std::vector<double> squares_;
 };

@@ -124,7 +124,7 @@ void Reducer::send(bool even_if_missing) {
 void Reducer::launch_up_to(std::size_t end) {
   for (; launched_ < end; ++launched_) {
     CommBucket& bucket = buckets_[launched_];
-    comm_.finish(bucket.slot);
+    comm_.finish(bucket.slot);  // the workers must not read a gradient that is being reduced
     exchange_.launch(bucket, comm_.own_row(bucket.slot), comm_.idle_stream());
   }
 }
@@ -157,7 +157,7 @@ void Reducer::release(const Tensor& tensor) {
   if (entry.ordered && entry.end <= sent_)
     return comm_.or_abandon([&] { launch_up_to(entry.end); });
 
-  // Its comm buckets are not full yet, so it waits for the rest in their slots.
+  // The gradient's buckets are not full yet, so it is copied to their slots to wait for the rest.
   const auto has_it = [&](const CommBucket& bucket) {
     return std::ranges::count(bucket.layout.segments, index, &Segment::tensor) > 0;
   };
@@ -174,7 +174,7 @@ void Reducer::release(const Tensor& tensor) {
     for (auto bucket = unsent; bucket != buckets_.end(); ++bucket) {
       if (has_it(*bucket)) pack(*bucket, index);
     }
-    comm_.drain();
+    comm_.drain();  // the caller may overwrite the gradient as soon as this returns
   });
 }
 
@@ -202,7 +202,7 @@ void Reducer::close() {
     }
     send(true);
     launch_up_to(sent_);
-    progress_.wait_all();
+    progress_.wait_all();  // the workers may still be measuring the sums
     total();
 
     int most_users = 0;

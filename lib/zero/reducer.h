@@ -1,9 +1,3 @@
-// ZeRO-2: reduces the gradients of one backward as they arrive, and lands them in the host's sums.
-//
-// Ranks may make their gradients in different orders, and not all the same ones, yet comm buckets
-// must go in one order. An order that is far from the real one would keep most gradients on the
-// device. So in the first backward the ranks negotiate, after each bucket's worth, on what they all
-// have. Later ones follow the order that this found, until the tensors that all ranks use change.
 #pragma once
 
 #include <deque>
@@ -13,6 +7,12 @@
 
 namespace offstep::zero {
 
+// Reduces the gradients of one backward as they arrive, and adds them to the host's sums (ZeRO-2).
+//
+// Ranks may make their gradients in different orders, and not all the same ones, yet comm buckets
+// must go in one order. An order that is far from the real one would keep most gradients on the
+// device. So in the first backward the ranks negotiate, after each bucket's worth, on what they all
+// have. Later ones follow the order that this found, until the tensors that all ranks use change.
 class Reducer {
  public:
   Reducer(ranks::RankGroup& rank_group, Exchange& exchange, Progress& progress,
@@ -24,7 +24,7 @@ class Reducer {
         bucket_bytes_(bucket_bytes) {}
 
   bool is_open() const { return open_; }
-  // The tensors must be at rest, in the order of their indices, and have their planned pass.
+  // The tensors must be at rest, in the order of their indices, and have their passes planned.
   void open(std::span<Tensor* const> tensors);
   void take(const Tensor& tensor, const std::byte* gradient, void* stream);
   // Waits until the tensor's gradient has been read. Throws if that has to wait for later ones.
@@ -35,6 +35,7 @@ class Reducer {
   bool was_used(std::size_t position) const { return entries_[position].user_count > 0; }
 
  private:
+  // How far one tensor's gradient has got in the open backward.
   struct Entry {
     Tensor* tensor;
     const std::byte* gradient = nullptr;

@@ -1,5 +1,3 @@
-// What ranks must have in common when they train together: the request, the hyperparameters, and
-// each tensor's step count and sum.
 #pragma once
 
 #include <map>
@@ -9,6 +7,8 @@
 
 namespace offstep::zero {
 
+// A view of what all ranks must have in common when they train together: the request, the
+// hyperparameters, and each tensor's step count and sum.
 struct ReplicatedSettings {
   StepRequest& request;
   std::map<int, ParamGroup>& groups;

@@ -53,7 +53,7 @@ RankEngine::RankEngine(Options options, device::Opener open_device, ranks::RankG
 }
 
 RankEngine::~RankEngine() {
-  progress().quiesce();  // buckets point into this class's batches and buffers
+  progress().quiesce();  // buckets point into this class's piece sets, and the slots
 }
 
 void RankEngine::require_sliceable(const TensorSpec& spec) const {

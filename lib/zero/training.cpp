@@ -9,15 +9,14 @@ namespace offstep::zero {
 using ranks::Call;
 using ranks::Payload;
 
-// In backward, the gradients of shards may come before or after the sync_call(), and so may a new
-// lr.
+// In backward, shards and hyperparameters are left out: ranks change them at different moments.
 ReplicatedSettings RankEngine::settings_for(Call call, StepRequest& request) {
   return {request, groups_, call == Call::backward ? sliced_ : tensors_.by_index(),
           call == Call::step ? used_groups_ : std::span<const int>(),
           !options_.mode().steps_on_arrival};
 }
 
-// A payload has the settings, any known norm, and which gradients the rank offers.
+// A payload has the settings, any known norm, and which gradients the rank was given.
 template <class Check>
 void RankEngine::sync_call(Call call, StepRequest& request, Check check) {
   rank_group_.sync_call(call, [&](Payload& payload) {
@@ -98,7 +97,7 @@ void RankEngine::prepare(Call call, StepRequest& request) {
       fail(Fault::invalid_argument, "a step cannot overlap forward while the ranks gather ",
            sliced_.front()->spec.name, ". Only tensors that are already sharded (FSDP2) can");
     }
-    // Besides its gradients, the caller may have collectives there, on another communicator.
+    // The caller's stream may still be writing gradients, or running collectives of its own.
     rank_group_.comm().follow(caller_stream());
   });
 }
@@ -162,6 +161,7 @@ void RankEngine::gradient_ready(int index, const std::byte* gradient, void* stre
   require_handed_over(tensor, gradient, stream);
   if (!reducer_.is_open()) {
     StepRequest none;
+    // An earlier pass may still be using the sums, and their plans.
     sync_call(Call::backward, none, [&] { progress().wait_all(); });
     begin_backward();
   }
