@@ -1,4 +1,3 @@
-// The CUDA driver, loaded at run time, and one GPU's primary context.
 #pragma once
 
 #include <cuda.h>
@@ -40,6 +39,7 @@ namespace offstep::gpu {
   X(cuEventQuery)                      \
   X(cuEventSynchronize)
 
+// The CUDA driver's functions, which are looked up at run time.
 struct Driver {
   // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name being declared
 #define OFFSTEP_DECLARE(name) decltype(&::name) name = nullptr;
@@ -47,6 +47,7 @@ struct Driver {
 #undef OFFSTEP_DECLARE
 };
 
+// Holds one GPU's primary context, and makes driver calls in it.
 class Context {
  public:
   explicit Context(int ordinal);

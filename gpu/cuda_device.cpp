@@ -42,9 +42,9 @@ PointerFacts look_up(const Context& context, const std::byte* pointer) {
   return facts;
 }
 
+// A CUDA event that is waited for by sleeping, since spinning would take a core from the workers.
 class CudaEvent final : public device::Event {
  public:
-  // Without the blocking flag, waiting spins on a core that the workers need.
   explicit CudaEvent(const Context& context) : context_(context) {
     context.must("make an event", &Driver::cuEventCreate, &handle_,
                  CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
@@ -74,6 +74,7 @@ class CudaEvent final : public device::Event {
   CUevent handle_ = nullptr;
 };
 
+// A CUDA stream that copies in one direction, whether or not the host memory is pinned.
 class CudaStream final : public device::Stream {
  public:
   CudaStream(const Context& context, const Pinning& pinning, Direction direction)
@@ -141,6 +142,7 @@ class CudaStream final : public device::Stream {
   }
 
  private:
+  // A memcpy to or from the bounce buffer, which the stream runs as a host function.
   struct HostMove {
     std::byte* to;
     const std::byte* from;
@@ -195,6 +197,7 @@ class CudaStream final : public device::Stream {
   std::deque<HostMove> moves_;
 };
 
+// The backend for one NVIDIA GPU.
 class CudaDevice final : public device::Device {
  public:
   explicit CudaDevice(int ordinal) : context_(ordinal) {}

@@ -16,6 +16,7 @@ inline constexpr int kUint8 = 1, kFloat16 = 6, kFloat32 = 7, kBfloat16 = 9;
 inline constexpr int kSum = 0;
 inline constexpr int kOldestVersion = 21400;
 
+// The same bytes as ncclUniqueId.
 struct UniqueId {
   std::array<char, 128> bytes;
 };
@@ -29,6 +30,7 @@ struct Config {
   int unset = INT_MIN;
 };
 
+// NCCL's functions, which are looked up at run time.
 struct Calls {
   const char* (*error_string)(Result);
   Result (*unique_id)(UniqueId*);

@@ -53,6 +53,7 @@ int type_of(simd::Format format) {
   return format == simd::Format::bf16 ? nccl::kBfloat16 : nccl::kFloat16;
 }
 
+// Runs collectives on an NCCL communicator, which is either the caller's or its own.
 class Nccl final : public ranks::Collectives {
  public:
   explicit Nccl(const ranks::Setup& setup)

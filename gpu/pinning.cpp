@@ -22,7 +22,7 @@ std::size_t whole_pages(std::size_t bytes) {
 
 }  // namespace
 
-// The pinned start of some memory.
+// Keeps pinned as much of the start of some memory as the driver allows.
 class Pinning::Prefix final : public device::Pin {
  public:
   Prefix(Pinning& pinning, std::byte* start) : pinning_(pinning), start_(start), end_(start) {

@@ -1,4 +1,3 @@
-// Pins host memory for one GPU, and remembers which of it the driver accepted.
 #pragma once
 
 #include <map>
@@ -9,6 +8,7 @@
 
 namespace offstep::gpu {
 
+// Pins host memory for one GPU, and remembers which regions of it the driver accepted.
 class Pinning {
  public:
   explicit Pinning(const Context& context) : context_(context) {}

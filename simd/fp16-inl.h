@@ -11,7 +11,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace offstep::simd::HWY_NAMESPACE {
 
-// Converted with integer operations: without F16C, Highway's own conversions lose infinities.
+// An fp16 array, converted with integer operations: without F16C, Highway's own lose infinities.
 struct Fp16 {
   std::byte* data;
 

@@ -13,7 +13,7 @@
 namespace offstep::simd {
 namespace {
 
-// Denormals can cost a hundred cycles each, and moments decay into them.
+// Flushes denormals while it lives: they can cost a hundred cycles each, and moments decay to them.
 class FlushDenormals {
  public:
   FlushDenormals() : saved_(read()) { write(kMode); }

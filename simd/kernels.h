@@ -76,6 +76,7 @@ struct StepScalars {
   float l2 = 0, l2_scale = 1;
 };
 
+// The arrays that one call of adamw() reads and writes.
 struct UpdateSpans {
   WeightFormat weight_format;
   Format gradient_format;  // the weights' own, or fp32 where there are master weights
@@ -91,6 +92,7 @@ struct UpdateSpans {
   std::array<std::byte*, 3> scales = {};
 };
 
+// The arrays that one call of accumulate() reads and writes.
 struct SumSpans {
   Format sum_format;  // fp32, or bf16 for bf16 gradients
   Format gradient_format;

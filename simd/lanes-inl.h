@@ -22,8 +22,8 @@ using Ints = hn::RebindToSigned<Floats>;
 using FloatVec = hn::Vec<Floats>;
 using WordVec = hn::Vec<Words>;
 
-// Two bf16 values share a lane, so a shift and a mask unpack them with no shuffle.
-// Never default-construct one: GCC builds that constructor for the wrong target.
+// The even and odd elements of a run, as fp32. Two bf16 values share a lane, so they unpack with no
+// shuffle. Never default-construct one: GCC builds that constructor for the wrong target.
 struct Pair {
   FloatVec even, odd;
 };

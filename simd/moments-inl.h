@@ -35,6 +35,7 @@ inline bool has_extreme_scales(const UpdateSpans& spans, const StepScalars& s) {
   return found != 0;
 }
 
+// One moment's array, and its scales if it is int8.
 struct MomentSpan {
   std::byte* values;
   std::byte* scales;
@@ -58,9 +59,10 @@ struct alignas(64) Unscaled : std::array<std::uint16_t, kBlockElements> {};
 HWY_BEFORE_NAMESPACE();
 namespace offstep::simd::HWY_NAMESPACE {
 
-// For formats in which each element stands alone.
+// Stores moments in a format in which each element stands alone.
 template <class Storage>
 struct Plain {
+  // One block of one moment, while the update works on it.
   template <Moment kMoment, bool kGeneral>
   class Block {
    public:
@@ -91,7 +93,9 @@ struct Plain {
   };
 };
 
+// Stores moments as the codes and block scales that simd/int8.h describes.
 struct Int8 {
+  // One block of one moment, while the update works on it.
   template <Moment kMoment, bool kGeneral>
   class Block {
    public:

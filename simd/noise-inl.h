@@ -50,6 +50,7 @@ struct Dither {
   WordVec even, odd;
 };
 
+// The random bits that round both moments of one Pair.
 struct MomentNoise {
   Dither first, second;
   // 20 bits, for int8 moments. They are new and uniform at every step, which is all that a moment
@@ -57,6 +58,7 @@ struct MomentNoise {
   WordVec wide;
 };
 
+// Makes the random bits for one block, from its key and its position alone.
 class BlockNoise {
  public:
   // For the block that starts `block_start` elements into the span.

@@ -24,6 +24,7 @@ HWY_INLINE WordVec pack_high_halves(WordVec even, WordVec odd) {
 // Where every input is bf16, a NaN has nothing in its low half, and needs no care.
 enum class Inputs { all_bf16, mixed };
 
+// An array of bf16 values, which are rounded stochastically when they are stored.
 template <Inputs kInputs>
 struct Bf16 {
   std::byte* data;
@@ -43,6 +44,7 @@ struct Bf16 {
   }
 };
 
+// An array of fp32 values, which are paired in the same order as bf16 ones.
 struct Fp32 {
   std::byte* data;
 

@@ -37,6 +37,7 @@ inline Target target(std::string_view name) {
 namespace offstep::simd {
 namespace {
 
+// An instruction set that the kernels may have been compiled for.
 struct Candidate {
   std::string_view name;
   std::int64_t bit;

@@ -20,6 +20,7 @@ enum class Fault {
   ranks
 };
 
+// An exception that carries the status that the C API will return.
 class Error : public std::runtime_error {
  public:
   Error(Fault fault, const std::string& message) : std::runtime_error(message), fault_(fault) {}

@@ -6,7 +6,7 @@
 
 namespace offstep {
 
-// Asks until the answer is yes, or the time is up. For what offers no wait with a time limit.
+// Calls `done` until it is true or the time is up, for things that have no wait with a time limit.
 template <class Done>
 bool poll(double timeout_seconds, Done done) {
   const double start = now_seconds();

@@ -11,6 +11,7 @@ namespace offstep {
 // Starts a named thread that never takes the process's signals, nor do threads that it starts.
 template <class Body>
 std::jthread start_thread(const char* name, Body body) {
+  // Blocks signals on this thread while it lives, so that a new thread inherits that.
   struct BlockSignals {
     sigset_t saved{};
     BlockSignals() {

@@ -16,12 +16,14 @@ using capi::from_c;
 using capi::to_c;
 using simd::Moment;
 
+// The C handle of an engine, which lets one thread of its own process in at a time.
 struct offstep_optimizer {
   std::unique_ptr<Engine> engine;
   std::mutex turn{};
   pid_t owner = getpid();
 };
 
+// Keeps an engine's state mapped after the engine is destroyed.
 struct offstep_lease {
   StateLease slabs;
 };

@@ -15,6 +15,7 @@ static_assert(ranks::CommStream::kMaxPending <= OFFSTEP_COLLECTIVE_SLOTS);
 static_assert(int{Collective::reduce_scatter} == OFFSTEP_REDUCE_SCATTER &&
               int{Collective::broadcast} == OFFSTEP_BROADCAST);
 
+// Runs collectives through the callbacks that the caller put in offstep_ranks.
 class CallersCollectives final : public ranks::Collectives {
  public:
   explicit CallersCollectives(const offstep_ranks& given) : given_(given) {}

@@ -7,12 +7,14 @@
 
 namespace offstep::checkpoint {
 
+// The part of one tensor's state that this rank has in memory.
 struct HeldTensor {
   TensorRecord record;  // with no parts
   Range part;
   PerArray<std::byte*> arrays;
 };
 
+// Everything that this rank saves or loads.
 struct State {
   std::vector<HeldTensor> tensors;  // by index
   std::map<int, ParamGroup> groups;

@@ -11,6 +11,7 @@ namespace offstep::checkpoint {
 
 using Path = std::filesystem::path;
 
+// An open file or folder, which is closed and unlocked with this.
 class File {
  public:
   enum Mode { read, create, rewrite, folder };

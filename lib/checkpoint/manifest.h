@@ -14,6 +14,7 @@ inline constexpr int kMostManifestDepth = 8;
 inline constexpr std::int64_t kChunkBytes = std::int64_t{1} << 20;
 inline constexpr const char* kManifestName = "manifest.json";
 
+// What a manifest says of one tensor.
 struct TensorRecord {
   int index = 0;
   std::string name, shape;
@@ -24,11 +25,13 @@ struct TensorRecord {
   std::vector<Range> parts = {};  // by shard
 };
 
+// What a manifest says of one rank's file.
 struct ShardRecord {
   std::int64_t header_bytes = 0, bytes = 0;  // both 0 for a shard with no data, which has no file
   std::vector<std::uint64_t> checksums = {};
 };
 
+// The contents of manifest.json, which describes a checkpoint and commits it.
 struct Manifest {
   std::string generation;
   std::int64_t chunk_bytes = kChunkBytes;

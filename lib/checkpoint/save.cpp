@@ -35,6 +35,7 @@ std::vector<TensorRecord> divide(const State& state, ranks::RankGroup& rank_grou
   return records;
 }
 
+// Bytes in memory, and where they go in a file.
 struct Extent {
   std::int64_t offset;
   Bytes bytes;
@@ -72,7 +73,7 @@ ShardRecord write_shard(const Path& folder, const Manifest& manifest, const Stat
   return shard;
 }
 
-// Rank 0's hold on the folder. Only it knows whether the save was committed, so only it deletes.
+// Rank 0's hold on the folder during a save. Only it knows of the commit, so only it deletes.
 class Draft {
  public:
   explicit Draft(const Path& folder)

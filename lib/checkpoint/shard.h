@@ -17,6 +17,7 @@ std::int64_t element_bytes(const TensorRecord& tensor, Array array);
 // With int8's scales.
 std::int64_t array_bytes(const TensorRecord& tensor, Array array, std::int64_t element_count);
 
+// Where one array of one tensor lies in a shard's file.
 struct Entry {
   std::size_t tensor;  // its place in the manifest
   Array array;

@@ -13,6 +13,7 @@ namespace offstep::device {
 
 enum class Direction { to_host, to_device, within };
 
+// A point in the work of a stream, which the host or another stream can wait for.
 class Event {
  public:
   virtual ~Event() = default;
@@ -23,8 +24,8 @@ class Event {
   virtual bool is_reached() = 0;
 };
 
-// Runs its work in order, and is not ordered with any other stream. One thread at a time queues
-// work on it; any may synchronize.
+// A queue of copies that runs in order, and is not ordered with any other stream. One thread at a
+// time queues work on it, and any may synchronize.
 class Stream {
  public:
   virtual ~Stream() = default;
@@ -48,7 +49,7 @@ class Pin {
   virtual std::int64_t bytes() const { return 0; }
 };
 
-// Outlives whatever it makes.
+// The interface that a backend implements for one device. It must outlive whatever it makes.
 class Device {
  public:
   virtual ~Device() = default;

@@ -24,6 +24,7 @@ struct HostEvent final : Event {
   std::uint64_t count = 0;
 };
 
+// A stream whose copies are run by a thread of its own.
 class HostStream final : public Stream {
  public:
   HostStream() : thread_(start_thread("offstep-copy", [this] { run(); })) {}
@@ -68,6 +69,7 @@ class HostStream final : public Stream {
   }
 
  private:
+  // A copy, or a wait for an event.
   struct Operation {
     std::byte* to;
     const std::byte* from;
@@ -126,7 +128,7 @@ bool HostEvent::is_reached() {
   return stream == nullptr || stream->has_reached(count);
 }
 
-// Works on the thread that calls it, which is where collectives on host memory are started.
+// A stream that works at once on the calling thread, which is where host collectives are started.
 class InlineStream final : public Stream {
  public:
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
@@ -139,6 +141,7 @@ class InlineStream final : public Stream {
   void* handle() override { return nullptr; }
 };
 
+// The backend for ordinary memory, which needs no pinning and accepts any pointer.
 class HostDevice final : public Device {
  public:
   std::unique_ptr<Stream> make_stream(Direction direction) override {

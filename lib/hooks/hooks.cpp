@@ -24,6 +24,7 @@ std::uintptr_t address_of(const void* pointer) {
 
 }  // namespace
 
+// Drives one optimizer for a trainer that names its tensors by their weights' addresses.
 struct offstep_hooks {
  public:
   explicit offstep_hooks(const offstep_hooks_config& given) : config_(given) {
@@ -153,6 +154,7 @@ struct offstep_hooks {
   }
 
  private:
+  // A registered tensor, and the last gradient that was handed over for it.
   struct Tensor {
     std::string name;
     void* weights;

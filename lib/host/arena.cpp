@@ -14,8 +14,8 @@
 namespace offstep::host {
 namespace {
 
-// oneTBB's own NUMA constraint silently does nothing without tbbbind, so hwloc does the binding.
-// Workers are shared with any other user of oneTBB, and get their affinity back when they leave.
+// Binds oneTBB's workers to a node while they are in its arena, since they are shared with any
+// other user of oneTBB. Its own NUMA constraint silently does nothing without tbbbind.
 class BindWorkers : public tbb::task_scheduler_observer {
  public:
   BindWorkers(tbb::task_arena& arena, const Topology& topology, const Node& node)
@@ -64,6 +64,7 @@ class BindWorkers : public tbb::task_scheduler_observer {
 
 }  // namespace
 
+// The members that need the headers of oneTBB.
 struct Arena::Parts {
   std::optional<tbb::global_control> limit;
   tbb::task_arena arena;

@@ -1,4 +1,3 @@
-// A oneTBB arena whose workers are bound to one NUMA node. The only code that includes oneTBB.
 #pragma once
 
 #include <memory>
@@ -7,6 +6,7 @@
 
 namespace offstep::host {
 
+// A oneTBB arena whose workers are bound to one NUMA node. No other code includes oneTBB.
 class Arena {
  public:
   // `threads` counts the caller; `pool_threads` counts those of every arena that runs beside it.

@@ -33,7 +33,7 @@ int default_threads(int core_count, int rank_count) {
 
 }  // namespace
 
-// One node's threads. The leader sleeps until jobs come, then fills the arena's slot for a caller.
+// The threads of one NUMA node. Their leader sleeps until jobs come, then works beside the others.
 class NodeWorkers {
  public:
   NodeWorkers(const Topology& topology, const Node& node, int threads, int pool_threads)

@@ -1,4 +1,3 @@
-// The workers: a oneTBB arena for each NUMA node, with its threads bound there.
 #pragma once
 
 #include <atomic>
@@ -11,7 +10,7 @@
 
 namespace offstep::host {
 
-// Independent tasks, and what follows the last of them.
+// Work for the pool: some independent tasks, and what follows the last of them.
 class Job {
  public:
   virtual std::int64_t task_count() const = 0;  // at least one
@@ -29,7 +28,8 @@ class Job {
 
 class NodeWorkers;
 
-// The caller's thread never works or enters oneTBB, so its affinity and its modes stay its own.
+// Runs jobs on worker threads, with a oneTBB arena bound to each NUMA node. The caller's thread
+// never works or enters oneTBB, so its affinity and its floating-point modes stay its own.
 class Pool {
  public:
   // With threads == 0: OFFSTEP_THREADS, or else one for each usable core, within the CPU quota.

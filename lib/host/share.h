@@ -12,7 +12,7 @@ namespace offstep::host {
 
 class Topology;
 
-// A core is named by its first hardware thread, which is the same in every process.
+// The cores that one rank could use, each named by its first hardware thread in every process.
 struct CoreClaim {
   std::vector<int> allowed;  // in the machine's order
   std::vector<int> near;     // those on the socket of the rank's GPU

@@ -1,4 +1,3 @@
-// The machine's NUMA nodes, and binding threads and memory to them.
 #pragma once
 
 #include <cstddef>
@@ -16,6 +15,7 @@ namespace offstep::host {
 
 using Bitmap = std::unique_ptr<hwloc_bitmap_s, void (*)(hwloc_bitmap_s*)>;
 
+// One NUMA node, as far as this process may use it.
 struct Node {
   int os_index;
   int socket;
@@ -25,6 +25,7 @@ struct Node {
   Bitmap memory;
 };
 
+// Finds the machine's NUMA nodes, and binds threads and memory to them.
 class Topology {
  public:
   Topology();

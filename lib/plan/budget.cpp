@@ -9,12 +9,14 @@
 namespace offstep {
 namespace {
 
+// Tensors and options whose need for host memory is being weighed.
 struct Plan {
   std::vector<TensorSpec> tensors;
   Options options;
   std::int64_t bytes() const { return host_bytes_for(tensors, options); }
 };
 
+// One change that saves memory, and the words that recommend it.
 struct Saving {
   const char* advice;
   void (*apply)(Plan&);

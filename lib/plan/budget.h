@@ -6,6 +6,7 @@
 
 namespace offstep {
 
+// How much host memory this process may still take, and what sets that limit.
 struct FreeMemory {
   std::int64_t bytes;
   const char* holder;  // "this machine" or "this cgroup"

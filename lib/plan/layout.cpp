@@ -24,6 +24,7 @@ SlabKind slab_of(std::size_t array, const TensorSpec& tensor, const Precision& p
   return precision.streamed && precision.gradient == tensor.format ? kTransferSlab : kSumSlab;
 }
 
+// Assigns runs of pieces to NUMA nodes, in proportion to their threads.
 class Stripes {
  public:
   Stripes(std::span<const int> node_threads, std::int64_t element_count)

@@ -1,4 +1,4 @@
-// Plans where tensors live in slabs, how they are cut, and which node steps each cut. Pure.
+// Plans where tensors live in slabs, how they are cut, and which node steps each piece.
 #pragma once
 
 #include <span>
@@ -15,7 +15,7 @@ enum SlabKind : std::size_t {
 };
 inline constexpr std::size_t kSlabKinds = 3;
 
-// The work of one task. It starts at a multiple of simd::kNormElements.
+// The elements of one piece, and its NUMA node. It starts at a multiple of simd::kNormElements.
 struct PieceRange {
   std::int64_t first;
   std::int64_t count;
@@ -26,29 +26,34 @@ struct PieceRange {
 std::int64_t piece_elements(Format format, const Options& options);
 std::int64_t largest_piece_bytes(const Options& options);
 
+// An address in slabs that have not been allocated yet.
 struct SlabOffset {
   SlabKind slab;
   std::int64_t offset;
 };
 
+// Where one tensor's arrays lie, and how it is cut into pieces.
 struct TensorLayout {
   Precision precision;
   PerArray<SlabOffset> arrays;
   std::vector<PieceRange> pieces;
 };
 
+// A run of a slab that is bound to one NUMA node.
 struct NodeRange {
   SlabOffset start;
   std::int64_t bytes;
   int node;
 };
 
+// The plan of the host memory for some tensors of one device.
 struct Layout {
   std::vector<TensorLayout> tensors;
   std::array<std::int64_t, kSlabKinds> slab_bytes;
   std::vector<NodeRange> node_ranges;
 };
 
+// The threads and the memory that this process has on one NUMA node.
 struct NodeCapacity {
   int os_index, socket, threads;
   std::int64_t memory_bytes;
@@ -63,7 +68,7 @@ std::vector<int> choose_nodes(std::span<const NodeCapacity> nodes, std::optional
 Layout plan_layout(std::span<const TensorSpec> tensors, const Options& options,
                    std::span<const int> node_threads);
 
-// Streamed gradients that add to a sum land in one of these slots first.
+// A streamed gradient that is to be added to a sum is first copied to one of this many slots.
 inline constexpr int kStagingSlots = 4;
 std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Options& options,
                                 std::int64_t earlier_model_bytes = 0);

@@ -7,8 +7,8 @@
 
 namespace offstep {
 
-// Checks the sizes, and fills in what the caller left out. With a place among ranks, tensors that
-// were given whole are sliced.
+// Checks the sizes, and fills in what the caller left out. With a position among ranks, tensors
+// that were given whole are sliced.
 std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options& options,
                                std::optional<RankPosition> position);
 

@@ -1,4 +1,3 @@
-// Which arrays a tensor keeps on the host, and in what formats.
 #pragma once
 
 #include <array>
@@ -12,8 +11,9 @@ inline constexpr std::size_t kArrayCount = 6;
 template <class T>
 using PerArray = std::array<T, kArrayCount>;
 
+// Which arrays a tensor keeps on the host, and in what formats.
 struct Precision {
-  bool streamed;
+  bool streamed;  // copied to the host and back, and not updated in the caller's memory
   simd::WeightFormat weights;
   Format gradient;  // as the update reads it
   Format moments;

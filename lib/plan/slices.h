@@ -1,8 +1,4 @@
-// Plans how tensors are sliced over ranks, and packed for collectives. Pure.
-//
-// A comm bucket is the buffer of one collective. It has a row for each rank, and each segment is
-// the same run of every rank's slice of one tensor, so a slice is contiguous whatever the comm
-// buckets are.
+// Plans how tensors are sliced over ranks, and packed into comm buckets for collectives.
 #pragma once
 
 #include <span>
@@ -12,11 +8,13 @@
 
 namespace offstep {
 
+// Which rank this is, and of how many.
 struct RankPosition {
   int rank = 0;
   int rank_count = 1;
 };
 
+// A run of consecutive elements or bytes.
 struct Range {
   std::int64_t first = 0, count = 0;
 
@@ -33,12 +31,15 @@ Range slice_of(std::int64_t element_count, RankPosition position, bool whole_blo
 // For each range, the first that equals it. Empty unless the different ones tile the tensor.
 std::vector<int> first_holders(std::span<const Range> ranges, std::int64_t element_count);
 
+// The same run of every rank's slice of one tensor, and where it lies in each row.
 struct Segment {
   int tensor;
   Range in_slice;
   std::int64_t in_row;
 };
 
+// How the buffer of one collective (a comm bucket) is filled. It has a row for each rank, and every
+// row holds the same segments, so a rank's slice stays one run whatever the buckets are.
 struct CommLayout {
   Format format;
   std::int64_t row_elements = 0;
@@ -48,12 +49,10 @@ struct CommLayout {
 };
 
 inline constexpr std::int64_t kRowAlignment = 64;
-// The most that one row of a comm bucket takes. It holds any piece, and is a multiple of
-// kRowAlignment.
+// The size of a full row, which holds any piece and is a multiple of kRowAlignment.
 std::int64_t comm_row_bytes(const Options& options, int rank_count);
 
-// Packs the tensors in the order given, and returns the comm buckets in the order in which they
-// fill up.
+// Packs the tensors in the order given, and returns the buckets in the order that they fill up.
 std::vector<CommLayout> plan_comm_buckets(std::span<const TensorSpec* const> tensors,
                                           const Options& options, int rank_count,
                                           std::int64_t most_row_bytes);

@@ -24,11 +24,13 @@ inline constexpr std::int64_t kMaxSteps = std::int64_t{1} << 53;  // which a dou
 
 enum class Transfer { automatic, stream, in_place };
 
+// The cores that one rank gets of its machine's.
 struct CoreShare {
   std::vector<int> cores;
   int rank_count = 1;  // on this machine
 };
 
+// The settings that hold for an engine's whole life.
 struct Options {
   bool master_weights = false;
   std::optional<Format> moments = std::nullopt;
@@ -45,6 +47,7 @@ struct Options {
   bool slices_whole_blocks() const { return moments == Format::int8; }
 };
 
+// AdamW's hyperparameters for one group of tensors.
 struct ParamGroup {
   double lr = 1e-3;
   double beta1 = 0.9;
@@ -58,6 +61,7 @@ struct ParamGroup {
   bool operator==(const ParamGroup&) const = default;
 };
 
+// A tensor as its caller describes it, and the part of it that this rank steps.
 struct TensorSpec {
   int index = 0;
   std::string name;
@@ -83,6 +87,7 @@ struct TensorSpec {
 // By tensor index. A null or missing entry means no gradient.
 using Gradients = std::span<const void* const>;
 
+// The arguments of one step.
 struct StepRequest {
   Gradients gradients = {};
   double gradient_scale = 1;

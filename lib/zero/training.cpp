@@ -206,7 +206,7 @@ int RankEngine::join(bool divide_by_active_ranks) {
   const Call call = rank_group_.call();
   if (call == Call::join) return OFFSTEP_ALL_JOINED;
 
-  // The others' hyperparameters hold for this call only.
+  // Puts this rank's hyperparameters back, since the others' hold for this call only.
   struct Restore {
     std::map<int, ParamGroup>& groups;
     std::map<int, ParamGroup> own = groups;

@@ -5,11 +5,13 @@
 
 namespace offstep::bench {
 
+// The flags of `offload-bench step`.
 struct StepArguments {
   int repeats = 15;
   bool all = false;
 };
 
+// The arguments of `offload-bench plan`.
 struct PlanArguments {
   std::string model;  // a count, or a path
   int ranks = 1;

@@ -6,19 +6,21 @@
 
 namespace offstep::bench {
 
+// The training run that is being planned.
 struct Job {
   ModelSizes sizes;
   int ranks;  // all on this machine
   int accumulation;
 };
 
-// Of the whole machine, in one precision.
+// How fast the whole machine works, in one precision.
 struct Rates {
   double params_per_second;  // of the update alone
   double memory_bytes_per_second;
   double link_bytes_per_second;  // each way, for each GPU
 };
 
+// One way to handle gradients, with the name that the plan's table gives it.
 struct NamedMode {
   const char* name;
   GradientMode gradients;
@@ -28,6 +30,7 @@ struct NamedMode {
 // Those that the job can use.
 std::vector<NamedMode> modes_for(const Job& job);
 
+// The memory and the time that a job would take in one precision and mode.
 struct Forecast {
   std::int64_t host_bytes, gpu_bytes;  // of one rank; the GPU's leave out activations
   double step_seconds;

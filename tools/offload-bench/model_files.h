@@ -11,7 +11,7 @@ namespace offstep::bench {
 // "8B", "1.5b", "350M", "7e9" or "134217728".
 std::optional<std::int64_t> parse_count(const std::string& word);
 
-// In elements.
+// The sizes of a model's tensors, in elements.
 struct ModelSizes {
   std::vector<std::int64_t> tensors;
   std::int64_t tied = 0;  // the embedding, if the output layer shares it

@@ -17,6 +17,7 @@ constexpr double kAssumedLinkBytes = 25e9;  // PCIe 4.0 x16
 // A bare count is taken as this many tensors. An embedding is about that share of a model.
 constexpr int kAssumedTensors = 16;
 
+// What the plan knows or assumes about the memory and the link.
 struct Machine {
   std::optional<FreeMemory> free = host::free_memory();
   std::optional<std::int64_t> gpu_bytes = first_gpu_bytes();
@@ -24,6 +25,7 @@ struct Machine {
   const char* link_source = "assumed";
 };
 
+// One line of the plan's table.
 struct Row {
   const NamedPrecision* precision;
   NamedMode mode;

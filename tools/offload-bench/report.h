@@ -29,7 +29,7 @@ inline void warn_if_small(std::int64_t params) {
   std::puts("At this size caches and wake-ups count for much: use 100M or more to measure memory.");
 }
 
-// On a terminal, one line that is rewritten. In a log, a line every few seconds.
+// Shows progress: on a terminal as one line that is rewritten, and in a log every few seconds.
 class Status {
  public:
   Status() = default;

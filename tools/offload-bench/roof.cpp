@@ -9,6 +9,7 @@
 namespace offstep::bench {
 namespace {
 
+// Moves the memory of one node's pieces, as their update would.
 struct RoofJob final : host::Job {
   const simd::Target* target = nullptr;
   const std::byte* gradient = nullptr;

@@ -6,6 +6,7 @@
 namespace offstep::bench {
 namespace {
 
+// One workload's measured step, and the memory roof that it is compared with.
 struct Timing {
   Workload workload;
   Stats stats;

@@ -13,6 +13,7 @@ namespace {
 constexpr double kLeastGain = 1.03;  // anything less is within the noise
 constexpr int kFewestRounds = 3, kMostRounds = 31;
 
+// Settings that the tuner may recommend.
 struct Candidate {
   Options options;
   std::string nodes = {};  // as numactl takes them; empty: offstep's own choice
@@ -62,6 +63,7 @@ std::vector<Change> bucket_sizes() {
   return changes;
 }
 
+// The result of timing one candidate against another.
 struct Trial {
   Candidate candidate;
   Stats stats;

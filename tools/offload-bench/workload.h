@@ -7,6 +7,7 @@
 
 namespace offstep::bench {
 
+// One choice of formats, with the name that reports give it.
 struct NamedPrecision {
   const char* name;
   Format dtype;
@@ -25,6 +26,7 @@ inline constexpr std::array kPrecisions = {
     NamedPrecision{"fp32 model", Format::fp32, false, std::nullopt},
 };
 
+// The size, the place and the options of a made-up model.
 struct Workload {
   std::int64_t params = std::int64_t{1} << 27;
   Format dtype = Format::bf16;
@@ -38,7 +40,7 @@ struct Workload {
   std::string description() const;
 };
 
-// Weights and a gradient, as one tensor.
+// Owns a workload's weights and gradient, as one tensor.
 class Model {
  public:
   explicit Model(const Workload& workload);
