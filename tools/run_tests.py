@@ -21,6 +21,7 @@ import aarch64
 ROOT = Path(__file__).parent.parent
 BUILD = ROOT / "build"
 QUICK_BUILD = ["-Doptimization=0", "-Dunity=on", "-Dunity_size=16"]
+SIMULATED = [str(ROOT / "tools/dev"), "sim", "--gpus", "2"]
 Tally = Counter[str]
 
 
@@ -152,7 +153,7 @@ def qemu() -> Tally:
     return run_cases([*cases, *doctest_cases(*emulator, folder / "unit_tests", kernels)])
 
 
-def pytest(folder: str, *options: str, under: Sequence[str] = ()) -> Tally:
+def pytest(*options: str, under: Sequence[str] = ()) -> Tally:
     workers = min(4, len(os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
@@ -165,7 +166,6 @@ def pytest(folder: str, *options: str, under: Sequence[str] = ()) -> Tally:
             *options,
             f"-n{workers}",
             f"--junitxml={report}",
-            folder,
         ]
         # The workers fill the cores already, and OpenMP's threads would spin on them.
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -180,10 +180,21 @@ def pytest(folder: str, *options: str, under: Sequence[str] = ()) -> Tally:
 
 
 def cuda() -> Tally:
-    simulated = [str(ROOT / "tools/dev"), "sim", "--gpus", "2"]
-    tally = pytest("test/cuda", under=simulated)
+    tally = pytest("test/cuda", under=SIMULATED)
     for folder in ("test/python", "test/dropin"):
-        tally.update(pytest(folder, "-m", "gpu", under=simulated))
+        tally.update(pytest(folder, "-m", "gpu", under=SIMULATED))
+    return tally
+
+
+def quick() -> Tally:
+    """The engine's units, and the Python tests that start no process, but for one of each stage."""
+    folder = build("release", ["test/unit_tests", "test/driver_tests"])
+    double = {"LD_LIBRARY_PATH": str(folder), "OFFSTEP_TEST_SAMPLE": "1"}
+    programs = [str(folder / name) for name in ("unit_tests", "driver_tests")]
+    tally = run_cases([case for one in programs for case in doctest_cases(one, **double)])
+    slow = "test_process or test_models or far_below or test_checkpoint or test_int8 or compil"
+    chosen = f"not ({slow}) and (not distributed or (nccl and test_a_stage_matches))"
+    tally.update(pytest("test/python", "-k", chosen, under=SIMULATED))
     return tally
 
 
@@ -203,10 +214,11 @@ def tools() -> Tally:
         subprocess.run(
             command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
-    return pytest("test/tools")
+    return pytest("test/tools", "test/released")
 
 
 SUITES: dict[str, Callable[[], Tally]] = {
+    "quick": quick,
     "cpp": cpp,
     "asan": asan,
     "tsan": tsan,
@@ -225,8 +237,10 @@ def summary(tally: Tally) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev test")
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
-    names = parser.parse_args().suites or list(SUITES)
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all but quick"
+    )
+    names = parser.parse_args().suites or [name for name in SUITES if name != "quick"]
     if unknown := set(names) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()}; there are {', '.join(SUITES)}")
 

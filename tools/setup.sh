@@ -4,7 +4,8 @@ venv=$root/.venv
 python=$venv/bin/python
 export PATH=$venv/bin:$PATH
 simulator=$root/test/simgpu
-test_packages=(pytest pytest-xdist transformers matplotlib auditwheel xxhash accelerate lightning peft trl)
+test_packages=(pytest pytest-xdist transformers matplotlib auditwheel xxhash accelerate lightning peft trl
+  charset-normalizer)
 
 die() {
   echo "tools/dev: $*" >&2

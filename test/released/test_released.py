@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-import pickles
 import pytest
 import torch
-from surface import surface
 
+import pickles
 from support import python, snapshot
+from surface import surface
 
 HERE = Path(__file__).parent
 

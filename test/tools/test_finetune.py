@@ -28,14 +28,20 @@ def test_text_is_read_as_people_save_it(tmp_path, encoding, mark, line_end):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ("one\ncafé\n".encode("cp1252"), "line 2 has the byte 0xE9. Save it as UTF-8"),
-        (TEXT.encode("utf-16")[:-1], "not UTF-16 text"),
-        (TEXT.encode("utf-32-le"), "not .*text|not look like text"),
-        (b"a\0\0b", "control character 0x00"),
-        (gzip.compress(b"text", mtime=0), "gzip"),
-        (b"%PDF-1.7", "PDF"),
+        *(
+            (contents, "is not plain text in UTF-8 or UTF-16. Save it as UTF-8")
+            for contents in (
+                ((ROOT / "LICENSE").read_text() + "café").encode("cp1252"),
+                TEXT.encode("utf-16")[:-1],
+                (ROOT / "docs/step.png").read_bytes()[:4000],
+                bytes(100),
+                gzip.compress(TEXT.encode(), mtime=0),
+                b"%PDF-1.7",
+            )
+        ),
         (b"\xef\xbb\xbf \r\n", "empty"),
     ],
+    ids=lambda value: repr(value[:10]),
 )
 def test_what_is_not_text_is_refused_with_the_cause(tmp_path, contents, message):
     (tmp_path / "file").write_bytes(contents)

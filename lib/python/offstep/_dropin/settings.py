@@ -15,8 +15,8 @@ class Settings:
         """With `takes_all`, an optimizer that is not AdamW is an error."""
         if unknown := [name for name in given if name not in DROP_IN_OPTIONS]:
             raise TypeError(
-                f"offstep: there is no option {unknown[0]!r}; there are {', '.join(DROP_IN_OPTIONS)}"
-                ". Hyperparameters come from the trainer's own optimizer"
+                f"offstep: there is no option {unknown[0]!r}, only {', '.join(DROP_IN_OPTIONS)}. "
+                "Hyperparameters come from the trainer's own optimizer"
             )
         self.given, self.takes_all = given, takes_all
         own = TrainerOptions(**TrainerOptions.among(given))

@@ -15,7 +15,7 @@ from offstep._weights.updates import Updates
 
 
 class SessionCalls(NamedTuple):
-    """All that a mode may ask of its session, from the hooks that run during forward and backward."""
+    """All that a mode may ask of its session, from its hooks in forward and backward."""
 
     look_at_parameters: Callable[[], None]
     bind_for_gradient: Callable[[Tensor], None]
