@@ -64,13 +64,8 @@ hooks_library = shared_library('offstep_hooks', 'hooks/hooks.cpp', 'hooks/enviro
 hooks = declare_dependency(link_with: hooks_library, dependencies: offstep)
 
 if in_wheel
-  caches = []
-  foreach folder : ['', '_dist', '_dropin', '_gradients', '_native', '_optim', '_params', '_state',
-                    '_torch', '_weights']
-    caches += folder / '__pycache__'
-  endforeach
   install_subdir('python/offstep', install_dir: python.get_install_dir(pure: true),
-                 exclude_directories: caches,
+                 exclude_directories: ['__pycache__'],
                  install_tag: 'python-runtime')
 else
   install_headers('include/offstep/offstep.h', 'include/offstep/hooks.h', subdir: 'offstep')

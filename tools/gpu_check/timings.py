@@ -11,8 +11,6 @@ from report import Report
 from runner import Runner
 
 TRAIN = [sys.executable, str(Path(__file__).with_name("train.py"))]
-# The default precision's step reads a gradient, and reads and writes a weight and two moments.
-_STEP_BYTES_PER_PARAM = 14
 
 
 def _bench(runner: Runner, name: str, *options: str) -> Any:
@@ -41,7 +39,7 @@ def limits(runner: Runner, is_rehearsal: bool) -> None:
         report.add("limits", "link_bytes_per_second", link, line)
         _add_step(report, "from the GPU", step)
     if step := _bench(runner, "Host memory", size):
-        rate = _STEP_BYTES_PER_PARAM * step["params"] / step["roof_seconds"]
+        rate = step["moved_bytes"] / step["roof_seconds"]
         line = f"Host memory moves {rate / 1e9:.3g} GB/s on {step['threads']} threads"
         report.add("limits", "host_bytes_per_second", rate, line)
         _add_step(report, "in host memory", step)

@@ -65,6 +65,7 @@ Json json_of(const Timing& timing, const std::optional<LinkSpeed>& link) {
                {"simd_target", timing.stats.simd_target},
                {"bucket_bytes", timing.stats.bucket_bytes},
                {"host_bytes", timing.stats.host_bytes},
+               {"moved_bytes", timing.moved_bytes()},
                {"step_seconds", timing.step_seconds},
                {"roof_seconds", timing.roof_seconds},
                {"params_per_second", static_cast<double>(workload.params) / timing.step_seconds},

@@ -4,10 +4,10 @@ import sys
 
 from offstep._dropin.attach import attach
 from offstep._dropin.install import install
-from offstep._native.abi import version as _version
+from offstep._native.abi import library as _library
 from offstep._optim.adamw import AdamW
 
-__version__ = _version()
+__version__: str = _library.offstep_version().decode()
 __all__ = ["AdamW", "attach", "install"]
 
 # Pickles that were written by the first release name these modules.

@@ -28,10 +28,10 @@ from support import PRECISIONS, assert_same_bits, snapshot
 
 
 def load_weights(model, weights):
-    from torch.distributed.tensor import distribute_tensor
-
     for param, values in zip(model.parameters(), weights, strict=True):
         if hasattr(param, "placements"):
+            from torch.distributed.tensor import distribute_tensor
+
             values = distribute_tensor(values, param.device_mesh, param.placements)
         with torch.no_grad():
             param.copy_(values)

@@ -15,6 +15,11 @@ from offstep._torch.autograd import compiled_node_classes
 from offstep._torch.dtensor import local_of
 from offstep._torch.modules import own_parameters
 
+_OFFLOAD = "Pass offload_gradients=True"
+_SHARD = "Even with offload_gradients=True it is too small: freeze some tensors, or use FSDP2"
+_CUDA_GRAPHS = "CUDA graphs keep", "Graph fewer modules, or use the default mode"
+_COMPILED_WHOLE = "one compiled graph puts", "Compile each block with block.compile() instead"
+
 
 def _bytes(param: Tensor) -> int:
     return local_of(param).numel() * param.element_size()
@@ -52,30 +57,17 @@ def warn_if_gradients_cannot_fit(index: ParamIndex, offloads: bool) -> bool:
         tied = _tied_among(trained)
         gradients = _gradient_bytes(trained, tied, offloads)
         if weights + gradients > room:
-            offloading_fits = weights + _gradient_bytes(trained, tied, True) <= room
+            ties = ", among which a tied weight's counts three times" * bool(tied)
+            advice = _OFFLOAD if weights + _gradient_bytes(trained, tied, True) <= room else _SHARD
             warnings.warn(
                 f"offstep: GPU {device} has {room / 1e9:.3g} GB, which cannot hold "
                 f"{weights / 1e9:.3g} GB of weights and {gradients / 1e9:.3g} GB of gradients"
-                + ", among which a tied weight's counts three times" * bool(tied)
-                + ". "
-                + (
-                    "Pass offload_gradients=True"
-                    if offloading_fits
-                    else "Even with offload_gradients=True it is too small: freeze the largest "
-                    "tensors, or shard the model with FSDP2"
-                ),
+                f"{ties}. {advice}",
                 RuntimeWarning,
                 stacklevel=2,
             )
             return True
     return False
-
-
-_CUDA_GRAPHS = "CUDA graphs keep", "Graph fewer modules, or use the default mode"
-_COMPILED_WHOLE = (
-    "one compiled graph puts",
-    "Compile each block, and not the whole model: for block in model.layers: block.compile()",
-)
 
 
 def _gradients_made_by(node: Any, sizes: dict[int, int]) -> list[int]:

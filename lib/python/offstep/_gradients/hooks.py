@@ -49,7 +49,7 @@ class GradientHooks:
             if not param.requires_grad:
                 continue
             known = old.get(id(param))
-            if known is not None and has_gradient_hook(*known):
+            if known and has_gradient_hook(*known):
                 self._handles[id(param)] = old.pop(id(param))
                 continue
             if (rival := _hook_of.get(id(param))) is not None:

@@ -63,7 +63,7 @@ class Offloaded(GradientMode):
 
     def _take(self, bound: BoundParam) -> None:
         """Makes the host's sum equal to whatever `.grad` now is."""
-        if self._is_in_grad(bound):
+        if bound in self.sums and self._is_in_grad(bound):
             return
         gradient = bound.readable_grad()
         self.forget(bound)

@@ -74,13 +74,7 @@ class OffloadedGradient(StoragelessTensor):
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"<the gradient of {self.host_sum.name}, held on the host by offstep>"
 
-    # These do not pass through __torch_dispatch__.
-    @property  # type: ignore[override]
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
+    def assign(self, value: Tensor) -> None:
         # p.grad.data *= x ends by assigning what it changed.
         same = isinstance(value, OffloadedGradient) and value.host_sum is self.host_sum
         if not same and not self.host_sum.replace(self, value):

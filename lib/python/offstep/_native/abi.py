@@ -176,10 +176,6 @@ def _load() -> ctypes.CDLL:
 library = _load()
 
 
-def version() -> str:
-    return str(library.offstep_version().decode())
-
-
 def check(status: int) -> None:
     if status != 0:
         message = library.offstep_last_error().decode(errors="replace")

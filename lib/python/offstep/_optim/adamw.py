@@ -290,9 +290,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
                     f"offstep: to must be a rank from 0 to {ranks.size - 1}, not {to!r}"
                 )
             with outside_autograd():
-                session.consolidated = gather_state(
-                    session.engine, ranks, self._views, self.state, to
-                )
+                session.consolidated = gather_state(session.engine, ranks, self._views, to)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """On every rank: writes the state and hyperparameters to a folder, all or nothing."""
@@ -308,8 +306,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
     @property
     def join_device(self) -> torch.device:
-        params = params_in(self.param_groups)
-        return reachable_device(self.join_process_group, params)
+        return reachable_device(self.join_process_group, params_in(self.param_groups))
 
     @property
     def join_process_group(self) -> Any:

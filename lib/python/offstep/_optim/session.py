@@ -149,7 +149,7 @@ class Session:
         self.engine.require_open()
 
         def wanted_beside(bound: Container[int]) -> list[ParamPosition]:
-            unbound = (x for key, x in self._index.positions.items() if key not in bound)
+            unbound = [x for key, x in self._index.positions.items() if key not in bound]
             return [x for x in unbound if wants(x) or entries.get(x.param)]
 
         with outside_autograd():
@@ -197,7 +197,7 @@ class Session:
         self.engine.pass_on_warnings()
 
     def _follow_moves(self) -> None:
-        moved = [bound for bound in self.bound.values() if bound.local.data_ptr() != bound.address]
+        moved = [x for x in self.bound.values() if x.local.data_ptr() != x.address]
         try:
             for bound in moved:
                 require_steppable(bound.local, bound.name)

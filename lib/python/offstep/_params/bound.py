@@ -26,7 +26,7 @@ class BoundParam:
 
     def __init__(self, position: ParamPosition, slices: bool) -> None:
         """`slices` says that the ranks divide any tensor that is not already sharded."""
-        self.param, self.index, self.group, self.amsgrad, self.name = position
+        self.param, self.index, self.group, self.amsgrad, self.name = self._position = position
         self.shard = shard_of(self.param, self.name) if is_dtensor(self.param) else None
         self.sliced = slices and self.shard is None
         local = self.local
@@ -52,11 +52,9 @@ class BoundParam:
     def readable_grad(self) -> Tensor | None:
         """This process's part of `.grad`, as the engine can read it."""
         gradient = self.param.grad
-        if gradient is None:
-            return None
-        return self.readable(
-            local_gradient(self.param, gradient, self.name) if self.shard else gradient
-        )
+        if self.shard and gradient is not None:
+            gradient = local_gradient(self.param, gradient, self.name)
+        return None if gradient is None else self.readable(gradient)
 
     def readable(self, gradient: Tensor) -> Tensor:
         """Checks a gradient, and copies it if its memory does not line up with the weights'."""
@@ -82,12 +80,12 @@ class BoundParam:
 
     def still_fits(self, position: ParamPosition | None, on_any_device: bool = False) -> bool:
         """Whether what the engine was told still holds, except perhaps for the address."""
+        if position is not self._position:
+            if position is None or position[1:4] != self._position[1:4]:
+                return False
+            self._position = position
         form, old = _form(self.local), self._form
-        return (
-            position is not None
-            and position[1:4] == (self.index, self.group, self.amsgrad)
-            and (form == old or (on_any_device and (form[0], *form[2:]) == (old[0], *old[2:])))
-        )
+        return form == old or (on_any_device and (form[0], form[2:]) == (old[0], old[2:]))
 
     def describe(self) -> abi.Tensor:
         # Checkpoints compare this text, so it also gives any unusual order of the elements.

@@ -127,7 +127,7 @@ class AdamWState:
     """
 
     def __init__(self, engine: Engine, entries: Callable[[], Entries]) -> None:
-        self._engine, self._entries = engine, entries
+        self._engine, self.entries = engine, entries
         self.int8_copies = Int8Copies()
         self.clear()
 
@@ -177,10 +177,12 @@ class AdamWState:
 
     def take_over(self, entries: Entries) -> None:
         recounted = set((self._steps != self._exact_steps.float()).nonzero().flatten().tolist())
+        # By id, since hashing a tensor runs Python code.
+        by_id = dict(zip(map(id, entries), entries.values(), strict=True))
         foreign = [
             bound
             for bound in self.views
-            if not self._is_own(bound, entries.get(bound.param)) or bound.index in recounted
+            if not self._is_own(bound, by_id.get(id(bound.param))) or bound.index in recounted
         ]
         for bound in foreign:
             require_loadable(entries.get(bound.param, {}), bound, self.parts[bound])
@@ -197,11 +199,11 @@ class AdamWState:
                 steps = self._exact_steps.tolist()
                 wanted = {*(x for x in self.views if steps[x.index]), *(also_unstepped or ())}
                 new = [x for x in self.views if x in wanted and x not in self._shown]
-                self._show(new, self._entries())
+                self._show(new, self.entries())
 
     def show_loaded(self) -> None:
         for bound in self.views:
-            self._entries().pop(bound.param, None)
+            self.entries().pop(bound.param, None)
         self._shown.clear()
         self.show()
 

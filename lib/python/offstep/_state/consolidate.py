@@ -36,24 +36,20 @@ def _messages(arrays: list[Tensor]) -> Iterator[list[Tensor]]:
         yield together
 
 
-def _send(arrays: list[Tensor], rank: int, collectives: Collectives) -> None:
+def _send(arrays: list[Tensor], rank: int, ranks: Collectives) -> None:
     for pieces in _messages(arrays):
-        message = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(
-            collectives.message_device
-        )
-        dist.send(message, collectives.global_rank(rank), collectives.group)
+        message = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(ranks.message_device)
+        dist.send(message, ranks.global_rank(rank), ranks.group)
 
 
-def _receive(arrays: list[Tensor], rank: int, collectives: Collectives) -> None:
+def _receive(arrays: list[Tensor], rank: int, ranks: Collectives) -> None:
     for pieces in _messages(arrays):
         sizes = [piece.numel() for piece in pieces]
-        direct = len(pieces) == 1 and collectives.message_device.type == "cpu"
+        direct = len(pieces) == 1 and ranks.message_device.type == "cpu"
         message = (
-            pieces[0]
-            if direct
-            else pieces[0].new_empty(sum(sizes), device=collectives.message_device)
+            pieces[0] if direct else pieces[0].new_empty(sum(sizes), device=ranks.message_device)
         )
-        dist.recv(message, collectives.global_rank(rank), collectives.group)
+        dist.recv(message, ranks.global_rank(rank), ranks.group)
         if not direct:
             copy_each(pieces, message.cpu().split(sizes))
 
@@ -64,10 +60,9 @@ def _whole_like(bound: BoundParam, dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(bound.param.shape, bound.param.stride(), dtype=dtype, device="cpu")
 
 
-def gather_state(
-    engine: Engine, collectives: Collectives, state: AdamWState, entries: Entries, to: int
-) -> Entries | None:
+def gather_state(engine: Engine, ranks: Collectives, state: AdamWState, to: int) -> Entries | None:
     """Collective. Returns the whole state on rank `to`."""
+    entries = state.entries()
     params = [bound for bound in state.views if entries.get(bound.param)]
     plan = [f"consolidate_state_dict(to={to})", *(f"state for {bound.name}" for bound in params)]
     engine.call("agree", "\n".join(plan).encode(errors="replace"))
@@ -77,7 +72,7 @@ def gather_state(
                 f"offstep: {bound.name} is not sharded along dimension 0 alone, so its state "
                 "cannot be gathered. Use save(), or torch.distributed.checkpoint"
             )
-    told = gather_json(collectives, [state.parts[bound][:2] for bound in params])
+    told = gather_json(ranks, [state.parts[bound][:2] for bound in params])
     # Of ranks that hold the same part, the first sends it.
     senders = [
         {tuple(parts[at]): rank for rank, parts in reversed(list(enumerate(told)))}
@@ -91,20 +86,20 @@ def gather_state(
 
     own = [
         as_flat(v.decoded() if isinstance(v, Int8Moment) else v)
-        for bound, _ in held_by(collectives.rank)
+        for bound, _ in held_by(ranks.rank)
         for v in state.views[bound].values()
     ]
-    if collectives.rank != to:
-        _send(own, to, collectives)
+    if ranks.rank != to:
+        _send(own, to, ranks)
         return None
     whole = {
         bound: {key: _whole_like(bound, view.dtype) for key, view in state.views[bound].items()}
         for bound in params
     }
-    for rank in range(collectives.size):
+    for rank in range(ranks.size):
         targets = [as_flat(x)[part] for bound, part in held_by(rank) for x in whole[bound].values()]
         if rank != to:
-            _receive(targets, rank, collectives)
+            _receive(targets, rank, ranks)
         elif targets:
             copy_each(targets, own)
     return {

@@ -54,14 +54,7 @@ class Int8Moment(StoragelessTensor):
     def decoded(self) -> Tensor:
         return self.within(self.array.decode())
 
-    # These do not pass through __torch_dispatch__.
-    @property  # type: ignore[override]
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        self.copy_(value)
+    assign = Tensor.copy_
 
     def data_ptr(self) -> int:
         raise RuntimeError('offstep: with moments="int8" a moment has no bf16 memory. Use clone()')

@@ -56,6 +56,9 @@ class StoragelessTensor(Tensor):
             cls, like.shape, like.stride(), offset, dtype=like.dtype, device=device
         )
 
+    # These do not pass through __torch_dispatch__.
+    data = property(Tensor.detach, lambda self, value: self.assign(value))  # type: ignore[assignment]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 

@@ -40,9 +40,8 @@ class Updates:
         """Comes after notice_edits, and before any call that makes the engine write the weights."""
         self.in_flight = True
         self._checksum_streams.clear()
-        for detector in dict.fromkeys(map(self.detectors.get, params)):
-            if detector:
-                self._returning[detector] = cuda.stream_of(detector.params[0].device)
+        for detector in dict.fromkeys(filter(None, map(self.detectors.get, params))):
+            self._returning[detector] = cuda.stream_of(detector.params[0].device)
 
     def send_first(self, params: list[BoundParam]) -> None:
         indices = [bound.index for bound in packs_first(params)]
