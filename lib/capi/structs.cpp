@@ -73,7 +73,7 @@ TensorSpec from_c(const offstep_tensor& tensor) {
       .total_elements = tensor.total_elements};
 }
 
-StepRequest from_c(const offstep_step_options& options) {
+StepOptions from_c(const offstep_step_options& options) {
   return {
       .gradients = required(options.gradients, options.gradient_count, "gradients"),
       .gradient_scale = options.gradient_scale,
@@ -82,7 +82,7 @@ StepRequest from_c(const offstep_step_options& options) {
           options.skip_nonfinite < 0 ? std::nullopt : std::optional(options.skip_nonfinite != 0),
       .measure_norm = options.measure_norm != 0,
       .known_norm = options.grad_norm < 0 ? std::nullopt : std::optional(options.grad_norm),
-      .keep_sums = options.keep_gradients != 0,
+      .keep_gradients = options.keep_gradients != 0,
       .overlap = options.overlap != 0,
   };
 }

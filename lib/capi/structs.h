@@ -9,7 +9,7 @@ namespace offstep::capi {
 Options from_c(const offstep_config& config);
 ParamGroup from_c(const offstep_group& group);
 TensorSpec from_c(const offstep_tensor& tensor);
-StepRequest from_c(const offstep_step_options& options);
+StepOptions from_c(const offstep_step_options& options);
 std::int32_t to_c(Format format);
 offstep_group to_c(const ParamGroup& group);
 offstep_state to_c(const Tensor& tensor);

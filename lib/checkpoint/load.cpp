@@ -109,10 +109,10 @@ std::uint64_t read_chunk(const File& file, Range chunk, std::span<const Transfer
   return checksum_of_joined(parts);
 }
 
-enum class Pass { verify, apply };
+enum class Reading { verify, apply };
 
 void read_shard(const Path& path, const ShardRecord& shard, std::int64_t chunk_bytes,
-                std::span<const Transfer> transfers, Pass pass, int threads) {
+                std::span<const Transfer> transfers, Reading pass, int threads) {
   if (!is_there(path)) refuse(path, "this shard is missing");
   const File file(path, File::read);
   if (file.size() != shard.bytes) {
@@ -129,7 +129,7 @@ void read_shard(const Path& path, const ShardRecord& shard, std::int64_t chunk_b
 
   in_parallel(threads, std::ssize(chunks), [&](std::int64_t task, std::vector<std::byte>& scratch) {
     const Range chunk = overlap(Range{chunks[task] * chunk_bytes, chunk_bytes}, {0, shard.bytes});
-    const auto applied = transfers.first(pass == Pass::apply ? transfers.size() : 0);
+    const auto applied = transfers.first(pass == Reading::apply ? transfers.size() : 0);
     if (read_chunk(file, chunk, applied, scratch) != shard.checksums[chunks[task]]) {
       refuse(path, "its bytes from ", chunk.first, " to ", chunk.end(),
              " do not match their checksum. It is damaged, or of another checkpoint");
@@ -138,14 +138,14 @@ void read_shard(const Path& path, const ShardRecord& shard, std::int64_t chunk_b
 }
 
 void read_shards(const Path& folder, const Manifest& manifest, std::span<HeldTensor* const> targets,
-                 Pass pass, int threads) {
+                 Reading pass, int threads) {
   for (std::size_t shard = 0; shard < manifest.shards.size(); ++shard) {
     const std::vector<Transfer> transfers = plan(manifest, shard, targets);
     if (transfers.empty()) continue;
     read_shard(folder / shard_name(manifest.generation, shard), manifest.shards[shard],
                manifest.chunk_bytes, transfers, pass, threads);
   }
-  if (pass == Pass::apply) convert_moments(folder, manifest, targets, threads);
+  if (pass == Reading::apply) convert_moments(folder, manifest, targets, threads);
 }
 
 // Clears the arrays that `saved` does not fill; null fills none.
@@ -205,11 +205,11 @@ void load(const Path& folder, State& state, bool allows_new_tensors, ranks::Rank
   rank_group.require_same_lines();
 
   rank_group.sync_call(Call::load, [&](Payload&) {
-    if (!is_fresh) read_shards(folder, manifest, targets, Pass::verify, threads);
+    if (!is_fresh) read_shards(folder, manifest, targets, Reading::verify, threads);
   });
   try {
     rank_group.sync_call(Call::load, [&](Payload&) {
-      read_shards(folder, manifest, targets, Pass::apply, threads);
+      read_shards(folder, manifest, targets, Reading::apply, threads);
     });
   } catch (const std::exception& error) {
     if (!is_fresh) throw StateLost(Fault::system, error.what());

@@ -35,7 +35,7 @@ Tensor& Engine::tensor_in_backward(int index) {
   return tensors_.at(index);
 }
 
-Tensor& Engine::sum_at_rest(int index) {
+Tensor& Engine::tensor_with_whole_sum(int index) {
   Tensor& tensor = tensor_in_backward(index);
   if (tensor.sum.arriving) {
     fail(
@@ -92,7 +92,7 @@ void Engine::plan_step_on_arrival(Tensor& tensor, const std::byte* gradient) {
   tensor.pass.measure = true;
 }
 
-void Engine::finish_step_in_backward(const StepRequest& request) {
+void Engine::finish_step_in_backward(const StepOptions& request) {
   grad_norm_ = request.measure_norm ? std::optional(measure()) : std::nullopt;
 
   const Tensor* outdated = nullptr;
@@ -117,7 +117,7 @@ void Engine::finish_step_in_backward(const StepRequest& request) {
 }
 
 void Engine::scale_sum(int index, double scale) {
-  Tensor& tensor = sum_at_rest(index);
+  Tensor& tensor = tensor_with_whole_sum(index);
   if (scale == 1) return;
   if (!options_.mode().sums_on_host) {
     refuse_in_backward("scale or clip the gradient of ", tensor.spec.name);
@@ -125,18 +125,19 @@ void Engine::scale_sum(int index, double scale) {
   if (tensor.sum.present) tensor.sum.scale *= scale;
 }
 
-void Engine::reset_sum(int index, bool present) {
-  Tensor& tensor = sum_at_rest(index);
+void Engine::reset_sum(int index, bool to_zeros) {
+  Tensor& tensor = tensor_with_whole_sum(index);
   if (tensor.stepped_with) refuse_in_backward("discard the gradient of ", tensor.spec.name);
-  if (present && !options_.mode().sums_on_host)
+  if (to_zeros && !options_.mode().sums_on_host)
     refuse_in_backward("keep a gradient of zeros for ", tensor.spec.name);
-  tensor.sum = {.present = present};
+  tensor.sum = {.present = to_zeros};
 }
 
 double Engine::sum_norm(int index) {
-  Tensor& tensor = sum_at_rest(index);
+  Tensor& tensor = tensor_with_whole_sum(index);
   progress().wait_finished(tensor);  // the workers may still be measuring the sum
-                                     // The ranks added up their slices when backward ended.
+
+  // The ranks added up their slices when backward ended.
   if (!tensor.spec.sliced) tensor.squares = tensor.own_squares();
   return std::sqrt(tensor.scaled_squares());
 }

@@ -23,7 +23,7 @@ class Engine {
   void set_order(std::span<const std::int32_t> first) { tensors_.set_order(first); }
 
   double gradient_norm(Gradients gradients);
-  void step(StepRequest request);
+  void step(StepOptions request);
   void before_use(int index) { progress().wait_finished(tensors_.at(index)); }
   void wait() { progress().wait_all(); }
   virtual int join(bool /*divide_by_active_ranks*/) { return OFFSTEP_ALL_JOINED; }
@@ -35,7 +35,7 @@ class Engine {
   virtual void before_gradient_write(int index) { progress().wait_read(tensors_.at(index)); }
   virtual void end_backward() {}
   void scale_sum(int index, double scale);
-  void reset_sum(int index, bool present);
+  void reset_sum(int index, bool to_zeros);
   double sum_norm(int index);
   void read_sum(int index, float* values);
 
@@ -56,7 +56,7 @@ class Engine {
 
  protected:
   // Checks the request, and selects the tensors that have a gradient.
-  virtual void prepare(ranks::Call call, StepRequest& request);
+  virtual void prepare(ranks::Call call, StepOptions& request);
   // Starts the selected tensors' passes. `measured` says that a norm pass came first.
   virtual void launch_selected(bool /*measured*/) { pipeline_.launch(selected_); }
   // Sets every tensor's `squares` from the blocks that were last measured.
@@ -66,7 +66,7 @@ class Engine {
   void admit(std::span<const TensorSpec> specs);
   void select_tensors();
   double measure();
-  void run_step(const StepRequest& request, double start_seconds);
+  void run_step(const StepOptions& request, double start_seconds);
   Tensor& tensor_in_backward(int index);
   void require_handed_over(const Tensor& tensor, const std::byte* gradient, void* stream);
   // Plans a pass that adds the gradient, divided by `divisor`, to the tensor's sum.
@@ -85,22 +85,22 @@ class Engine {
     // In gradient_ready(), with the tensor at rest: plans the pass that is then launched.
     void (Engine::*plan_arrival)(Tensor& tensor, const std::byte* gradient);
     // In step(), once the tensors are selected: starts whatever is left of the step.
-    void (Engine::*step)(const StepRequest& request);
+    void (Engine::*step)(const StepOptions& request);
   };
   static GradientStrategy strategy_for(GradientMode mode);
   void plan_sum_on_arrival(Tensor& tensor, const std::byte* gradient) {
     plan_sum(tensor, gradient, 1);
   }
   void plan_step_on_arrival(Tensor& tensor, const std::byte* gradient);
-  void step_selected(const StepRequest& request);
-  void finish_step_in_backward(const StepRequest& request);
+  void step_selected(const StepOptions& request);
+  void finish_step_in_backward(const StepOptions& request);
 
   void warn_of_int8(std::span<const TensorSpec> specs);
   void settle_state();
   void require_gradient(const Tensor& tensor, const std::byte* gradient);
-  Tensor& sum_at_rest(int index);
+  Tensor& tensor_with_whole_sum(int index);
   void plan_update(Tensor& tensor, const std::byte* gradient, double scale);
-  void update_or_skip(const StepRequest& request);
+  void update_or_skip(const StepOptions& request);
   void report_skip();
 
   const GradientStrategy strategy_ = strategy_for(options_.gradients);

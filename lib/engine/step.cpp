@@ -16,7 +16,7 @@ void Engine::require_gradient(const Tensor& tensor, const std::byte* gradient) {
   pipeline_.require_on_device(tensor.spec, gradient, "gradient");
 }
 
-void Engine::prepare(ranks::Call /*call*/, StepRequest& request) {
+void Engine::prepare(ranks::Call /*call*/, StepOptions& request) {
   validate(request);
   if (options_.mode().steps_on_arrival) {
     progress().check();
@@ -68,7 +68,7 @@ double Engine::measure() {
 }
 
 double Engine::gradient_norm(Gradients gradients) {
-  StepRequest request{.gradients = gradients};
+  StepOptions request{.gradients = gradients};
   prepare(ranks::Call::norm, request);
   return measure();
 }
@@ -85,13 +85,13 @@ void Engine::plan_update(Tensor& tensor, const std::byte* gradient, double scale
   };
 }
 
-void Engine::step(StepRequest request) {
+void Engine::step(StepOptions request) {
   const double start_seconds = now_seconds();
   prepare(ranks::Call::step, request);
   run_step(request, start_seconds);
 }
 
-void Engine::run_step(const StepRequest& request, double start_seconds) {
+void Engine::run_step(const StepOptions& request, double start_seconds) {
   (this->*strategy_.step)(request);
   if (request.overlap) {
     // The caller may free or zero its gradients as soon as this returns.
@@ -119,16 +119,16 @@ void Engine::report_skip() {
   options_.warn(text("skipped a step because ", cause, " (", skipped_steps_, " skipped so far)"));
 }
 
-void Engine::step_selected(const StepRequest& request) {
+void Engine::step_selected(const StepOptions& request) {
   progress().begin_step();
   update_or_skip(request);
   for (Tensor* tensor : selected_) {
-    if (!request.keep_sums) tensor->sum = {};
+    if (!request.keep_gradients) tensor->sum = {};
     tensor->sum.stepped = true;
   }
 }
 
-void Engine::update_or_skip(const StepRequest& request) {
+void Engine::update_or_skip(const StepOptions& request) {
   const bool needs_norm = request.clips() || request.skips_nonfinite() || request.measure_norm;
   // A caller's norm that is not finite is believed, but the pass still runs, to name the tensor.
   const bool trusted = request.known_norm && std::isfinite(*request.known_norm);

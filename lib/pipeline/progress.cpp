@@ -58,7 +58,7 @@ void Progress::wait_all() {
 }
 
 void Progress::check() {
-  if (failed_) wait_all();
+  if (failed_) wait_all();  // which throws, once no copy can still touch the caller's memory
 }
 
 void Progress::quiesce() noexcept {

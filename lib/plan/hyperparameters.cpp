@@ -42,7 +42,7 @@ void validate(const Options& options) {
   require(options.bucket_bytes > 0, "bucket_bytes", "positive", options.bucket_bytes);
 }
 
-void validate(const StepRequest& request) {
+void validate(const StepOptions& request) {
   require(std::isfinite(request.gradient_scale), "gradient_scale", "finite",
           request.gradient_scale);
   require(request.max_grad_norm > 0, "max_grad_norm", "positive", request.max_grad_norm);

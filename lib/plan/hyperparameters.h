@@ -7,7 +7,7 @@ namespace offstep {
 // These throw, naming the argument.
 void validate(const ParamGroup& group);
 void validate(const Options& options);
-void validate(const StepRequest& request);
+void validate(const StepOptions& request);
 
 // For the step that brings a tensor's count to `step`.
 simd::StepScalars step_scalars(const ParamGroup& group, std::int64_t step, double gradient_scale);

@@ -88,14 +88,14 @@ struct TensorSpec {
 using Gradients = std::span<const void* const>;
 
 // The arguments of one step.
-struct StepRequest {
+struct StepOptions {
   Gradients gradients = {};
   double gradient_scale = 1;
   double max_grad_norm = std::numeric_limits<double>::infinity();
   std::optional<bool> skip_nonfinite = std::nullopt;
   bool measure_norm = false;
   std::optional<double> known_norm = std::nullopt;
-  bool keep_sums = false;
+  bool keep_gradients = false;
   bool overlap = false;
 
   bool clips() const { return max_grad_norm < std::numeric_limits<double>::infinity(); }

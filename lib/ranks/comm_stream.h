@@ -52,8 +52,8 @@ class CommStream {
   void start(Collective::Kind kind, int slot, const CommLayout& layout);
   void start_broadcast(std::byte* memory, std::int64_t bytes, int root);
 
-  void finish(int slot);  // waits for its collective, if any
-  void drain();           // waits for all that is queued
+  void finish(int slot);  // waits for its collective, so that its result may be read
+  void drain();           // waits for all that is queued, so that no source is still being read
 
   // Every rank's message, end to end. They must be of one length, and in host memory.
   void gather(std::span<const std::byte> own, std::byte* all);

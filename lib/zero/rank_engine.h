@@ -21,16 +21,16 @@ class RankEngine final : public Engine {
   Stats stats() override;
 
  private:
-  void prepare(ranks::Call call, StepRequest& request) override;
+  void prepare(ranks::Call call, StepOptions& request) override;
   void launch_selected(bool measured) override;
   void total_squares() override;
 
   void require_sliceable(const TensorSpec& spec) const;
   std::map<int, std::vector<int>> find_holders(std::span<const TensorSpec> specs);
-  ReplicatedSettings settings_for(ranks::Call call, StepRequest& request);
+  ReplicatedSettings settings_for(ranks::Call call, StepOptions& request);
   template <class Check>
-  void sync_call(ranks::Call call, StepRequest& request, Check check);
-  void merge_payloads(StepRequest& request);
+  void sync_call(ranks::Call call, StepOptions& request, Check check);
+  void merge_payloads(StepOptions& request);
   void merge_given(int rank, std::string_view payload, std::string_view leaders);
   void begin_backward();
   void* caller_stream() { return pipeline_.caller_stream(rank_group_.comm().device()); }

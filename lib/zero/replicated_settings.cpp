@@ -9,13 +9,13 @@ namespace {
 // Calls visit(value, the parts of its name...).
 template <class Visit>
 void for_each_setting(const ReplicatedSettings& settings, Visit visit) {
-  StepRequest& request = settings.request;
+  StepOptions& request = settings.request;
   bool skips = request.skips_nonfinite();
   visit(request.gradient_scale, "the gradient scale");
   visit(request.max_grad_norm, "the clipping limit");
   visit(skips, "skip_nonfinite");
   visit(request.measure_norm, "whether the norm is measured");
-  visit(request.keep_sums, "keep_gradients");
+  visit(request.keep_gradients, "keep_gradients");
   request.skip_nonfinite = skips;
 
   for (const int index : settings.used_groups) {

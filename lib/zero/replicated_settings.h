@@ -10,7 +10,7 @@ namespace offstep::zero {
 // A view of what all ranks must have in common when they train together: the request, the
 // hyperparameters, and each tensor's step count and sum.
 struct ReplicatedSettings {
-  StepRequest& request;
+  StepOptions& request;
   std::map<int, ParamGroup>& groups;
   std::span<Tensor* const> tensors;
   std::span<const int> used_groups;

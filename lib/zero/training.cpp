@@ -10,7 +10,7 @@ using ranks::Call;
 using ranks::Payload;
 
 // In backward, shards and hyperparameters are left out: ranks change them at different moments.
-ReplicatedSettings RankEngine::settings_for(Call call, StepRequest& request) {
+ReplicatedSettings RankEngine::settings_for(Call call, StepOptions& request) {
   return {request, groups_, call == Call::backward ? sliced_ : tensors_.by_index(),
           call == Call::step ? used_groups_ : std::span<const int>(),
           !options_.mode().steps_on_arrival};
@@ -18,7 +18,7 @@ ReplicatedSettings RankEngine::settings_for(Call call, StepRequest& request) {
 
 // A payload has the settings, any known norm, and which gradients the rank was given.
 template <class Check>
-void RankEngine::sync_call(Call call, StepRequest& request, Check check) {
+void RankEngine::sync_call(Call call, StepOptions& request, Check check) {
   rank_group_.sync_call(call, [&](Payload& payload) {
     check();
     settings_for(call, request).write(payload);
@@ -42,7 +42,7 @@ void RankEngine::merge_given(int rank, std::string_view payload, std::string_vie
   }
 }
 
-void RankEngine::merge_payloads(StepRequest& request) {
+void RankEngine::merge_payloads(StepOptions& request) {
   const ReplicatedSettings settings = settings_for(rank_group_.call(), request);
   const int leader = rank_group_.leader();
   int joined_count = 0;
@@ -88,7 +88,7 @@ void RankEngine::merge_payloads(StepRequest& request) {
   select_tensors();
 }
 
-void RankEngine::prepare(Call call, StepRequest& request) {
+void RankEngine::prepare(Call call, StepOptions& request) {
   end_backward();
   sync_call(call, request, [&] {
     rank_group_.comm().require_not_capturing(caller_stream());
@@ -160,7 +160,7 @@ void RankEngine::gradient_ready(int index, const std::byte* gradient, void* stre
   if (!tensor.spec.sliced) return Engine::gradient_ready(index, gradient, stream);
   require_handed_over(tensor, gradient, stream);
   if (!reducer_.is_open()) {
-    StepRequest none;
+    StepOptions none;
     // An earlier pass may still be using the sums, and their plans.
     sync_call(Call::backward, none, [&] { progress().wait_all(); });
     begin_backward();
@@ -190,7 +190,7 @@ void RankEngine::end_backward() {
 int RankEngine::join(bool divide_by_active_ranks) {
   const double start_seconds = now_seconds();
   end_backward();
-  StepRequest request;
+  StepOptions request;
   rank_group_.sync_call(Call::join, [&](Payload& payload) {
     rank_group_.comm().require_not_capturing(caller_stream());
     Engine::prepare(Call::step, request);

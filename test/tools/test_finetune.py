@@ -25,6 +25,15 @@ def test_text_is_read_as_people_save_it(tmp_path, encoding, mark, line_end):
     assert read_text(path) == TEXT
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize(
+    "text", ["∀x∈R: x² ≥ 0\n" * 99, "“Для”\n" * 99, "plain\n" * 50_000 + "é"], ids=len
+)
+def test_unusual_text_is_not_mistaken_for_another_encoding(tmp_path, text, encoding):
+    (tmp_path / "file").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "file") == text
+
+
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
@@ -34,7 +43,9 @@ def test_text_is_read_as_people_save_it(tmp_path, encoding, mark, line_end):
                 ((ROOT / "LICENSE").read_text() + "café").encode("cp1252"),
                 TEXT.encode("utf-16")[:-1],
                 (ROOT / "docs/step.png").read_bytes()[:4000],
-                bytes(100),
+                "héllo\n".encode("cp1252"),
+                b"a\0\0b",
+                b"\xff\xfe" + TEXT[:5].encode("utf-16-be") + b"\0\n",
                 gzip.compress(TEXT.encode(), mtime=0),
                 b"%PDF-1.7",
             )

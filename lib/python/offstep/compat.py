@@ -31,6 +31,8 @@ def _as_groups(params: Iterable[Any]) -> list[dict[str, Any]]:
 
 
 class _AdamOrAdamW(AdamW):
+    """Applies weight decay as AdamW does or, if it is not `decoupled`, as Adam does."""
+
     def __init__(self, params: Iterable[Any], decoupled: bool, **options: Any) -> None:
         groups = _as_groups(params)
         for group in groups if not decoupled else ():

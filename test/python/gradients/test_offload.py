@@ -364,3 +364,18 @@ def test_ddp_trains_with_the_plain_step_and_is_refused_with_offloading():
     assert "Use offload_gradients=False" in printed[0]
     assert "Use step_in_backward=False" in printed[2]
     assert (printed[1], printed[3], printed[4]) == ("0", "0", "2")
+
+
+def test_hooks_end_with_their_optimizer_even_if_nothing_closes_it(route):
+    class Unclosed(offstep.AdamW):
+        def __del__(self):
+            pass
+
+    model = route.model()
+    optimizer = Unclosed(model.parameters(), offload_gradients=True)
+    train(model, optimizer, 1)
+    session = weakref.ref(optimizer._session)
+    del optimizer
+    assert session() is None
+    loss_of(model, 0).backward()
+    assert type(model[0].weight.grad) is torch.Tensor

@@ -147,3 +147,12 @@ def test_weights_mapped_from_a_file_at_an_odd_byte_train(transfer):
     params[0].data = mapped(params[0].data)
     twin.step_beside(optimizer, [1])
     twin.check(optimizer)
+
+
+def test_an_optimizer_that_was_made_in_inference_mode_trains(route):
+    params = route.params()
+    with torch.inference_mode():
+        optimizer = route.adamw(params)
+    twin = Twin(params)
+    twin.step_beside(optimizer, range(2))
+    twin.check(optimizer)

@@ -88,6 +88,16 @@ def test_compiled_modules_and_their_autograd_nodes_are_recognized():
     assert modules.runs_as_one(layer)
 
 
+def test_a_module_that_forwards_its_attributes_as_a_traced_one_does_has_parameters():
+    class Traced(nn.Module):
+        def __getattr__(self, name):
+            return getattr(layer, name)
+
+    layer, traced = nn.Linear(2, 2), Traced()
+    del vars(traced)["_parameters"]
+    assert len(modules.own_parameters(traced)) == 2
+
+
 def test_a_function_can_be_kept_from_the_compiler():
     is_compiling = tensors.never_compiled(lambda: torch.compiler.is_compiling())
     assert torch.compile(lambda x: x + is_compiling(), backend="eager")(torch.zeros(())) == 0

@@ -71,7 +71,7 @@ class Accelerator(routing.Attached):
                 routing.save(optimizer, routing.folder_in(folder, index), is_writer)
 
         for optimizer in self._ours().values():
-            optimizer.wait()
+            optimizer.wait()  # the weights are saved next
         with (
             self.register_save_state_pre_hook(save_ours),
             without_state(self._optimizers, "accelerate.accelerator"),
@@ -95,7 +95,7 @@ class Accelerator(routing.Attached):
                 stack.enter_context(routing.replaced(optimizer, "load_state_dict", load))
 
         for optimizer in self._ours().values():
-            optimizer.wait()
+            optimizer.wait()  # or a step in flight would overwrite the loaded weights
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.register_load_state_pre_hook(load_ours))  # type: ignore[attr-defined]
             stack.enter_context(routing.replaced(module, "load_fsdp_optimizer", under_fsdp))

@@ -67,14 +67,14 @@ class Strategy(routing.Attached):
 
     def teardown(self: Any) -> None:
         for optimizer in self._ours().values():
-            optimizer.wait()
+            optimizer.wait()  # Lightning moves the weights to the CPU next
             if optimizer._session.gradients.offloads:  # or moving the model would copy them all out
                 optimizer.zero_grad()
         super().teardown()  # type: ignore[misc]
 
     def optimizer_state(self: Any, optimizer: Any) -> Any:
         if isinstance(ours := unwrapped(optimizer), AdamW):
-            ours.wait()
+            ours.wait()  # the checkpoint holds views of the weights
             return routing.marker("<the checkpoint's path>.offstep")
         return super().optimizer_state(optimizer)  # type: ignore[misc]
 

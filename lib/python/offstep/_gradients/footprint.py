@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from offstep._native import abi
 from offstep._params.index import ParamIndex
 from offstep._torch import cuda
 from offstep._torch.autograd import compiled_node_classes
@@ -46,7 +47,7 @@ def _gradient_bytes(trained: list[Tensor], tied: list[Tensor], offloads: bool) -
 def warn_if_gradients_cannot_fit(index: ParamIndex, offloads: bool) -> bool:
     by_device: dict[int, list[Tensor]] = {}
     for param in index.params():
-        by_device.setdefault(local_of(param).get_device(), []).append(param)
+        by_device.setdefault(param.get_device() if param.is_cuda else abi.HOST, []).append(param)
     for device, found in by_device.items():
         room, weights = cuda.memory_bytes(device), sum(map(_bytes, found))
         trained = [param for param in found if param.requires_grad]

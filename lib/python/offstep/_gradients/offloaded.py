@@ -89,7 +89,7 @@ class Offloaded(GradientMode):
             address, stream = address_of_gradient(gradient), cuda.current_stream(bound.device)
             self.engine.call("gradient_ready", bound.index, address, stream)
             if in_backward := backward_id() >= 0:
-                self._await_end_of_backward()
+                self._watch_for_end_of_backward()
             # Outside backward the tensor is the caller's, who may change it next.
             self._release(self._most_held_bytes if in_backward else -1)
 
@@ -99,7 +99,7 @@ class Offloaded(GradientMode):
             self.engine.call("before_gradient_write", self._held[0][0].index)
             self._held_bytes -= self._held.popleft()[1].nbytes
 
-    def _await_end_of_backward(self) -> None:
+    def _watch_for_end_of_backward(self) -> None:
         if backward_id() != self._backward:
             self._backward = backward_id()
             callback = functools.partial(self._after_backward)
@@ -114,7 +114,7 @@ class Offloaded(GradientMode):
         # Only a reentrant checkpoint's backward has ended. Meet the outer one at its next node.
         def resume(*_: Any) -> None:
             handle.remove()
-            self._await_end_of_backward()
+            self._watch_for_end_of_backward()
 
         self._endings.add(resume)
         handle = node.register_prehook(resume)

@@ -36,7 +36,7 @@ class Reduced(Offloaded):
             has_both = any(x.shard for x in self._bound.values()) and bool(self._sliced())
             self._is_deferred = has_both or any(x.is_reducing() for x in _all_reduced)
         if self._is_deferred:
-            self._await_end_of_backward()
+            self._watch_for_end_of_backward()
         return self._is_deferred
 
     def is_reducing(self) -> bool:

@@ -49,7 +49,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
             weights. Not needed for parameters that FSDP2 has sharded.
         reduce_gradients: Average the gradients over that group. False if DDP has done it.
         threads: By default OFFSTEP_THREADS, or else one for each core that the process may use.
-        bucket_bytes: The size of the pieces that are copied and stepped. Default: 16 MiB.
+        bucket_bytes: How many bytes are copied and stepped together. Default: 16 MiB.
         seed: Seeds stochastic rounding. Unless it is 0, it is kept in each parameter group.
     """
 

@@ -25,7 +25,7 @@ def save(session: Session, path: Any, allows_pending_sums: bool = False) -> None
     session.refuse_in_join("save")
     folder, notes = _folder(path), notes_on(session.optimizer.param_groups)
     try:
-        session.wait()
+        session.wait()  # the state must be that of a whole step
     except RuntimeError:
         pass  # After a device error the engine takes no changes, but its state may still be whole.
     else:

@@ -18,6 +18,7 @@ from offstep._dist.groups import collectives_for
 from offstep._dist.replicas import ReplicaChecks
 from offstep._gradients.at_step import AtStep
 from offstep._gradients.footprint import warn_if_gradients_cannot_fit
+from offstep._gradients.hooks import weakly
 from offstep._gradients.in_backward import InBackward
 from offstep._gradients.mode import GradientMode, SessionCalls
 from offstep._gradients.offloaded import Offloaded
@@ -72,10 +73,10 @@ class Session:
         self._updates = Updates(self.engine, self.state.show)
         self._delivery = WeightDelivery(self._updates)
         calls = SessionCalls(
-            self.look_at_parameters,
-            self._bind_for_gradient,
-            lambda params: self._delivery.hand_over(params),
-            self._before_collective,
+            look_at_parameters=weakly(self.look_at_parameters),
+            bind_for_gradient=weakly(self._bind_for_gradient),
+            hand_over_weights=weakly(self._hand_over),
+            before_collective=weakly(self._before_collective),
         )
         parts = (options, self.engine, self._index, self.bound, self._updates, calls)
         self.gradients = _gradient_mode(options, self._slices)(*parts)
@@ -145,7 +146,7 @@ class Session:
         """
         groups, entries = loaded or (self.optimizer.param_groups, self.optimizer.state)
         cuda.refuse_capture("reading or loading the optimizer's state", params_in(groups))
-        self._delivery.wait()
+        self._delivery.wait()  # all that follows may touch weights or state that a step is writing
         self.engine.require_open()
 
         def wanted_beside(bound: Container[int]) -> list[ParamPosition]:
@@ -163,6 +164,8 @@ class Session:
             ):
                 new = wanted_beside(())
                 self._restart_engine(collectives_for(new, self.process_group))
+            if not self.engine.is_running:
+                self.engine.start()
             self.state.set_groups(groups)
             if new or not only_reads:
                 self._follow_moves()
@@ -299,13 +302,16 @@ class Session:
         self._announce_streams()
         try:
             self.engine.call("step", request)
-            self._delivery.hand_over(params)
+            self._hand_over(params)
         except BaseException:
             with contextlib.suppress(RuntimeError):
                 self._delivery.wait()  # nothing guards the weights that are still in flight
             raise
         finally:
             self.next_limit, self._is_bound_for_backward = None, False
+
+    def _hand_over(self, params: list[BoundParam]) -> None:
+        self._delivery.hand_over(params)
 
     def _end_open_step(self, request: abi.StepOptions) -> None:
         """Whatever backward has stepped stays stepped, so such a step is ended and not undone."""
@@ -337,7 +343,7 @@ class Session:
             self.gradients.begin_update(list(self.bound.values()))
             self._announce_streams()
             followed: int = self.engine.ask(ctypes.c_int32, "join", divide_by_active_ranks)
-            self._delivery.wait()
+            self._delivery.wait()  # the caller may use the weights as soon as Join returns
         self.engine.pass_on_warnings()
         return followed
 
@@ -361,6 +367,7 @@ class Session:
         self._delivery.watch(model)
 
     def wait(self) -> None:
+        """Afterwards the user may read or edit any weight or state, on any stream."""
         self._delivery.wait()
         self._updates.wait_for_checksums()
 
@@ -369,7 +376,7 @@ class Session:
         self.engine.require_open()
         if self.engine.is_running:
             with contextlib.suppress(RuntimeError):
-                self._delivery.wait()
+                self._delivery.wait()  # or a reader would see moments that are half written
             self.engine.call("get_step_counts", None, 0)  # which fails if the state is not whole
             if self._updates.in_flight:
                 self.state.show()
@@ -386,7 +393,7 @@ class Session:
         try:
             if not self.engine.is_inherited:
                 with contextlib.suppress(RuntimeError):  # a device error has been raised before
-                    self._updates.wait_for_all()
+                    self._updates.wait_for_all()  # so that earlier state dicts get its step counts
         finally:
             self._delivery.close()
             self.gradients.close()

@@ -38,7 +38,7 @@ def local_gradient(param: Any, gradient: Any, name: str) -> Tensor:
             "Redistribute the gradient before the step"
         )
     local = local_of(gradient)
-    cuda.await_offloaded_gradient(param.device_mesh.device_type, local)
+    cuda.await_fsdps_copy_to_host(param.device_mesh.device_type, local)
     return local
 
 

@@ -145,6 +145,7 @@ class AdamWState:
         if is_last:
             self.int8_copies.forget()
 
+    @torch.inference_mode(False)
     def clear(self) -> None:
         self.int8_copies.forget()
         self.views: dict[BoundParam, dict[str, Tensor]] = {}
@@ -192,14 +193,14 @@ class AdamWState:
             self._read_steps()
             self._show([bound for bound in foreign if entries.get(bound.param)], entries)
 
+    @torch.inference_mode(False)
     def show(self, also_unstepped: list[BoundParam] | None = None) -> None:
-        with torch.inference_mode(False):
-            self._read_steps()
-            if len(self._shown) < len(self.views):
-                steps = self._exact_steps.tolist()
-                wanted = {*(x for x in self.views if steps[x.index]), *(also_unstepped or ())}
-                new = [x for x in self.views if x in wanted and x not in self._shown]
-                self._show(new, self.entries())
+        self._read_steps()
+        if len(self._shown) < len(self.views):
+            steps = self._exact_steps.tolist()
+            wanted = {*(x for x in self.views if steps[x.index]), *(also_unstepped or ())}
+            new = [x for x in self.views if x in wanted and x not in self._shown]
+            self._show(new, self.entries())
 
     def show_loaded(self) -> None:
         for bound in self.views:

@@ -74,7 +74,7 @@ def before_pinning(devices: Iterable[int]) -> None:
         torch.cuda.synchronize(device)
 
 
-def await_offloaded_gradient(mesh_device_type: str, local: Tensor) -> None:
+def await_fsdps_copy_to_host(mesh_device_type: str, local: Tensor) -> None:
     """Older FSDP2 calls gradient hooks while its copy to the host is still running."""
     if mesh_device_type == "cuda" and not local.is_cuda:
         torch.cuda.current_stream().synchronize()

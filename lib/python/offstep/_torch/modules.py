@@ -7,7 +7,7 @@ from torch import nn
 
 def own_parameters(module: nn.Module) -> Any:
     """parameters(recurse=False) drops repeats, and is too slow for a hook on every module."""
-    return vars(module).get("_parameters", {}).values()
+    return getattr(module, "_parameters", {}).values()
 
 
 def runs_as_one(module: nn.Module) -> bool:

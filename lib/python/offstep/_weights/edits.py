@@ -40,7 +40,8 @@ class _Checksummed(EditDetector):
 
 
 class _Pack(EditDetector):
-    """Gathers small tensors into one buffer on their device for each step, and checksums that."""
+    """Gathers small tensors into one buffer on their device for each step, and scatters it
+    back afterwards. One checksum of that buffer serves them all."""
 
     def __init__(self, params: list[BoundParam], with_gradients: bool) -> None:
         super().__init__(params)

@@ -122,7 +122,7 @@ class Overlapped(WeightDelivery):
         self._fsdp.refresh()
         used, self._used = self._used, []
         if used and used != self._order:
-            self._updates.send_first([x for x in used if self._bound.get(id(x.param)) is x])
+            self._updates.set_order([x for x in used if self._bound.get(id(x.param)) is x])
             self._order = used
 
     def hand_over(self, params: list[BoundParam]) -> None:
@@ -158,7 +158,7 @@ class Overlapped(WeightDelivery):
 
     def _use(self, bound: BoundParam, makes_alias: bool) -> None:
         self._updates.wait_for(bound)
-        if makes_alias:
+        if makes_alias:  # through which the weights may be edited, on any stream
             self._updates.wait_for_checksums()
         self._used.append(bound)
         self._unguard([bound])

@@ -33,7 +33,7 @@ class Updates:
         stepping: dict[EditDetector, list[BoundParam]] = {}
         for bound in filter(self.detectors.__contains__, params):
             stepping.setdefault(self.detectors[bound], []).append(bound)
-        for bound in find_edited(stepping):
+        for bound in find_edited(stepping):  # giving the same address marks the host's copy stale
             self._engine.call("set_weights", bound.index, bound.weights_address)
 
     def begin(self, params: list[BoundParam]) -> None:
@@ -43,7 +43,7 @@ class Updates:
         for detector in dict.fromkeys(filter(None, map(self.detectors.get, params))):
             self._returning[detector] = cuda.stream_of(detector.params[0].device)
 
-    def send_first(self, params: list[BoundParam]) -> None:
+    def set_order(self, params: list[BoundParam]) -> None:
         indices = [bound.index for bound in packs_first(params)]
         self._engine.call("set_order", (ctypes.c_int32 * len(indices))(*indices), len(indices))
 
