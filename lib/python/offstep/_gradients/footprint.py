@@ -4,7 +4,6 @@ import gc
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -88,7 +87,7 @@ class CompileWatch:
         self._seen: weakref.WeakSet[type] = weakref.WeakSet()
         self._has_warned = False
 
-    def look(self, backward: int, params: Iterable[Tensor]) -> None:
+    def look(self, backward: int, index: ParamIndex) -> None:
         if backward == self._backward or self._has_warned:
             return
         self._backward = backward
@@ -96,7 +95,7 @@ class CompileWatch:
         if not kinds:
             return
         self._seen.update(kinds)
-        sizes = {id(param): _bytes(param) for param in params if param.requires_grad}
+        sizes = {id(param): _bytes(param) for param in index.params() if param.requires_grad}
         # A hook is told only of its own node, which has no way back to the one that fed it.
         nodes = [x for x in gc.get_objects() if type(x) in kinds]
         made = [(kinds[type(node)], _gradients_made_by(node, sizes)) for node in nodes]

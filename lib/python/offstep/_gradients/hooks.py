@@ -15,12 +15,12 @@ from offstep._torch.autograd import has_gradient_hook
 _hook_of: weakref.WeakValueDictionary[int, RemovableHandle] = weakref.WeakValueDictionary()
 
 
-def weakly(method: Callable[..., None]) -> Callable[..., None]:
-    reference = weakref.WeakMethod(method)
+def weakly(method: Any) -> Callable[..., None]:
+    owner, function = weakref.ref(method.__self__), method.__func__  # a WeakMethod is slower
 
     def call(*arguments: Any) -> None:
-        if not torch.compiler.is_compiling() and (alive := reference()):
-            alive(*arguments)
+        if not torch.compiler.is_compiling() and (alive := owner()) is not None:
+            function(alive, *arguments)
 
     return call
 

@@ -48,18 +48,16 @@ class Offloaded(GradientMode):
         self._has_looked_for_ddp = False
 
     def _on_gradient(self, param: Tensor) -> None:
-        try:
-            cuda.refuse_capture(f"a backward with {self.name}=True", self._index.params())
-        except RuntimeError:
+        if param.is_cuda and cuda.is_capturing():
             if not isinstance(local_of(param.grad), OffloadedGradient):
                 param.grad = None  # its kernels were recorded, and never ran
-            raise
+            cuda.refuse_capture(f"a backward with {self.name}=True", [param])
         with self._turn:
             self._refuse_ddp()
             self._session.bind_for_gradient(param)
             if bound := self._bound.get(id(param)):
                 self._take(bound)
-            self._compile_watch.look(backward_id(), self._index.params())
+            self._compile_watch.look(backward_id(), self._index)
 
     def _take(self, bound: BoundParam) -> None:
         """Makes the host's sum equal to whatever `.grad` now is."""
