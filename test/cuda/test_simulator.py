@@ -1,28 +1,21 @@
 """The simulated GPU itself: it is asynchronous, it enforces the driver's rules, and it refuses
 what it lacks."""
 
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from commands import ROOT, attempt
 from gpus import require_no_violations, stall
 from ranks import EVERY_GPU, World, on_ranks
 from simgpu import versions
 from support import noise, python
 
-DEV = Path(__file__).parents[2] / "tools/dev"
+DEV = ROOT / "tools/dev"
 in_its_own_process = on_ranks(World("cuda", "auto", 1))  # as an error outlasts its call
-
-
-def attempt(*command, **environment):
-    command = list(map(str, command))
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
 def test_a_missing_wait_reads_stale_bytes():

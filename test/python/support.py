@@ -69,6 +69,16 @@ def train(model, optimizer, steps, micro_batches=1, after_backward=lambda: None)
         model.zero_grad()
 
 
+class OverwritesItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.mul_(100)
+
+
 def give_gradients(params, seed):
     for i, param in enumerate(params):
         param.grad = noise(param.shape, 1000 * (seed + 1) + i).to(param.device, param.dtype)

@@ -8,17 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from offstep._native.engine import Engine
-from support import Twin, assert_same_bits, loss_of, noise, snapshot, train
-
-
-class OverwritesItsGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient.mul_(100)
+from support import OverwritesItsGradient, Twin, assert_same_bits, loss_of, noise, snapshot, train
 
 
 @pytest.mark.parametrize("bucket_bytes", [None, 1])

@@ -16,7 +16,7 @@ from gpus import GPU, needs_gpus, simulating, stall
 from offstep._native import engine
 from offstep._torch.dtensor import sharded_like
 from ranks import EVERY_GPU, Net, Whole, batch, on_ranks, shard
-from support import IN_PLACE, late_steps
+from support import IN_PLACE, OverwritesItsGradient, late_steps
 
 pytestmark = needs_gpus()
 on_gpus = on_ranks(EVERY_GPU)
@@ -42,16 +42,6 @@ def pull(params, *gradients):
 def values(tensor):
     """As they are now, and not when a slow copy ends."""
     return {round(value, 3) for value in tensor.detach().clone().cpu().flatten().tolist()}
-
-
-class Overwrites(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient.mul_(100)
 
 
 class Holder(nn.Module):
@@ -245,7 +235,7 @@ def add_to_a_gradient_that_is_then_overwritten(make):
     optimizer = make([param], **OFFLOAD)
     with slow_link():
         for _ in range(2):
-            ((Overwrites.apply(x) + param) * torch.ones_like(x)).sum().backward()
+            ((OverwritesItsGradient.apply(x) + param) * torch.ones_like(x)).sum().backward()
     assert optimizer.clip_grad_norm_(1e9).item() == pytest.approx(2 * COUNT**0.5)
 
 

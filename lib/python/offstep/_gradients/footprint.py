@@ -48,11 +48,13 @@ def warn_if_gradients_cannot_fit(index: ParamIndex, offloads: bool) -> bool:
     for param in index.params():
         by_device.setdefault(param.get_device() if param.is_cuda else abi.HOST, []).append(param)
     for device, found in by_device.items():
-        room, weights = cuda.memory_bytes(device), sum(map(_bytes, found))
+        if (room := cuda.memory_bytes(device)) is None:
+            continue
+        weights = sum(map(_bytes, found))
         trained = [param for param in found if param.requires_grad]
         # The search for ties is slow, so it is left out where the worst case fits.
         worst = sorted(trained, key=_bytes)[-2:]
-        if room is None or weights + _gradient_bytes(trained, worst, offloads) <= room:
+        if weights + _gradient_bytes(trained, worst, offloads) <= room:
             continue
         tied = _tied_among(trained)
         gradients = _gradient_bytes(trained, tied, offloads)

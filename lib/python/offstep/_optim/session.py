@@ -125,7 +125,7 @@ class Session:
         self.gradients.training_started()
         self.look_at_parameters()
         self.bind(self._trains)
-        self.state.collect_edits(is_last=True)
+        self.state.forget_copies()
         with outside_autograd():
             self.replicas.before_training(self.collectives, self.bound.values())
 
@@ -220,12 +220,10 @@ class Session:
                 f"offstep: a parameter's type, device, layout or group changed while "
                 f"{self.gradients.name}=True held gradients for it. Call zero_grad() first"
             )
-        for bound in self.bound.values() if self.collectives and self.collectives.size > 1 else ():
-            if (
-                bound.sliced
-                and memory_order(bound.param) != bound.order
-                and entries.get(bound.param)
-            ):
+        has_peers = self.collectives is not None and self.collectives.size > 1
+        for bound in self.bound.values():
+            is_cut = has_peers and bound.sliced and entries.get(bound.param)
+            if is_cut and memory_order(bound.param) != bound.order:
                 raise RuntimeError(
                     f"offstep: the memory format of {bound.name} changed, but the ranks have "
                     "sliced its state in the old one. Change it before training starts"

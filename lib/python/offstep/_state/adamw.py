@@ -140,10 +140,11 @@ class AdamWState:
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{error} (in parameter group {index})") from None
 
-    def collect_edits(self, is_last: bool = False) -> None:
+    def collect_edits(self) -> None:
         self.int8_copies.write_back()
-        if is_last:
-            self.int8_copies.forget()
+
+    def forget_copies(self) -> None:
+        self.int8_copies.forget()
 
     @torch.inference_mode(False)
     def clear(self) -> None:

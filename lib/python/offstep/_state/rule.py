@@ -23,8 +23,11 @@ class RuleState(Protocol):
     def add(self, params: list[BoundParam], index_count: int, has_peers: bool) -> None:
         """Starts to keep state for parameters that have just been bound."""
 
-    def collect_edits(self, is_last: bool = False) -> None:
-        """Applies edits to copies that state dicts hold. After the last time, no more count."""
+    def collect_edits(self) -> None:
+        """Applies to the state any edits of the copies that state dicts hold."""
+
+    def forget_copies(self) -> None:
+        """Is called when training goes on. Later edits of those copies do not count."""
 
     def take_over(self, entries: Entries) -> None:
         """Copies in each entry that the user has put there, or reset."""
