@@ -401,3 +401,18 @@ def test_a_subgroup_shards_by_itself(world):
         torch.testing.assert_close(
             optimizer.state_dict()["state"][0]["exp_avg"], torch.full((5,), 0.1)
         )
+
+
+@on_ranks()
+def test_a_new_memory_format_is_refused_once_the_state_is_sliced(world):
+    layer = nn.Conv2d(3, 4, 3).to(world.device)
+    optimizer = world.sliced(layer.parameters())
+    layer(torch.ones(1, 3, 5, 5, device=world.device)).sum().backward()
+    optimizer.step()
+    layer.to(memory_format=torch.channels_last)
+    if world.size > 1:
+        with pytest.raises(RuntimeError, match="memory format of parameter 0"):
+            optimizer.step()
+    layer.to(memory_format=torch.contiguous_format)
+    optimizer.step()
+    assert optimizer.state[layer.weight]["step"] == 2
