@@ -9,7 +9,6 @@ import torch
 
 import offstep
 from commands import attempt
-from offstep._dropin.script import fault_in
 from ranks import Net, Whole, batch
 from test_transformers import log_of, trainer_for
 from tiny import assert_same_run, on_one, on_two
@@ -83,15 +82,16 @@ def test_a_mistake_on_the_command_line_is_one_line(words, message, capsys, monke
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_under_torchrun_a_ddp_script_is_sharded_unless_it_could_not_save(tmp_path):
+def test_under_torchrun_a_ddp_script_is_sharded_and_only_a_slices_state_dict_raises(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    done = launch(tmp_path, "--shard", "my project/train.py", launcher=torchrun)
+    saving = SCRIPT + "    opt_model = model\n    opt_model.state_dict()"
+    done = launch(tmp_path, "--shard", "my project/train.py", script=saving, launcher=torchrun)
     assert done.stdout == "__main__ [] 0 True\n" * 2, done.stderr
     assert len(said(done)) == 1
-    saving = SCRIPT + "    torch.save(optimizer.state_dict(), 'saved')"
+    saving = SCRIPT + "    optimizer.state_dict()"
     done = launch(tmp_path, "--shard", "my project/train.py", script=saving, launcher=torchrun)
-    assert done.returncode != 0 and not done.stdout
-    assert "line 16 calls optimizer.state_dict()" in done.stderr
+    assert done.returncode != 0
+    assert "holds only a slice of the state" in done.stderr
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
@@ -122,23 +122,6 @@ def test_the_ranks_that_lightning_starts_are_taken_over_too(strategy, tmp_path):
     done = launch(tmp_path, "--shard", "my project/train.py", script=script)
     assert (done.returncode, done.stdout) == (0, "True\nTrue\n"), done.stderr
     assert "took over nothing" not in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("source", "fault"),
-    [
-        ("torch.save({'o': self.optimizer.state_dict()}, f)", "self.optimizer.state_dict"),
-        ("x = opt.state_dict()", "opt.state_dict"),
-        ("opt.consolidate_state_dict()\nx = opt.state_dict()", None),
-        ("x = model.state_dict(), opt_model.lm.state_dict(), scheduler.state_dict()", None),
-        ("if accelerator.is_main_process:\n  accelerator.save_state(d)", "line 2 calls save_state"),
-        ("if not rank:\n  acc.save_state(d)", "line 2 calls save_state"),
-        ("if args.local_rank in (-1, 0):\n  trainer.save_checkpoint(d)", "save_checkpoint"),
-        ("accelerator.save_state(d)\nif accelerator.is_main_process:\n  print()", None),
-    ],
-)
-def test_scripts_that_save_on_one_rank_are_recognised(source, fault):
-    assert fault in fault_in(source) if fault else fault_in(source) is None
 
 
 @on_two

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from offstep._dist.groups import find_ddp, start_from_rank_0
-from offstep._dropin.script import require_script_saves_on_all_ranks
-from offstep._dropin.settings import Settings
+from offstep._dropin import roll_call
+from offstep._dropin.settings import Settings, warn_of_changes
 from offstep._optim.adamw import AdamW
 from offstep._options import Options
 from offstep._params.index import params_in
@@ -51,6 +51,11 @@ def is_sharded(optimizer: AdamW) -> bool:
     )
 
 
+def group_of(optimizer: AdamW) -> Any:
+    """The ranks that must save it together, if it is sharded."""
+    return (optimizer._session.process_group or dist.group.WORLD) if is_sharded(optimizer) else None
+
+
 def on_first_forward(optimizer: AdamW, action: Callable[[AdamW, nn.Module], None]) -> None:
     """Waits for the first module that holds any of the optimizer's parameters."""
     reference = weakref.ref(optimizer, lambda _: handle.remove())
@@ -65,7 +70,20 @@ def on_first_forward(optimizer: AdamW, action: Callable[[AdamW, nn.Module], None
     handle = nn.modules.module.register_module_forward_pre_hook(hook)
 
 
+def _require_torchs_methods(optimizer: Any) -> None:
+    """A wrapper of one would go on calling torch's. change_class() remakes a scheduler's."""
+    for name in vars(optimizer).keys() & {"step", "state_dict", "load_state_dict"}:
+        method = vars(optimizer)[name]
+        link = "__wrapped__" if hasattr(method, "_wrapped_by_lr_sched") else "__func__"
+        if getattr(method, link, None) is not getattr(TORCH_ADAMW, name):
+            raise ValueError(
+                f"offstep: something has replaced this optimizer's {name}(), and would be lost. "
+                f"Use register_{name}_pre_hook() or its post hook, or start from an offstep.AdamW"
+            )
+
+
 def _become_offsteps(optimizer: Any, settings: Settings) -> None:
+    _require_torchs_methods(optimizer)
     for group in optimizer.param_groups:
         if group.get("capturable") or group.get("differentiable"):
             raise ValueError("offstep: capturable and differentiable must be False")
@@ -76,12 +94,36 @@ def _become_offsteps(optimizer: Any, settings: Settings) -> None:
     optimizer._validate_groups()
 
 
-def run_zero2(optimizer: AdamW, options: Options) -> None:
-    require_script_saves_on_all_ranks()
-    options = dataclasses.replace(options, offload_gradients=True, reduce_gradients=True)
-    if options.step_in_backward:
+def _restart(optimizer: AdamW, options: Options, group: Any) -> None:
+    session = optimizer._session
+    if (options, group) == (optimizer._options, session.process_group):
+        return
+    if group and options.step_in_backward and not all(map(is_dtensor, params_of(optimizer))):
         raise ValueError("offstep: step_in_backward works on several ranks only with FSDP2")
-    optimizer._restart(options, dist.group.WORLD)
+    if session.gradients.has_sums():
+        raise RuntimeError(
+            "offstep: the optimizer's options cannot change while it holds offloaded gradients. "
+            "Call zero_grad() first"
+        )
+    optimizer._restart(options, group)
+
+
+def apply(optimizer: AdamW, settings: Settings, options: Options, group: Any, zero2: bool) -> None:
+    """Puts the settings over the optimizer's own options and group, and keeps the rest of those."""
+    given = dict(settings.given)
+    if zero2:
+        given |= {"offload_gradients": True, "reduce_gradients": True}
+        if group is not None and group.size() != rank_count():
+            raise ValueError(
+                f"offstep: shard=True averages gradients over all {rank_count()} ranks, but the "
+                f"optimizer's process_group has {group.size()}. Leave out one of the two"
+            )
+        group = group or dist.group.WORLD
+    _restart(optimizer, dataclasses.replace(options, **Options.among(given)), group)
+    warn_of_changes({k: v for k, v in vars(options).items() if v != getattr(Options, k)}, given)
+    for param_group in (optimizer.defaults, *optimizer.param_groups) if "seed" in given else ():
+        warn_of_changes({"seed": param_group.get("seed") or settings.seed}, given)
+        param_group["seed"] = settings.seed
 
 
 def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
@@ -97,19 +139,15 @@ def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
             )
         return None
     assert isinstance(optimizer, AdamW)
-    if is_adopted(optimizer):
-        return optimizer
+    # install() may have guessed at the stage, which the framework knows better.
+    own = vars(optimizer).pop(
+        "_before_guess", (optimizer._options, optimizer._session.process_group)
+    )
+    zero2 = reduces and not any(map(is_dtensor, params_of(optimizer)))
+    apply(optimizer, settings, own[0], own[1], zero2)
     _adopted.add(optimizer)
-    if "seed" in settings.given:
-        for group in (optimizer.defaults, *optimizer.param_groups):
-            group["seed"] = settings.seed
-    # install() has made a first guess at the stage, which the framework knows better.
-    guessed = vars(optimizer).get("_guesses_stage", False)
-    options = settings.over(settings.options if guessed else optimizer._options)
-    if reduces and not any(map(is_dtensor, params_of(optimizer))):
-        run_zero2(optimizer, options)
-    else:
-        optimizer._restart(options, None if guessed else optimizer._session.process_group)
+    if group := group_of(optimizer):
+        roll_call.prepare(group, params_of(optimizer))
     if settings.overlap_forward:
         on_first_forward(optimizer, AdamW.overlap_forward)
     return optimizer

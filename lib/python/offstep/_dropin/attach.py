@@ -3,24 +3,25 @@
 from typing import Any, TypeVar
 
 from offstep._dropin import for_accelerate, for_lightning, for_transformers
+from offstep._dropin.imports import is_instance, is_lightnings
 from offstep._dropin.settings import Settings
 
 Target = TypeVar("Target")
 
 
 def attach_with(target: Any, settings: Settings) -> None:
-    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(target).__mro__}
     if isinstance(target, type):
         raise TypeError(f"offstep: attach() takes an instance of {target.__name__}, not the class")
-    if ("transformers", "Trainer") in kinds:
+    if is_instance(target, "transformers.trainer", "Trainer"):
         for_transformers.Trainer.attach(target, settings)
         for_accelerate.Accelerator.attach(target.accelerator, settings)
         target.accelerator._leaves_out_ddp()
-    elif ("accelerate", "Accelerator") in kinds:
+    elif is_instance(target, "accelerate.accelerator", "Accelerator"):
         if target._models or target._optimizers:
             raise ValueError("offstep: call attach(accelerator) before accelerator.prepare()")
         for_accelerate.Accelerator.attach(target, settings)
-    elif kinds & {("lightning", "Trainer"), ("pytorch_lightning", "Trainer")}:
+    elif is_lightnings(target, "trainer.trainer", "Trainer"):
+        for_lightning.Trainer.attach(target, settings)
         for_lightning.Strategy.attach(target.strategy, settings)
     else:
         raise TypeError(
@@ -33,7 +34,8 @@ def attach(trainer: Target, **options: Any) -> Target:
     """Makes a Transformers Trainer, an Accelerator or a Lightning Trainer step with offstep.
 
     Its torch.optim.AdamW becomes an offstep.AdamW, with the same groups and hyperparameters, and
-    its checkpoints go through save() and load(). Returns the trainer.
+    its checkpoints go through save() and load(). Returns the trainer. Options add to those of
+    an earlier attach() or install(), and to the optimizer's own.
 
     Args:
         shard: On several ranks, leave out DistributedDataParallel, and run ZeRO-2.

@@ -6,32 +6,45 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from offstep._dropin import routing
-from offstep._dropin.adopt import adopt, rank_count, stand_in_for_ddp, unwrapped
+import torch.distributed as dist
+
+from offstep._dropin import roll_call, routing
+from offstep._dropin.adopt import adopt, params_of, rank_count, stand_in_for_ddp, unwrapped
 from offstep._optim.adamw import AdamW
 from offstep._torch.dtensor import is_dtensor
 
 
 @contextlib.contextmanager
-def without_state(optimizers: list[Any], caller: str) -> Iterator[None]:
-    """The module `caller` then saves a marker for each of ours, and under FSDP nothing."""
-    module = sys.modules[caller]
+def saving(optimizers: list[Any], caller: str, is_writer: bool) -> Iterator[Callable[[str], None]]:
+    """Yields what saves our optimizers in a folder. For each of those, the module `caller` then
+    saves a marker, and under FSDP nothing."""
+    module, ours = sys.modules[caller], routing.ours_among(optimizers)
+    in_folders = {index: x for index, x in ours.items() if routing.uses_folder(x)}
 
     def unless_ours(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        if not isinstance(unwrapped(arguments[2]), AdamW):
+        if unwrapped(arguments[2]) not in in_folders.values():
             original(*arguments, **options)
 
+    def save(folder: str) -> None:
+        for index, optimizer in in_folders.items():
+            routing.save(optimizer, routing.folder_in(folder, index), is_writer)
+
+    states = {x: routing.marker(routing.folder_in("", i).name) for i, x in in_folders.items()}
+    for optimizer in ours.values():
+        if optimizer not in states and optimizer._session.process_group is not None:
+            states[optimizer] = routing.whole_state_dict(optimizer, is_writer)
     with contextlib.ExitStack() as stack:
         skipping = functools.partial(unless_ours, module.save_fsdp_optimizer)
         stack.enter_context(routing.replaced(module, "save_fsdp_optimizer", skipping))
-        for index, optimizer in routing.ours_among(optimizers).items():
-            stub = functools.partial(routing.marker, routing.folder_in("", index).name)
-            stack.enter_context(routing.replaced(optimizer, "state_dict", stub))
-        yield
+        for optimizer, state in states.items():
+            stack.enter_context(routing.replaced(optimizer, "state_dict", state.copy))
+        yield save
 
 
 class Accelerator(routing.Attached):
     """Makes an Accelerator adopt the optimizers that it prepares, and save them with save()."""
+
+    _optimizers: list[Any]
 
     def _leaves_out_ddp(self: Any) -> bool:
         kind = self.distributed_type.name
@@ -50,49 +63,54 @@ class Accelerator(routing.Attached):
         return model
 
     def prepare_optimizer(self: Any, optimizer: Any, device_placement: Any = None) -> Any:
-        if adopt(optimizer, self._offstep, self._leaves_out_ddp()):
+        if ours := adopt(optimizer, self._offstep, self._leaves_out_ddp()):
             device_placement = False  # or its state would pass through the GPU
+            if self.is_fsdp2:  # which may shard the parameters only after this
+                roll_call.prepare(dist.group.WORLD, params_of(ours))
         return super().prepare_optimizer(optimizer, device_placement)  # type: ignore[misc]
 
     def _ours(self: Any) -> dict[int, AdamW]:
         return routing.ours_among(self._optimizers)
 
     def no_sync(self: Any, model: Any) -> Any:
+        if any(optimizer._options.step_in_backward for optimizer in self._ours().values()):
+            raise ValueError(
+                "offstep: step_in_backward steps in every backward, so it cannot accumulate "
+                "gradients. Use offload_gradients=True"
+            )
         # Without sync, FSDP2 keeps whole gradients on the GPU.
         if self.is_fsdp2 and self._ours():
             return contextlib.nullcontext()
         return super().no_sync(model)  # type: ignore[misc]
 
     def save_state(self: Any, *arguments: Any, **options: Any) -> Any:
-        def save_ours(models: Any, weights: Any, folder: str) -> None:
-            on_each = self.project_configuration.save_on_each_node
-            is_writer = self.is_local_main_process if on_each else self.is_main_process
-            for index, optimizer in self._ours().items():
-                routing.save(optimizer, routing.folder_in(folder, index), is_writer)
-
+        routing.require_all_ranks(self._optimizers, "save_state")
+        on_each = self.project_configuration.save_on_each_node
+        is_writer = self.is_local_main_process if on_each else self.is_main_process
         for optimizer in self._ours().values():
             optimizer.wait()  # the weights are saved next
         with (
-            self.register_save_state_pre_hook(save_ours),
-            without_state(self._optimizers, "accelerate.accelerator"),
+            saving(self._optimizers, "accelerate.accelerator", is_writer) as save,
+            self.register_save_state_pre_hook(lambda models, weights, folder: save(folder)),
         ):
             return super().save_state(*arguments, **options)  # type: ignore[misc]
 
     def load_state(self: Any, *arguments: Any, **options: Any) -> Any:
+        routing.require_all_ranks(self._optimizers, "load_state")
         module = sys.modules["accelerate.accelerator"]
         load_fsdp_optimizer = module.load_fsdp_optimizer
 
         def under_fsdp(*given: Any) -> None:
             folder, index = given[4:6]
             if index in self._ours() and routing.is_ours_under_fsdp(folder, index):
-                self._ours()[index].load(routing.folder_in(folder, index))
+                routing.load_folder(self._ours()[index], routing.folder_in(folder, index))
             else:
                 load_fsdp_optimizer(*given)
 
         def load_ours(models: Any, folder: str) -> None:
             for index, optimizer in self._ours().items():
                 load = functools.partial(routing.load, optimizer, routing.folder_in(folder, index))
-                stack.enter_context(routing.replaced(optimizer, "load_state_dict", load))
+                stack.enter_context(routing.loading_with(optimizer, load))
 
         for optimizer in self._ours().values():
             optimizer.wait()  # or a step in flight would overwrite the loaded weights

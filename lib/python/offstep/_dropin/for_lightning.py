@@ -1,30 +1,56 @@
 """Lightning, through its Trainer's strategy."""
 
+import copy
+import functools
+import multiprocessing
 import os
-import uuid
-from pathlib import Path
+import sys
+import threading
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from offstep._dropin import routing
-from offstep._dropin.adopt import adopt, rank_count, stand_in_for_ddp, unwrapped
+from offstep._dropin.adopt import adopt, is_sharded, rank_count, stand_in_for_ddp, unwrapped
+from offstep._dropin.imports import is_lightnings
+from offstep._dropin.lightning_folders import KEY, beside, find, folders, new_name
 from offstep._optim.adamw import AdamW
 
-# A checkpoint names the folder that was saved with it. So its own write commits both, and a save
-# that fails leaves the last one whole.
-_KEY = "offstep_folder"
-
-
-def _beside(checkpoint: Any) -> Path:
-    return Path(f"{checkpoint}.offstep")
-
-
-def _saves_beside(checkpoint: Any) -> list[Path]:
-    """The oldest first."""
-    return sorted(_beside(checkpoint).glob("[0-9a-f]" * 32), key=os.path.getmtime)
+_UNSUPPORTED = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy")
+_PLUGINS = ("lightning.fabric.plugins", "lightning_fabric.plugins")
+_MARKER = routing.marker("<the checkpoint's path>.offstep")
 
 
 def _is_local(path: Any) -> bool:
     return "://" not in str(path)
+
+
+def _writes_at_once(plugin: Any) -> bool:
+    """Whether it saves with Lightning's plain method. Any other may write later."""
+    function = getattr(plugin.save_checkpoint, "__func__", None)
+    plain = [getattr(sys.modules.get(name), "TorchCheckpointIO", None) for name in _PLUGINS]
+    return any(kind and function is kind.save_checkpoint for kind in plain)
+
+
+def _snapshot(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """A copy in host memory, in which tied weights stay tied."""
+    snapshot, copies = copy.copy(state_dict), dict[Any, Tensor]()
+    for name, value in state_dict.items():
+        if type(value) is Tensor and value.layout == torch.strided and not value.is_meta:
+            key = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+            if key not in copies:
+                copies[key] = value.detach().to("cpu", copy=True)
+            snapshot[name] = copies[key]
+    return snapshot
+
+
+class Trainer(routing.Attached):
+    """Makes a Trainer see that all ranks are saving, before the save's first collective."""
+
+    def save_checkpoint(self: Any, *arguments: Any, **options: Any) -> None:
+        routing.require_all_ranks(self.optimizers, "save_checkpoint")
+        super().save_checkpoint(*arguments, **options)  # type: ignore[misc]
 
 
 class Strategy(routing.Attached):
@@ -32,14 +58,11 @@ class Strategy(routing.Attached):
 
     _left_out_ddp = False
 
-    def _is_a(self, *names: str) -> bool:
-        return any(kind.__name__ in names for kind in type(self).__mro__)
-
     def _ours(self: Any) -> dict[int, AdamW]:
         return routing.ours_among(self.optimizers)
 
     def setup(self: Any, trainer: Any) -> None:
-        if self._is_a("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy"):
+        if any(is_lightnings(self, "strategies", name) for name in _UNSUPPORTED):
             raise ValueError(
                 f"offstep: {type(self).__name__} is not supported. Use DDPStrategy, or "
                 "ModelParallelStrategy for FSDP2"
@@ -56,10 +79,17 @@ class Strategy(routing.Attached):
     def setup_optimizers(self: Any, trainer: Any) -> None:
         super().setup_optimizers(trainer)  # type: ignore[misc]
         for optimizer in self.optimizers:
-            if type(optimizer).__name__ != "_MockOptimizer":
+            if not is_lightnings(optimizer, "core.optimizer", "_MockOptimizer"):
                 adopt(optimizer, self._offstep, self._left_out_ddp)
+        self._refuse_looking_ahead(trainer)
+
+    def pre_backward(self: Any, *arguments: Any, **options: Any) -> None:
+        self._refuse_looking_ahead(self.lightning_module.trainer)  # a callback may begin to
+        super().pre_backward(*arguments, **options)  # type: ignore[misc]
+
+    def _refuse_looking_ahead(self: Any, trainer: Any) -> None:
         looks_ahead = trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1
-        if self._ours() and self._offstep.options.step_in_backward and looks_ahead:
+        if looks_ahead and any(x._options.step_in_backward for x in self._ours().values()):
             raise ValueError(
                 "offstep: step_in_backward allows neither gradient_clip_val nor "
                 "accumulate_grad_batches. Use offload_gradients=True"
@@ -70,67 +100,113 @@ class Strategy(routing.Attached):
             optimizer.wait()  # Lightning moves the weights to the CPU next
             if optimizer._session.gradients.offloads:  # or moving the model would copy them all out
                 optimizer.zero_grad()
-        super().teardown()  # type: ignore[misc]
+        plugin, has_reported = self.checkpoint_io, False
+        teardown = plugin.teardown
+
+        def noting_failure() -> None:
+            nonlocal has_reported
+            try:
+                teardown()
+            except Exception:
+                has_reported = True  # a writer reports its failures once it has stopped
+                raise
+
+        try:
+            with routing.replaced(plugin, "teardown", noting_failure):
+                super().teardown()  # type: ignore[misc]
+        finally:
+            # A wrapper need not pass teardown() on, so its writer may still be at work.
+            is_alone = threading.active_count() == 1 and not multiprocessing.active_children()
+            self._watch_links()
+            folders.finish(plugin, is_idle=has_reported or is_alone)
+
+    def _watch_links(self: Any) -> None:
+        """ModelCheckpoint puts its link in the place of an earlier run's file, and tells nobody."""
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        for callback in trainer.checkpoint_callbacks if trainer and self.is_global_zero else ():
+            if os.path.islink(path := getattr(callback, "last_model_path", "")):
+                folders.watch(path, self.checkpoint_io, has_folder=False)
 
     def optimizer_state(self: Any, optimizer: Any) -> Any:
         if isinstance(ours := unwrapped(optimizer), AdamW):
             ours.wait()  # the checkpoint holds views of the weights
-            return routing.marker("<the checkpoint's path>.offstep")
-        return super().optimizer_state(optimizer)  # type: ignore[misc]
+        if not routing.uses_folder(ours):
+            return super().optimizer_state(optimizer)  # type: ignore[misc]
+        with routing.replaced(ours, "state_dict", _MARKER.copy):
+            return optimizer.state_dict()  # a wrapper may add state of its own
+
+    def _save_folders(self: Any, ours: dict[int, AdamW], filepath: Any) -> tuple[Any, str]:
+        name = new_name()
+        if any(map(is_sharded, ours.values())):
+            filepath, name = self.broadcast((filepath, name))
+        for index, optimizer in ours.items():
+            folder = routing.folder_in(beside(filepath) / name, index)
+            routing.save(optimizer, folder, self.is_global_zero)
+        return filepath, name
 
     def save_checkpoint(
         self: Any, checkpoint: Any, filepath: Any, *more: Any, **options: Any
     ) -> None:
         ours = self._ours() if "optimizer_states" in checkpoint else {}
-        if ours and _is_local(filepath):
-            filepath, checkpoint[_KEY] = self.broadcast((filepath, uuid.uuid4().hex))
-        for index, optimizer in ours.items():
-            if _KEY in checkpoint:
-                folder = routing.folder_in(_beside(filepath) / checkpoint[_KEY], index)
-                routing.save(optimizer, folder, self.is_global_zero)
-            else:
-                checkpoint["optimizer_states"][index] = super().optimizer_state(optimizer)  # type: ignore[misc]
-        name = checkpoint.get(_KEY)
-        super().save_checkpoint(checkpoint, filepath, *more, **options)  # type: ignore[misc]
-        if name and self.is_global_zero:
-            replaced = [save for save in _saves_beside(filepath) if save.name != name]
-            is_written = "Async" not in type(self.checkpoint_io).__name__
-            for save in replaced if is_written else replaced[:-1]:
-                routing.remove_all_in(save)
+        ours = {index: x for index, x in ours.items() if routing.uses_folder(x)}
+        if not _is_local(filepath):
+            for index in ours:
+                state = super().optimizer_state(self.optimizers[index])  # type: ignore[misc]
+                checkpoint["optimizer_states"][index] = state
+            return super().save_checkpoint(checkpoint, filepath, *more, **options)  # type: ignore[misc, no-any-return]
+        plugin, write = self.checkpoint_io, None
+        try:
+            if ours:
+                filepath, checkpoint[KEY] = self._save_folders(ours, filepath)
+            if ours and self.is_global_zero:
+                write = folders.expect(filepath, checkpoint[KEY])
+                if "state_dict" in checkpoint and not _writes_at_once(plugin):
+                    # The weights must stay those of the step whose state is in the folder.
+                    checkpoint["state_dict"] = _snapshot(checkpoint["state_dict"])
+            super().save_checkpoint(checkpoint, filepath, *more, **options)  # type: ignore[misc]
+        except BaseException:
+            if write:
+                write.is_obsolete = True
+            raise
+        finally:
+            if self.is_global_zero:
+                folders.watch(filepath, plugin, has_folder=bool(ours))
+                folders.sweep()
 
     def remove_checkpoint(self: Any, filepath: Any) -> None:
         super().remove_checkpoint(filepath)  # type: ignore[misc]
         if self.is_global_zero and _is_local(filepath):
-            for save in _saves_beside(filepath):
-                routing.remove_all_in(save)
-            routing.remove_all_in(_beside(filepath))
+            folders.cancel(filepath, self.checkpoint_io)
+            folders.sweep()
 
     def load_checkpoint(self: Any, path: Any, *more: Any, **options: Any) -> Any:
         self._resumed_from = path
         # This strategy loads its optimizers here, and through torch.distributed.checkpoint.
-        if self._is_a("ModelParallelStrategy") and self._ours():
+        if is_lightnings(self, "strategies", "ModelParallelStrategy") and self._ours():
             with routing.replaced(self, "_optimizers", []):
                 checkpoint = super().load_checkpoint(path, *more, **options)  # type: ignore[misc]
-            if _KEY in checkpoint:
+            if KEY in checkpoint:
                 for index, optimizer in enumerate(self.optimizers):
-                    self._load_ours(unwrapped(optimizer), index, checkpoint)
+                    self._load_ours(unwrapped(optimizer), index, checkpoint, _MARKER)
                 return checkpoint
         return super().load_checkpoint(path, *more, **options)  # type: ignore[misc]
 
-    def _load_ours(self: Any, optimizer: AdamW, index: int, checkpoint: Any) -> None:
-        places = (self._resumed_from, os.path.realpath(self._resumed_from))  # it may be a link
-        saves = [_beside(place) / Path(checkpoint[_KEY]).name for place in places]
-        optimizer.load(routing.folder_in(next(filter(Path.exists, saves), saves[0]), index))
+    def _load_ours(self: Any, optimizer: AdamW, index: int, checkpoint: Any, state: Any) -> None:
+        if "offstep" in state and KEY in checkpoint:
+            folder = routing.folder_in(find(self._resumed_from, checkpoint[KEY]), index)
+            routing.load_folder(optimizer, folder)
+        else:
+            optimizer.load_state_dict(state)
 
     def load_optimizer_state_dict(self: Any, checkpoint: Any) -> None:
         ours, states = self._ours(), checkpoint["optimizer_states"]
         if ours and len(states) < len(self.optimizers):
             raise ValueError(f"offstep: {self._resumed_from} has no optimizer state to resume from")
         for index, optimizer in ours.items():
-            if "offstep" in states[index]:
-                self._load_ours(optimizer, index, checkpoint)
-            else:
-                optimizer.load_state_dict(states[index])
+            load = functools.partial(self._load_ours, optimizer, index, checkpoint)
+            is_bare = states[index].keys() == _MARKER.keys()  # with nothing of a wrapper's
+            with routing.loading_with(optimizer, load):
+                (optimizer if is_bare else self.optimizers[index]).load_state_dict(states[index])
         # Lightning's own way would move all the state to the GPU.
         others = [index for index in range(len(states)) if index not in ours]
         with routing.replaced(self, "_optimizers", [self.optimizers[index] for index in others]):

@@ -8,8 +8,9 @@ import torch
 
 from offstep._dropin import routing
 from offstep._dropin.adopt import TORCH_ADAMW, unwrapped
-from offstep._dropin.for_accelerate import Accelerator, without_state
+from offstep._dropin.for_accelerate import Accelerator, saving
 from offstep._optim.adamw import AdamW
+from offstep._options import Options
 
 
 class Trainer(routing.Attached):
@@ -26,12 +27,13 @@ class Trainer(routing.Attached):
         if not isinstance(unwrapped(optimizer), TORCH_ADAMW | AdamW):
             return optimizer
         looks_ahead = given.max_grad_norm or given.gradient_accumulation_steps > 1
-        if self._offstep.options.step_in_backward and looks_ahead:
+        settings, ours = self.accelerator._offstep, self._ours()
+        if settings.over(ours._options if ours else Options()).step_in_backward and looks_ahead:
             raise ValueError(
                 "offstep: step_in_backward needs max_grad_norm=0 and gradient_accumulation_steps=1 "
                 "in the training arguments. Otherwise use offload_gradients=True"
             )
-        if self._offstep.shard and given.n_gpu > 1:
+        if settings.shard and given.n_gpu > 1:
             raise ValueError(
                 "offstep: shard=True needs a process for each GPU. Start with torchrun"
             )
@@ -42,10 +44,13 @@ class Trainer(routing.Attached):
             return contextlib.nullcontext()
         return super()._defer_fsdp_gradient_reduction()  # type: ignore[misc]
 
+    def _save_checkpoint(self: Any, *arguments: Any, **options: Any) -> Any:
+        routing.require_all_ranks([self.optimizer], "_save_checkpoint")
+        return super()._save_checkpoint(*arguments, **options)  # type: ignore[misc]
+
     def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
-        if optimizer := self._ours():
-            routing.save(optimizer, routing.folder_in(output_dir), self.args.should_save)
-        with without_state([self.optimizer], "transformers.trainer"):
+        with saving([self.optimizer], "transformers.trainer", self.args.should_save) as save:
+            save(output_dir)
             super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[misc]
 
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
@@ -63,7 +68,7 @@ class Trainer(routing.Attached):
             state = torch.load(whole, "cpu", weights_only=True, mmap=True)
             routing.load(optimizer, routing.folder_in(checkpoint), state)
         elif routing.is_ours_under_fsdp(checkpoint, 0):
-            optimizer.load(routing.folder_in(checkpoint))
+            routing.load_folder(optimizer, routing.folder_in(checkpoint))
         else:
             theirs(checkpoint)
         self.lr_scheduler.load_state_dict(torch.load(scheduler, "cpu", weights_only=True))

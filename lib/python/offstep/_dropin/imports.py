@@ -1,10 +1,12 @@
-"""Runs code when a module is imported, so that frameworks that go unused cost nothing."""
+"""Deals with frameworks without importing them, so that those that go unused cost nothing."""
 
 import importlib.abc
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -33,6 +35,15 @@ class _Finder(importlib.abc.MetaPathFinder):
 
         spec.loader = Loader()
         return spec
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """A class whose module has not been imported has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_lightnings(value: Any, module: str, name: str) -> bool:
+    return any(is_instance(value, f"{package}.{module}", name) for package in LIGHTNING)
 
 
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:

@@ -15,14 +15,13 @@ import torch
 import torch.distributed as dist
 
 from offstep._dist.groups import find_ddp
-from offstep._dropin.adopt import is_adopted, on_first_forward, params_of, rank_count, run_zero2
+from offstep._dropin.adopt import apply, is_adopted, on_first_forward, params_of, rank_count
 from offstep._dropin.attach import attach_with
-from offstep._dropin.imports import when_imported
-from offstep._dropin.routing import Attached
-from offstep._dropin.script import require_script_saves_on_all_ranks
-from offstep._dropin.settings import Settings
+from offstep._dropin.imports import LIGHTNING, when_imported
+from offstep._dropin.settings import Settings, warn_of_changes
 from offstep._gradients.hooks import weakly
 from offstep._optim import adamw
+from offstep._options import Options
 from offstep._torch.dtensor import is_dtensor
 from offstep._torch.optim import set_unscales_in_step
 
@@ -51,11 +50,14 @@ class AdamW(adamw.AdamW):
 
     def __init__(self, params: Iterable[Any], *arguments: Any, **options: Any) -> None:
         settings = _settings()
-        super().__init__(params, *arguments, **{"seed": settings.seed, **options})
+        super().__init__(params, *arguments, **options)
         set_unscales_in_step(self, bool(options.get("fused")))  # as torch's has it
-        self._guesses_stage = True
-        self._asked = settings.over(self._options)
-        self._restart(self._asked, None)
+        # apply() cannot tell a default that the script has spelled out.
+        spelled = {
+            k: v for k, v in options.items() if v == getattr(Options, k, 0) and v is not None
+        }
+        warn_of_changes(spelled, settings.given)
+        self._apply(self._options, self._session.process_group)
         # The script may yet wrap or shard its model, or a framework take charge. Compiled code runs
         # no forward hook, so the first gradient is watched for as well.
         self._settled = False
@@ -71,6 +73,9 @@ class AdamW(adamw.AdamW):
         using = f", with {settings}" if settings.given else ""
         _say(f"took over torch.optim.AdamW for {count:,} parameters{using}")
 
+    def _apply(self, options: Options, group: Any, zero2: bool = False) -> None:
+        apply(self, _settings(), options, group, zero2)
+
     def _before_forward(self, model: torch.nn.Module) -> None:
         self._settle()
         if _settings().overlap_forward and not is_adopted(self):
@@ -82,15 +87,15 @@ class AdamW(adamw.AdamW):
         if self._settled or is_adopted(self):
             return
         self._settled = True
-        params, settings = list(params_of(self)), _settings()
-        if settings.shard and rank_count() > 1 and not any(map(is_dtensor, params)):
-            if (ddp := find_ddp(params)) is not None:
-                require_script_saves_on_all_ranks()
-                if not self._session.gradients.offloads:  # or the first backward refuses DDP
-                    options = dataclasses.replace(self._asked, reduce_gradients=False)
-                    self._restart(options, ddp.process_group)
-            else:
-                run_zero2(self, self._asked)
+        params, options = list(params_of(self)), self._options
+        has_stage = self._session.process_group is not None or any(map(is_dtensor, params))
+        if has_stage or not _settings().shard or rank_count() == 1:
+            return
+        self._before_guess = (options, None)
+        if (ddp := find_ddp(params)) is None:
+            self._apply(options, None, zero2=True)
+        elif not self._session.gradients.offloads:  # or the first backward refuses DDP
+            self._restart(dataclasses.replace(options, reduce_gradients=False), ddp.process_group)
 
 
 def _attach_in(class_name: str, method: str, after: bool = False) -> Callable[[Any], None]:
@@ -99,10 +104,8 @@ def _attach_in(class_name: str, method: str, after: bool = False) -> Callable[[A
         original = getattr(kind, method)
 
         def attach(target: Any) -> None:
-            if not any(
-                isinstance(x, Attached) for x in (target, getattr(target, "strategy", None))
-            ):
-                attach_with(target, _settings())
+            own = getattr(target, "_offstep", None)  # from the script's attach(), which is later
+            attach_with(target, _settings().then(own) if own else _settings())
 
         @functools.wraps(original)
         def attaching(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -158,14 +161,15 @@ def install(**options: Any) -> None:
     Takes the options of attach(). Call it before the script imports AdamW by name.
     """
     settings = Settings(options, takes_all=False)
-    first, _Installation.settings = _Installation.settings is None, settings
-    if not first:
+    if _Installation.settings:
+        _Installation.settings = _Installation.settings.then(settings)
         return
+    _Installation.settings = settings
     for module in (torch.optim, sys.modules["torch.optim.adamw"]):
         module.AdamW = AdamW  # type: ignore[attr-defined]
     when_imported("accelerate.accelerator", _attach_in("Accelerator", "__init__", after=True))
     when_imported("transformers.trainer", _attach_in("Trainer", "train"))
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+    for package in LIGHTNING:
         when_imported(f"{package}.trainer.trainer", _attach_in("Trainer", "_run"))
     _reach_spawned_processes()
     atexit.register(_warn_if_unused)

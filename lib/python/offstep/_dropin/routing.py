@@ -1,13 +1,16 @@
 """What the integrations share: putting methods in front of a framework's, and checkpoints."""
 
 import contextlib
+import copy
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from offstep._dropin.adopt import is_sharded, unwrapped
+from offstep._dist.groups import gather_json
+from offstep._dropin import roll_call
+from offstep._dropin.adopt import group_of, is_sharded, unwrapped
 from offstep._dropin.settings import Settings
 from offstep._optim import checkpoints
 from offstep._optim.adamw import AdamW
@@ -36,7 +39,9 @@ class Attached:
 
     @classmethod
     def attach(cls, target: Any, settings: Settings) -> None:
-        if not isinstance(target, cls):
+        if isinstance(target, cls):
+            settings = target._offstep.then(settings)
+        else:
             target.__class__ = _mixed(cls, type(target))  # type: ignore[arg-type]
         target._offstep = settings
 
@@ -62,6 +67,39 @@ def ours_among(optimizers: Iterable[Any]) -> dict[int, AdamW]:
     return {index: optimizer for index, optimizer in inner if isinstance(optimizer, AdamW)}
 
 
+def require_all_ranks(optimizers: Iterable[Any], call: str) -> None:
+    sharded = list(filter(is_sharded, ours_among(optimizers).values()))
+    for optimizer in sharded:
+        optimizer.wait()  # so that this rank has started all the collectives of its last step
+    roll_call.attend(map(group_of, sharded), call)
+
+
+def _is_customized(optimizer: AdamW, method: str) -> bool:
+    hooks = [getattr(optimizer, f"_optimizer_{method}_{when}_hooks") for when in ("pre", "post")]
+    function = getattr(getattr(optimizer, method), "__func__", None)
+    return any(hooks) or function is not getattr(AdamW, method)
+
+
+def uses_folder(optimizer: Any) -> bool:
+    """Hooks and overrides of state_dict() must see the state, so it is then saved as torch's is."""
+    return isinstance(optimizer, AdamW) and not _is_customized(optimizer, "state_dict")
+
+
+def whole_state_dict(optimizer: AdamW, is_wanted: bool) -> dict[str, Any]:
+    """Is called on every rank, and gathers the slices to those that want them."""
+    if optimizer._session.process_group is None:
+        return optimizer.state_dict()
+    optimizer._session.bind_shared(only_reads=True)
+    if (ranks := optimizer._session.collectives) is None:
+        return optimizer.state_dict()
+    state_dict: dict[str, Any] = {}
+    for rank, wants in enumerate(gather_json(ranks, is_wanted)):
+        if wants:
+            optimizer.consolidate_state_dict(to=rank)
+            state_dict = optimizer.state_dict() if rank == ranks.rank else state_dict
+    return state_dict
+
+
 def folder_in(checkpoint: str | os.PathLike[str], index: int = 0) -> Path:
     return Path(checkpoint, "optimizer-offstep" + f"-{index}" * bool(index))
 
@@ -78,12 +116,42 @@ def save(optimizer: AdamW, folder: Path, is_writer: bool) -> None:
         checkpoints.save(optimizer._session, folder, allows_pending_sums=True)
 
 
+def load_folder(optimizer: AdamW, folder: Path) -> None:
+    """Hooks and overrides of load_state_dict() get the folder's content as a state dict."""
+    if not _is_customized(optimizer, "load_state_dict"):
+        return optimizer.load(folder)
+    groups = [dict(group) for group in optimizer.param_groups]
+    optimizer.load(folder)
+    with (
+        replaced(optimizer, "_optimizer_state_dict_pre_hooks", {}),
+        replaced(optimizer, "_optimizer_state_dict_post_hooks", {}),
+        replaced(optimizer, "state_dict", functools.partial(AdamW.state_dict, optimizer)),
+    ):
+        state_dict = copy.deepcopy(whole_state_dict(optimizer, is_wanted=True))
+    for group, before in zip(optimizer.param_groups, groups, strict=True):
+        group.update(before)  # a hook may compare the two
+    optimizer.load_state_dict(state_dict)
+
+
 def load(optimizer: AdamW, folder: Path, state_dict: dict[str, Any]) -> None:
     """The marker decides: a later run without offstep would have left the folder behind."""
     if "offstep" in state_dict and folder.exists():
-        optimizer.load(folder)
+        load_folder(optimizer, folder)
     else:
-        AdamW.load_state_dict(optimizer, state_dict)
+        optimizer.load_state_dict(state_dict)
+
+
+@contextlib.contextmanager
+def loading_with(optimizer: AdamW, load: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    """Sends a framework's or a wrapper's calls of load_state_dict() to `load`."""
+    original = optimizer.load_state_dict
+
+    def stand_in(state_dict: dict[str, Any]) -> None:
+        with replaced(optimizer, "load_state_dict", original):
+            load(state_dict)
+
+    with replaced(optimizer, "load_state_dict", stand_in):
+        yield
 
 
 def remove_all_in(checkpoint: Path) -> None:

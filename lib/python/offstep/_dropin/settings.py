@@ -2,10 +2,21 @@
 
 import contextlib
 import dataclasses
+import warnings
 from typing import Any
 
 from offstep._native.engine import Engine
 from offstep._options import DROP_IN_OPTIONS, Options, TrainerOptions
+
+
+def warn_of_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
+    for name, value in old.items():
+        if new.get(name, value) != value:
+            warnings.warn(
+                f"offstep: {name}={new[name]!r}, from attach(), install() or the launcher, "
+                f"replaces {name}={value!r}. Set it in one place only",
+                stacklevel=2,
+            )
 
 
 class Settings:
@@ -27,6 +38,13 @@ class Settings:
 
     def over(self, options: Options) -> Options:
         return dataclasses.replace(options, **Options.among(self.given))
+
+    def then(self, later: "Settings") -> "Settings":
+        """Both together. Where they differ, the later holds."""
+        if later is self:
+            return self
+        warn_of_changes(self.given, later.given)
+        return Settings(self.given | later.given, self.takes_all or later.takes_all)
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.given.items())
