@@ -4,7 +4,7 @@ venv=$root/.venv
 python=$venv/bin/python
 export PATH=$venv/bin:$PATH
 simulator=$root/test/simgpu
-test_packages=(pytest pytest-xdist transformers matplotlib auditwheel xxhash accelerate lightning peft trl
+test_packages=(pytest pytest-xdist hypothesis transformers matplotlib auditwheel xxhash accelerate lightning peft trl
   chardet)
 
 die() {

@@ -144,7 +144,7 @@ double Engine::sum_norm(int index) {
 
 void Engine::read_sum(int index, float* values) {
   const Tensor& tensor = tensor_in_backward(index);
-  if (!options_.mode().sums_on_host) {
+  if (tensor.arrays[kGradient] == nullptr && !options_.mode().sums_on_host) {
     refuse_in_backward("read the gradient of ", tensor.spec.name, " back");
   }
   if (tensor.spec.sliced) {

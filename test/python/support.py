@@ -1,4 +1,5 @@
 import copy
+import inspect
 import mmap
 import os
 import subprocess
@@ -164,6 +165,31 @@ def late_steps():
         call(engine, name, *arguments)
 
     return mock.patch.object(Engine, "call", delayed)
+
+
+def interrupted(count, action):
+    """Raises KeyboardInterrupt in the action, at the count-th point where Python could deliver a
+    Ctrl-C. Returns False if the action ended before that."""
+    tests = os.path.dirname(__file__)
+
+    def profile(frame, event, _):
+        nonlocal count
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # Python could be closing it
+        if event in ("call", "c_return") and not is_generator:
+            count -= not frame.f_code.co_filename.startswith(tests)
+            if count < 0:
+                raise KeyboardInterrupt  # which also removes this function
+
+    # torch's own contexts do not survive every interrupt, and a finalizer cannot raise one.
+    with torch.enable_grad(), mock.patch.object(sys, "unraisablehook", lambda _: None):
+        try:
+            sys.setprofile(profile)
+            action()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+    return count < 0
 
 
 def python(script, **environment):

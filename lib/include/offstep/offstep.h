@@ -286,7 +286,8 @@ OFFSTEP_API offstep_status offstep_reset_sum(offstep_optimizer* optimizer, int32
 /* Of a sliced tensor's whole sum, but of a shard's own part. Not collective. */
 OFFSTEP_API offstep_status offstep_sum_norm(offstep_optimizer* optimizer, int32_t index,
                                             double* norm);
-/* Writes the sum to element_count floats in host memory. Not for sliced tensors. */
+/* Writes the sum to element_count floats in host memory. Not for sliced tensors, nor for those that
+ * step_in_backward updates in place. */
 OFFSTEP_API offstep_status offstep_read_sum(offstep_optimizer* optimizer, int32_t index,
                                             float* values);
 

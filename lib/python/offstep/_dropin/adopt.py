@@ -94,20 +94,6 @@ def _become_offsteps(optimizer: Any, settings: Settings) -> None:
     optimizer._validate_groups()
 
 
-def _restart(optimizer: AdamW, options: Options, group: Any) -> None:
-    session = optimizer._session
-    if (options, group) == (optimizer._options, session.process_group):
-        return
-    if group and options.step_in_backward and not all(map(is_dtensor, params_of(optimizer))):
-        raise ValueError("offstep: step_in_backward works on several ranks only with FSDP2")
-    if session.gradients.has_sums():
-        raise RuntimeError(
-            "offstep: the optimizer's options cannot change while it holds offloaded gradients. "
-            "Call zero_grad() first"
-        )
-    optimizer._restart(options, group)
-
-
 def apply(optimizer: AdamW, settings: Settings, options: Options, group: Any, zero2: bool) -> None:
     """Puts the settings over the optimizer's own options and group, and keeps the rest of those."""
     given = dict(settings.given)
@@ -119,7 +105,10 @@ def apply(optimizer: AdamW, settings: Settings, options: Options, group: Any, ze
                 f"optimizer's process_group has {group.size()}. Leave out one of the two"
             )
         group = group or dist.group.WORLD
-    _restart(optimizer, dataclasses.replace(options, **Options.among(given)), group)
+    wanted = dataclasses.replace(options, **Options.among(given))
+    if group and wanted.step_in_backward and not all(map(is_dtensor, params_of(optimizer))):
+        raise ValueError("offstep: step_in_backward works on several ranks only with FSDP2")
+    optimizer._restart(wanted, group)
     warn_of_changes({k: v for k, v in vars(options).items() if v != getattr(Options, k)}, given)
     for param_group in (optimizer.defaults, *optimizer.param_groups) if "seed" in given else ():
         warn_of_changes({"seed": param_group.get("seed") or settings.seed}, given)

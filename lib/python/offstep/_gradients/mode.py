@@ -46,12 +46,23 @@ class GradientMode:
         """Gives the engine, or this request to it, each gradient. Returns whose they are."""
         raise NotImplementedError
 
+    def collect_for_norm(self, request: abi.StepOptions) -> float:
+        """Does the same for a norm, and returns the norm of any gradients that it has left out."""
+        self.collect(request)
+        return 0
+
     def begin_update(self, params: list[BoundParam]) -> list[BoundParam]:
         """Comes just before the engine's step, and returns the parameters that it will update."""
         self._updates.notice_edits(params)
         self._updates.begin(params)
         mark_written([bound.param for bound in params])
         return params
+
+    def run_step(self, request: abi.StepOptions) -> None:
+        self.engine.call("step", request)
+
+    def step_ended(self) -> None:
+        pass
 
     def has_open_step(self) -> bool:
         """Whether some tensors have been stepped already, so that the step can only be ended."""

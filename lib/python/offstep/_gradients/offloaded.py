@@ -1,33 +1,44 @@
 """offload_gradients: each gradient goes to the host as backward makes it, and is summed there."""
 
+import contextlib
 import functools
 import threading
 import weakref
 from collections import deque
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from offstep._dist.groups import find_ddp
 from offstep._gradients.footprint import CompileWatch
-from offstep._gradients.hooks import GradientHooks
+from offstep._gradients.hooks import GradientHooks, weakly
+from offstep._gradients.host_sum import HostSum
 from offstep._gradients.mode import GradientMode
-from offstep._gradients.placeholder import HostSum, OffloadedGradient
+from offstep._gradients.placeholder import OffloadedGradient
+from offstep._gradients.sharing import is_shared, is_unseen
 from offstep._native import abi
 from offstep._params.bound import BoundParam
 from offstep._params.checks import address_of_gradient
 from offstep._torch import cuda
 from offstep._torch.autograd import at_end_of_backward, backward_id, next_node_of_outer_backward
 from offstep._torch.dtensor import local_of, sharded_like
+from offstep._torch.holders import are_referenced_elsewhere
+from offstep._torch.tensors import without_subclass_hooks
 
 # Backward waits once this many buckets of gradients are still on the device, being copied.
 _HELD_BUCKETS = 8
+
+
+def _stream(bound: BoundParam) -> int | None:
+    return cuda.current_stream(bound.device)
 
 
 class Offloaded(GradientMode):
     """Sends each gradient from its hook, and leaves a placeholder for the host's sum in `.grad`.
 
     From _send() until _release(), the engine may be reading a gradient, so nobody may write it.
+    A gradient that other code holds stays in `.grad`, and is sent whenever it is needed.
     """
 
     name = "offload_gradients"
@@ -39,6 +50,8 @@ class Offloaded(GradientMode):
         # Without this, the caching allocator would reuse a gradient's memory under its copy.
         self._held: deque[tuple[BoundParam, Tensor]] = deque()
         self._held_bytes = 0
+        # Gradients that their hooks have left in .grad, with the streams that made them.
+        self._postponed: dict[BoundParam, int | None] = {}
         self._backward = -1
         # The callbacks that will tell of the end of a backward. Autograd drops them if it raises.
         self._endings: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -56,21 +69,63 @@ class Offloaded(GradientMode):
             self._refuse_ddp()
             self._session.bind_for_gradient(param)
             if bound := self._bound.get(id(param)):
-                self._take(bound)
+                self._arrived(bound)
             self._compile_watch.look(backward_id(), self._index)
 
-    def _take(self, bound: BoundParam) -> None:
+    def _arrived(self, bound: BoundParam) -> None:
+        if bound in self.sums and self._is_in_grad(bound):
+            return
+        if self._postponed:  # autograd's own references to the last gradient are gone by now
+            last, stream = self._postponed.popitem()
+            if last is not bound and (stream != _stream(last) or self._must_postpone(last)):
+                self._postponed[last] = stream
+            elif last is not bound:
+                self._take(last, is_ours=True)
+        if self._must_postpone(bound):
+            self._postponed[bound] = _stream(bound)
+            self._watch_for_end_of_backward()
+        else:
+            self._take(bound, is_ours=True)
+
+    def _must_postpone(self, bound: BoundParam) -> bool:
+        if bound.shard or backward_id() < 0 or bound.param.grad is None:
+            return False
+        # With create_graph=True, a later backward needs the gradient and the old weights.
+        return torch.is_grad_enabled() or (not is_unseen(bound) and is_shared(bound))
+
+    def _take(self, bound: BoundParam, is_ours: bool = False) -> None:
         """Makes the host's sum equal to whatever `.grad` now is."""
         if bound in self.sums and self._is_in_grad(bound):
             return
-        gradient = bound.readable_grad()
+        self._postponed.pop(bound, None)
+        if bound.param.grad is None:
+            self.forget(bound)
+        elif not is_ours and is_shared(bound):
+            self._take_shared(bound)
+        else:
+            self._offload(bound)
+
+    def _take_shared(self, bound: BoundParam) -> None:
+        if backward_id() < 0:
+            self._offload(bound, keeps_grad=True)
+
+    def _offload(self, bound: BoundParam, keeps_grad: bool = False) -> None:
+        gradient = bound.readable_grad(of_any_proxy=True)
+        assert gradient is not None
         self.forget(bound)
-        if gradient is not None:
-            self._before_first_gradient(bound)
-            # Noted first, so that an interrupt cannot leave the host a sum that nothing knows of.
-            placeholder = self._new_placeholder(bound)
-            self._send(bound, gradient)
-            bound.param.grad = placeholder
+        self._before_first_gradient(bound)
+        # Noted first, so that an interrupt cannot leave the host a sum that nothing knows of.
+        self.sums[bound] = HostSum(self, bound)
+        self._send(bound, gradient)
+        if not keeps_grad:
+            bound.param.grad = self._placeholder(bound)
+
+    def require_readable(self, bound: BoundParam) -> None:
+        pass
+
+    def overwrite(self, bound: BoundParam, gradient: Tensor) -> None:
+        self.engine.call("reset_sum", bound.index, True)
+        self._send(bound, gradient)
 
     def add(self, bound: BoundParam, gradient: Tensor) -> None:
         """Adds a later gradient, which comes through the placeholder and not through the hook."""
@@ -84,7 +139,7 @@ class Offloaded(GradientMode):
             self._held.append((bound, gradient))
             self._held_bytes += gradient.nbytes
             # The copy starts only after the work on this stream, which computes the gradient.
-            address, stream = address_of_gradient(gradient), cuda.current_stream(bound.device)
+            address, stream = address_of_gradient(gradient), _stream(bound)
             self.engine.call("gradient_ready", bound.index, address, stream)
             if in_backward := backward_id() >= 0:
                 self._watch_for_end_of_backward()
@@ -102,11 +157,17 @@ class Offloaded(GradientMode):
             self._backward = backward_id()
             callback = functools.partial(self._after_backward)
             self._endings.add(callback)
+            weakref.finalize(callback, weakly(self._ending_dropped)).atexit = False
             at_end_of_backward(callback)
+
+    def _ending_dropped(self) -> None:
+        """Is called when a backward has ended, or has raised."""
 
     def _after_backward(self) -> None:
         if (node := next_node_of_outer_backward()) is None:
             with self._turn:
+                for bound in list(self._postponed):
+                    self._take(bound)
                 return self._end_backward()
 
         # Only a reentrant checkpoint's backward has ended. Meet the outer one at its next node.
@@ -135,14 +196,16 @@ class Offloaded(GradientMode):
     def _most_held_bytes(self) -> int:
         return _HELD_BUCKETS * int(self.engine.stats()["bucket_bytes"])
 
-    def _new_placeholder(self, bound: BoundParam) -> Tensor:
-        self.sums[bound] = host_sum = HostSum(self, bound)
-        return sharded_like(bound.param, OffloadedGradient(bound.local, host_sum))
+    def _placeholder(self, bound: BoundParam) -> Tensor:
+        with without_subclass_hooks():
+            placeholder = OffloadedGradient(self.sums[bound], bound.local, bound.form.device)
+        return sharded_like(bound.param, placeholder)
 
     def _is_in_grad(self, bound: BoundParam) -> bool:
         """Whether `.grad` is the placeholder of this parameter's present sum."""
         gradient = local_of(bound.param.grad)
-        return isinstance(gradient, OffloadedGradient) and gradient.host_sum is self.sums.get(bound)
+        is_ours = isinstance(gradient, OffloadedGradient) and gradient.backing is self.sums.get(bound)
+        return is_ours and gradient.is_whole  # type: ignore[attr-defined]
 
     def _with_sums(self) -> list[BoundParam]:
         return [bound for bound in self._bound.values() if bound in self.sums]
@@ -157,16 +220,25 @@ class Offloaded(GradientMode):
 
     def forget(self, bound: BoundParam) -> None:
         if bound in self.sums:
+            self._copy_if_held(bound)
             self.engine.call("reset_sum", bound.index, False)
             del self.sums[bound]
 
+    def _copy_if_held(self, bound: BoundParam) -> None:
+        if self.engine.is_running and are_referenced_elsewhere(map(self.sums.get, [bound])):
+            with contextlib.suppress(RuntimeError):  # its holder is then told that it is gone
+                self.sums[bound].outlive_the_sum()
+
     def _drop_placeholders(self) -> None:
-        for bound in filter(self._is_in_grad, self.sums):
-            bound.param.grad = None
+        for bound in self.sums:
+            if self._is_in_grad(bound):
+                bound.param.grad = None
+            self._copy_if_held(bound)
         self.sums.clear()
 
     def clear(self) -> None:
         self._drop_placeholders()
+        self._postponed.clear()
         self._held.clear()
         self._held_bytes = 0
 
@@ -188,6 +260,9 @@ class Offloaded(GradientMode):
 
     def training_started(self) -> None:
         self._hooks.training_started()
+
+    def step_ended(self) -> None:
+        self._hooks.step_ended()
 
     def close(self) -> None:
         self._hooks.close()

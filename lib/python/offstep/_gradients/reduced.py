@@ -1,14 +1,18 @@
 """ZeRO-2: offloading in which each backward is also a round of reductions over the ranks."""
 
+import itertools
 import weakref
 from collections import deque
 from typing import Any
 
 from torch import Tensor
 
+from offstep._gradients.host_sum import HostSum
 from offstep._gradients.offloaded import Offloaded
 from offstep._native import abi
 from offstep._params.bound import BoundParam
+from offstep._params.checks import is_plain
+from offstep._params.checksum import checksum, differing
 from offstep._torch.autograd import at_end_of_backward, backward_id
 
 
@@ -24,6 +28,8 @@ class Reduced(Offloaded):
         self._is_taking_all = False
         self._is_deferred = False  # this backward's round, until the backward ends
         self._deferred_addends: dict[BoundParam, Tensor] = {}  # for sums that exist already
+        # Gradients that other code still holds, though sums have replaced them, with checksums.
+        self._shared: dict[BoundParam, tuple[Tensor, Tensor]] = {}
         _all_reduced.add(self)
 
     def _must_defer(self) -> bool:
@@ -51,6 +57,10 @@ class Reduced(Offloaded):
         self._close_round()  # that of a backward that raised
         # Other ranks add to a sum even if this one does not, so it must be dropped beforehand.
         self._reset_dropped()
+        self._require_shared_unedited()
+        for param in self._index.params():  # binding is collective, so it cannot come in mid-round
+            if id(param) not in self._bound and param.requires_grad:
+                self._session.bind_for_gradient(param)
         self._session.before_collective()
         self._in_round = True
 
@@ -67,13 +77,42 @@ class Reduced(Offloaded):
             self._release(-1)
         return was_open
 
-    def _take(self, bound: BoundParam) -> None:
+    def _take(self, bound: BoundParam, is_ours: bool = False) -> None:
         with self._turn:
             if self._must_defer() and bound.sliced:
                 return
             if bound.sliced and bound.param.grad is not None and not self._is_in_grad(bound):
                 self._begin_round()
-        super()._take(bound)
+        super()._take(bound, is_ours)
+
+    def _take_shared(self, bound: BoundParam) -> None:
+        """Only a reduced gradient can be clipped or logged, so it cannot stay in `.grad`."""
+        if not bound.sliced:
+            return super()._take_shared(bound)
+        shared: Any = bound.param.grad
+        self._offload(bound)
+        self.sums[bound].had_graph = shared.requires_grad
+        if is_plain(shared) and not shared.requires_grad:
+            self._shared[bound] = (shared, checksum(shared.contiguous()))
+
+    def _require_shared_unedited(self) -> None:
+        self._shared = {x: found for x, found in self._shared.items() if self._is_in_grad(x)}
+        pairs = [(old, checksum(shared.contiguous())) for shared, old in self._shared.values()]
+        for bound in itertools.compress(self._shared, differing(pairs)):
+            raise RuntimeError(
+                f"offstep: the gradient of {bound.name} was edited through another tensor, such as "
+                "a flat buffer. But the ranks have reduced it, and it is on the hosts. Call "
+                "zero_grad(), and from now on edit .grad itself, or leave out offload_gradients"
+            )
+
+    def require_readable(self, bound: BoundParam) -> None:
+        if bound.sliced:
+            raise RuntimeError(
+                f"offstep: each rank holds only a slice of the gradient of {bound.name}, so it can "
+                "only be measured by its 2-norm, scaled, zeroed or replaced. To read it, use a "
+                "hook, or leave out offload_gradients. offstep averages it, so drop any "
+                "all-reduce of your own"
+            )
 
     def add(self, bound: BoundParam, gradient: Tensor) -> None:
         if not bound.sliced:
@@ -116,6 +155,7 @@ class Reduced(Offloaded):
     def collect(self, request: abi.StepOptions) -> list[BoundParam]:
         if self._close_round():
             self._reset_dropped()
+        self._require_shared_unedited()
         return super().collect(request)
 
     def notice_dropped(self) -> None:
@@ -139,11 +179,14 @@ class Reduced(Offloaded):
         for bound in self._sliced() if params is None else params:
             has_sum = self.engine.ask(abi.State, "get_state", bound.index).has_sum
             if bool(has_sum) != self._is_in_grad(bound):
-                bound.param.grad = self._new_placeholder(bound) if has_sum else None
+                if has_sum:
+                    self.sums[bound] = HostSum(self, bound)
+                bound.param.grad = self._placeholder(bound) if has_sum else None
 
     def clear(self) -> None:
         super().clear()
         self._deferred_addends.clear()
+        self._shared.clear()
         self._in_round = self._is_deferred = False
 
 

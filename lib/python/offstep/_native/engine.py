@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import itertools
 import os
 import threading
 import warnings
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from offstep._native import abi
+from offstep._native.interrupts import uninterrupted
 
 _TOTALS = ("bytes_to_host", "bytes_to_device", "copies", "collectives", "skipped_steps")
 
@@ -116,20 +118,27 @@ class Engine:
 
     def set_group(self, index: int, values: abi.Group) -> None:
         if self._groups.get(index) != bytes(values):
+            self._groups.pop(index, None)  # a Ctrl-C may come between the next two lines
             self.call("set_group", index, values)
             self._groups[index] = bytes(values)
 
-    def load(self, folder: bytes, then: Callable[[], None] = lambda: None) -> None:
-        """`then` runs if the engine has loaded, even if a Ctrl-C came meanwhile."""
-        self._groups.clear()
-        statuses: list[int] = []
-        try:
-            with self._turn:  # no Python runs between the call and the noting of its status
-                statuses.extend(map(abi.library.offstep_load, [self._handle], [folder], [True]))
-        finally:
+    def call_then(self, then: Callable[[], None], name: str, *arguments: Any) -> None:
+        """If the call succeeds, `then` runs to its end in spite of a Ctrl-C. It may run twice."""
+        function, statuses = getattr(abi.library, f"offstep_{name}"), list[int]()
+
+        def both() -> None:
+            if not statuses:
+                with self._turn:  # no Python runs between the call and the noting of its status
+                    statuses.extend(itertools.starmap(function, [(self._handle, *arguments)]))
             if statuses == [0]:
                 then()
+
+        uninterrupted(both)
         self._check(statuses[0])
+
+    def load(self, folder: bytes, then: Callable[[], None] = lambda: None) -> None:
+        self._groups.clear()
+        self.call_then(then, "load", folder, True)
 
     def stats(self) -> dict[str, Any]:
         native = self.ask(abi.Stats, "get_stats")

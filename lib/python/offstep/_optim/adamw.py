@@ -22,7 +22,8 @@ from offstep._params.checks import require_floating
 from offstep._params.index import params_in, positions_in
 from offstep._state.adamw import AdamWState
 from offstep._state.consolidate import gather_state
-from offstep._state.state_dict import DECOUPLED, entries_from, groups_from
+from offstep._state.hyperparameters import normalize
+from offstep._state.state_dict import DECOUPLED
 from offstep._torch import cuda
 from offstep._torch.autograd import outside_autograd
 from offstep._torch.dtensor import is_dtensor
@@ -105,6 +106,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
             defaults["seed"] = seed
         super().__init__(params, defaults)
         self._validate_groups()
+        normalize(self.defaults)
         self._start(process_group)
         self._share_weights(0)
 
@@ -119,27 +121,52 @@ class AdamW(torch.optim.Optimizer, Joinable):
         group only after the optimizer exists."""
         if process_group is not None:
             require_shardable(process_group, options)
+        models = []
         if session := self.__dict__.get("_session"):
             if (options, process_group) == (self._options, session.process_group):
                 return
+            if session.gradients.has_sums():
+                raise RuntimeError(
+                    f"offstep: {session.gradients.name}=True holds gradients, which new options "
+                    "would lose. Call step() or zero_grad() first"
+                )
+            if models := session.overlapped_models:
+                self._require_overlap(process_group)
             session.state.collect_edits()
             session.close()
         self._options = options
         self._start(process_group)
+        for model in models:
+            self._session.overlap_forward(model)
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        """As in torch. Using it waits for an overlapped step."""
+        if "state" not in (own := vars(self)):
+            raise AttributeError("state")  # a wrapper that subclasses this forwards it
+        if session := own.get("_session"):
+            session.lend_state()
+        return cast(defaultdict[Tensor, Any], own["state"])
+
+    @state.setter
+    def state(self, entries: defaultdict[Tensor, Any]) -> None:
+        if session := vars(self).get("_session"):
+            session.lend_state()
+        vars(self)["state"] = entries
 
     @property
     def _views(self) -> AdamWState:
         return cast(AdamWState, self._session.state)
 
-    def _gathers_weights(self) -> bool:
+    def _gathers_weights(self, process_group: Any) -> bool:
         """Whether the ranks slice any tensor, so that a step must reduce and gather it."""
         plain = (x for x in params_in(self.param_groups) if x.requires_grad and not is_dtensor(x))
-        return self._session.process_group is not None and next(plain, None) is not None
+        return process_group is not None and next(plain, None) is not None
 
     def _share_weights(self, first_group: int) -> None:
         if self._session.process_group is None:
             return
-        if self._options.step_in_backward and self._gathers_weights():
+        if self._options.step_in_backward and self._gathers_weights(self.join_process_group):
             raise ValueError(
                 "offstep: step_in_backward cannot step gradients that the ranks must first reduce. "
                 "Use offload_gradients=True, or shard the model with FSDP2"
@@ -177,7 +204,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         loss, grad_scale = None, getattr(self, "grad_scale", None)
         try:
             cuda.refuse_capture("step()", params_in(self.param_groups))
-            if not self.state and called_by_checkpoint_helper():
+            if not self._session.entries() and called_by_checkpoint_helper() and not self.state:
                 # It steps on zeros to see the state's layout, which must not count.
                 self._session.bind_for_training()
                 trained = [x for x in self._session.bound.values() if x.param.requires_grad]
@@ -200,7 +227,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
     def _require_agreeing_scalers(self) -> None:
         reduces_in_step = self._options.reduce_gradients and not self._session.gradients.offloads
-        if reduces_in_step and self._gathers_weights():
+        if reduces_in_step and self._gathers_weights(self.join_process_group):
             raise RuntimeError(
                 "offstep: GradScaler would see each rank's gradients before they are reduced, so "
                 "the ranks' scales would drift apart. Use offload_gradients=True, or DDP with "
@@ -209,7 +236,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        self._session.next_limit = None
+        self._session.clip.drop()
         self._session.look_at_parameters()
 
     @never_compiled
@@ -222,7 +249,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         if (limit := norm_limit("max_norm", max_norm)) < math.inf:
             self._options.require_all_gradients("clip_grad_norm_")
         norm = self._session.norm()
-        self._session.next_limit = min(limit, self._session.next_limit or math.inf)
+        self._session.clip.record(params_in(self.param_groups), limit, norm)
         params = params_in(self.param_groups)
         device = next((param.device for param in params if param.grad is not None), "cpu")
         return torch.tensor(norm, dtype=torch.float32, device=device)
@@ -234,13 +261,16 @@ class AdamW(torch.optim.Optimizer, Joinable):
         ours = set(map(id, params_in(self.param_groups)))
         if ours.isdisjoint(map(id, model.parameters())):
             raise ValueError("offstep: this model has none of the optimizer's parameters")
-        if self._gathers_weights():
+        self._require_overlap(self._session.process_group)
+        self._session.overlap_forward(model)
+
+    def _require_overlap(self, process_group: Any) -> None:
+        if self._gathers_weights(process_group):
             raise ValueError(
                 "offstep: with a process_group the step ends by gathering the weights, which "
                 "forward cannot do, since one rank may run it alone. To overlap, shard the model "
                 "with FSDP2, and leave process_group as None"
             )
-        self._session.overlap_forward(model)
 
     def wait(self) -> None:
         """Waits for an overlapped step to end."""
@@ -272,11 +302,14 @@ class AdamW(torch.optim.Optimizer, Joinable):
                 if self._options.moments == "int8"
                 else self.state
             )
-        live, self.state = self.state, defaultdict(dict, gathered)
+        for group in self.param_groups:
+            normalize(group)
+        own, live = vars(self._session.optimizer), self.state
         try:
+            own["state"] = defaultdict(dict, gathered)
             return super().state_dict()
         finally:
-            self.state = live
+            own["state"] = live
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """On every rank: gathers the state, so that rank `to` can call state_dict()."""
@@ -312,33 +345,10 @@ class AdamW(torch.optim.Optimizer, Joinable):
     def join_process_group(self) -> Any:
         return self._session.process_group
 
+    @never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in a state dict of this class or of torch.optim.AdamW, or changes nothing."""
-        entries: dict[Tensor, Any] = {}
-
-        def check(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
-            groups = groups_from(loaded, self)
-            entries.update(entries_from(loaded, groups))
-            self._session.before_load()
-            self._session.bind(loaded=(groups, entries))
-            if entries:
-                self._session.replicas.doubt_weights()
-            # torch would cast the state to the parameters' type, and move it to their device.
-            saved = [
-                {**group, "params": old["params"]}
-                for group, old in zip(groups, loaded["param_groups"], strict=True)
-            ]
-            return {"state": {}, "param_groups": saved}
-
-        def install(_: Any) -> None:
-            self.state.update(entries)
-
-        # As hooks, so that they run between the caller's own.
-        with (
-            self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(install, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+        checkpoints.load_state_dict(self._session, self, state_dict)
 
     def stats(self) -> dict[str, Any]:
         """Memory, traffic, and the last step's norm and times. docs/python.md lists the keys."""

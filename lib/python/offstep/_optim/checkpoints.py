@@ -1,12 +1,18 @@
-"""save() and load(), which bring the session up to date and leave the files to the engine."""
+"""Saving and loading, which bring the session up to date. The engine reads and writes the files."""
 
 import json
 import os
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from offstep._native import abi
+from offstep._native.interrupts import uninterrupted
 from offstep._optim.session import Session
 from offstep._state.notes import SavedNotes, notes_on
+from offstep._state.state_dict import entries_from, groups_from
+from offstep._torch.autograd import outside_autograd
+from offstep._torch.optim import load_hooks
 
 
 def _folder(path: Any) -> bytes:
@@ -68,3 +74,28 @@ def load(session: Session, path: Any) -> None:
 
     session.replicas.doubt_weights()
     engine.load(folder, after_load)
+
+
+def load_state_dict(session: Session, optimizer: Any, loaded: Any) -> None:
+    """torch's own would cast the state to the parameters' type, and move it to their device."""
+    if not isinstance(loaded, Mapping):
+        raise TypeError(f"offstep: a state dict must be a dict, not a {type(loaded).__name__}")
+    before, after = load_hooks(optimizer)
+    loaded = dict(loaded)
+    for hook in before:
+        loaded = result if (result := hook(optimizer, loaded)) is not None else loaded
+    groups = groups_from(loaded, optimizer)
+    entries = defaultdict(dict, entries_from(loaded, groups))
+    session.before_load()
+    session.bind(loaded=(groups, entries))
+
+    def replace_all() -> None:
+        if entries:
+            session.replicas.doubt_weights()
+        with outside_autograd():
+            session.state.take_over(entries)
+        session.optimizer.__setstate__({"state": entries, "param_groups": groups})
+
+    uninterrupted(replace_all)
+    for hook in after:
+        hook(optimizer)

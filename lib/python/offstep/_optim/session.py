@@ -17,6 +17,7 @@ from offstep._dist.collectives import Collectives
 from offstep._dist.groups import collectives_for
 from offstep._dist.replicas import ReplicaChecks
 from offstep._gradients.at_step import AtStep
+from offstep._gradients.clip import PendingClip
 from offstep._gradients.footprint import warn_if_gradients_cannot_fit
 from offstep._gradients.hooks import weakly
 from offstep._gradients.in_backward import InBackward
@@ -25,6 +26,7 @@ from offstep._gradients.offloaded import Offloaded
 from offstep._gradients.reduced import Reduced
 from offstep._native import abi
 from offstep._native.engine import Engine
+from offstep._native.interrupts import uninterrupted
 from offstep._options import Options
 from offstep._params.bound import BoundParam, packs_first, require_disjoint
 from offstep._params.checks import memory_order, realign, require_real_device, require_steppable
@@ -69,7 +71,11 @@ class Session:
         self._index = ParamIndex()
         self._devices: set[int] = set()
 
-        self.state = rule(self.engine, lambda: getattr(reference(), "state", {}))
+        # Not through optimizer.state, which waits for the step.
+        self.entries: Callable[[], Entries] = lambda: getattr(reference(), "__dict__", {}).get(
+            "state", {}
+        )
+        self.state = rule(self.engine, self.entries)
         self._updates = Updates(self.engine, self.state.show)
         self._delivery = WeightDelivery(self._updates)
         calls = SessionCalls(
@@ -84,10 +90,12 @@ class Session:
 
         self.on_collective: Callable[[], None] | None = None  # set inside a Join
         self.consolidated: Entries | None = None  # every rank's state, until it next changes
-        self.next_limit: float | None = None  # from clip_grad_norm_
+        self.clip = PendingClip()
         self.step_seconds = 0.0
         self._is_bound_for_backward = False  # since the last step
         self._may_warn_of_memory = True
+        self._is_state_lent = False  # to code that may still hold it
+        self._is_state_current = False
 
     # ---- Binding ----
 
@@ -140,11 +148,11 @@ class Session:
         loaded: tuple[list[dict[str, Any]], Entries] | None = None,
     ) -> None:
         """Binds the parameters that are wanted or have state, and gives the engine the optimizer's
-        groups and state, or the `loaded` ones that are about to replace them.
+        groups and state. With `loaded`, it only makes room for those, and no state changes.
 
         To read the state it need not follow weights that have moved, as they do when training ends.
         """
-        groups, entries = loaded or (self.optimizer.param_groups, self.optimizer.state)
+        groups, entries = loaded or (self.optimizer.param_groups, self.entries())
         cuda.refuse_capture("reading or loading the optimizer's state", params_in(groups))
         self._delivery.wait()  # all that follows may touch weights or state that a step is writing
         self.engine.require_open()
@@ -171,7 +179,8 @@ class Session:
                 self._follow_moves()
             if new:
                 self._add(new, wants == self._trains)
-            self.state.take_over(entries)
+            if not loaded:
+                self.state.take_over(entries)
 
     def _add(self, positions: list[ParamPosition], is_training: bool) -> None:
         for position in positions:
@@ -190,13 +199,16 @@ class Session:
         described = (abi.Tensor * len(params))(*(x.describe() for x in packs_first(params)))
         devices = self._devices | {bound.device for bound in params}
         cuda.before_pinning(devices)
-        self.engine.call("add_tensors", described, len(described))
-        self.state.add(params, self._index.count, bool(collectives and collectives.size > 1))
-        self.bound.update((id(bound.param), bound) for bound in params)
-        self._updates.detectors.update(detectors)
-        self._devices = devices
-        if collectives and collectives.device.type == "cpu":
-            collectives.targets += [bound.param for bound in params if bound.sliced]
+
+        def note() -> None:
+            self.state.add(params, self._index.count, bool(collectives and collectives.size > 1))
+            self.bound.update((id(bound.param), bound) for bound in params)
+            self._updates.detectors.update(detectors)
+            self._devices = devices
+            if collectives and collectives.device.type == "cpu":
+                collectives.targets += [bound.param for bound in params if bound.sliced]
+
+        self.engine.call_then(note, "add_tensors", described, len(described))
         self.engine.pass_on_warnings()
 
     def _follow_moves(self) -> None:
@@ -214,7 +226,7 @@ class Session:
             raise
 
     def _restart_engine(self, collectives: Collectives | None) -> None:
-        entries = self.optimizer.state
+        entries = self.entries()
         if self.gradients.has_sums():
             raise RuntimeError(
                 f"offstep: a parameter's type, device, layout or group changed while "
@@ -229,7 +241,7 @@ class Session:
                     "sliced its state in the old one. Change it before training starts"
                 )
         self.engine.keep_totals()
-        self._stop_engine()
+        uninterrupted(self._stop_engine)
         for param, entry in entries.items():
             if id(param) not in self._index.positions:  # its views would keep all the old state
                 entry.update({k: v.clone() for k, v in entry.items() if isinstance(v, Tensor)})
@@ -249,10 +261,11 @@ class Session:
 
     def step(self, gradient_scale: float, found_inf: bool) -> None:
         start, self.consolidated = time.perf_counter(), None
+        limit = self.clip.limit()
         request = abi.StepOptions(
             gradient_scale=gradient_scale,
-            max_grad_norm=min(self.options.norm_limit, self.next_limit or math.inf),
-            measure_norm=self.next_limit is not None or self.options.max_grad_norm is not None,
+            max_grad_norm=min(self.options.norm_limit, limit or math.inf),
+            measure_norm=limit is not None or self.options.max_grad_norm is not None,
             keep_gradients=True,  # as in torch, until zero_grad()
             overlap=self._delivery.overlaps,
         )
@@ -261,10 +274,7 @@ class Session:
         if found_inf:
             request.skip_nonfinite, request.grad_norm = True, math.inf
         with outside_autograd():
-            if self._is_bound_for_backward and self.gradients.has_open_step() and self._binds_all():
-                self.state.set_groups(self.optimizer.param_groups)  # bind() would wait for the step
-            else:
-                self.bind_for_training()
+            self._bind_for_step()
             try:
                 params = self.gradients.collect(request)
                 self._check_gradients(params)
@@ -277,12 +287,18 @@ class Session:
         self.step_seconds = time.perf_counter() - start
         self.engine.pass_on_warnings()
 
+    def _bind_for_step(self) -> None:
+        if self._is_bound_for_backward and self.gradients.has_open_step() and self._binds_all():
+            self.state.set_groups(self.optimizer.param_groups)  # bind() would wait for the step
+        else:
+            self.bind_for_training()
+
     def _binds_all(self) -> bool:
         positions = self._index.positions.items()
         return all(key in self.bound or x.param.grad is None for key, x in positions)
 
     def _check_gradients(self, params: list[BoundParam]) -> None:
-        if not params and not self.optimizer.state:
+        if not params and not self.entries():
             warnings.warn(
                 "offstep: none of the optimizer's parameters has a gradient. If the model's have "
                 "been replaced, as fully_shard does, make the optimizer after that",
@@ -299,14 +315,16 @@ class Session:
         self._delivery.before_step()
         self._announce_streams()
         try:
-            self.engine.call("step", request)
+            self.gradients.run_step(request)
             self._hand_over(params)
         except BaseException:
             with contextlib.suppress(RuntimeError):
                 self._delivery.wait()  # nothing guards the weights that are still in flight
             raise
         finally:
-            self.next_limit, self._is_bound_for_backward = None, False
+            self._is_bound_for_backward = self._is_state_current = False
+            self.clip.drop()
+            self.gradients.step_ended()
 
     def _hand_over(self, params: list[BoundParam]) -> None:
         self._delivery.hand_over(params)
@@ -323,19 +341,21 @@ class Session:
 
     def norm(self) -> float:
         request = abi.StepOptions(measure_norm=True)
-        self.bind_for_training()
+        self.clip.limit()  # which ends a clip that a backward has begun to apply
         with outside_autograd():
-            self.gradients.collect(request)
+            self._bind_for_step()
+            of_the_rest = self.gradients.collect_for_norm(request)
         if request.grad_norm >= 0:
             return float(request.grad_norm)
         self._announce_streams()
         self._before_collective()
         gradients = (request.gradients, request.gradient_count)
-        return float(self.engine.ask(ctypes.c_double, "gradient_norm", *gradients))
+        return math.hypot(self.engine.ask(ctypes.c_double, "gradient_norm", *gradients), of_the_rest)
 
     def follow(self, divide_by_active_ranks: bool) -> int:
         """For a rank in a Join: takes part in the others' next call, and returns which that was."""
-        self.consolidated = self.next_limit = None
+        self.consolidated = None
+        self.clip.drop()
         self.bind_for_training()
         with outside_autograd():
             self.gradients.begin_update(list(self.bound.values()))
@@ -361,8 +381,30 @@ class Session:
     def overlap_forward(self, model: torch.nn.Module) -> None:
         self.engine.require_open()
         if not isinstance(self._delivery, Overlapped):
-            self._delivery = Overlapped(self._updates, self.bound)
+            self._delivery = Overlapped(self._updates, self.bound, self._holds_state())
         self._delivery.watch(model)
+
+    @property
+    def overlapped_models(self) -> list[torch.nn.Module]:
+        return list(self._delivery.models)
+
+    def _holds_state(self) -> Callable[[], bool]:
+        reference = weakref.ref(self)
+
+        def is_held() -> bool:
+            if (session := reference()) and session._is_state_lent:
+                session._is_state_lent = session.state.is_held_elsewhere()
+            return bool(session and session._is_state_lent)
+
+        return is_held
+
+    def lend_state(self) -> None:
+        """Comes before every use of optimizer.state, and so is quick unless a step has begun."""
+        self._is_state_lent = True
+        if self._updates.in_flight or not self._is_state_current:
+            self._is_state_current = True
+            with contextlib.suppress(RuntimeError):  # the next call that matters raises it again
+                self.make_state_readable()
 
     def wait(self) -> None:
         """Afterwards the user may read or edit any weight or state, on any stream."""
@@ -378,6 +420,7 @@ class Session:
             self.engine.call("get_step_counts", None, 0)  # which fails if the state is not whole
             if self._updates.in_flight:
                 self.state.show()
+            self.state.reattach()
             self.state.collect_edits()
 
     def before_load(self) -> None:
@@ -393,7 +436,9 @@ class Session:
                 with contextlib.suppress(RuntimeError):  # a device error has been raised before
                     self._updates.wait_for_all()  # so that earlier state dicts get its step counts
         finally:
+            self._updates.unlock_all()
             self._delivery.close()
+            self.clip.close()
             self.gradients.close()
             self.engine.close()
             self._stop_engine()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,20 @@ from offstep._params.checks import DTYPES, is_plain, memory_order
 from offstep._params.index import ParamPosition
 from offstep._params.shards import local_gradient, shard_of
 from offstep._torch.dtensor import is_dtensor, local_of
+from offstep._torch.proxy import ProxyTensor
 from offstep._torch.tensors import is_lazy
 
 
-def _form(tensor: Tensor) -> tuple[Any, ...]:
+class Form(NamedTuple):
+    """All that the engine takes for granted about a tensor, but for its address."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
     return (tensor.dtype, tensor.device, tensor.shape, tensor.stride())
 
 
@@ -32,7 +42,7 @@ class BoundParam:
         local = self.local
         self.device = local.get_device()  # which for the CPU is abi.HOST
         self.address = local.data_ptr()
-        self._form = _form(local)
+        self.form = Form(local.dtype, local.device, local.shape, local.stride())
         self.order = memory_order(local)
         # Small tensors travel in packs. The engine then uses the two views below, and not the
         # parameter and its gradient.
@@ -49,11 +59,13 @@ class BoundParam:
     def weights_address(self) -> int:
         return self.address if self.packed_weights is None else self.packed_weights.data_ptr()
 
-    def readable_grad(self) -> Tensor | None:
+    def readable_grad(self, of_any_proxy: bool = False) -> Tensor | None:
         """This process's part of `.grad`, as the engine can read it."""
         gradient = self.param.grad
         if self.shard and gradient is not None:
             gradient = local_gradient(self.param, gradient, self.name)
+        if of_any_proxy and isinstance(gradient, ProxyTensor):
+            gradient = gradient.clone()
         return None if gradient is None else self.readable(gradient)
 
     def readable(self, gradient: Tensor) -> Tensor:
@@ -66,11 +78,11 @@ class BoundParam:
                 "optimizer cannot read. If another optimizer offloads it, close() that one"
             )
         form = _form(gradient)
-        lines_up = form == self._form
+        lines_up = form == self.form
         if not lines_up:
-            if form[:3] != self._form[:3]:
+            if form[:3] != self.form[:3]:
                 raise TypeError(
-                    f"offstep: {self.name} is {self._form[0]} on {self._form[1]}, but its gradient "
+                    f"offstep: {self.name} is {self.form[0]} on {self.form[1]}, but its gradient "
                     f"is {gradient.dtype} on {gradient.device}, with shape {tuple(gradient.shape)}"
                 )
             lines_up = gradient.is_contiguous() and self.local.is_contiguous()
@@ -84,7 +96,7 @@ class BoundParam:
             if position is None or position[1:4] != self._position[1:4]:
                 return False
             self._position = position
-        form, old = _form(self.local), self._form
+        form, old = _form(self.local), self.form
         return form == old or (on_any_device and (form[0], form[2:]) == (old[0], old[2:]))
 
     def describe(self) -> abi.Tensor:

@@ -11,9 +11,9 @@ DTYPES = {torch.bfloat16: abi.BF16, torch.float16: abi.FP16, torch.float32: abi.
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor | None) -> bool:
     """False for wrappers, such as DTensor, whose data is not where they point."""
-    return type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+    return getattr(type(tensor), "__torch_dispatch__", _PLAIN_DISPATCH) is _PLAIN_DISPATCH
 
 
 def require_floating(tensor: Tensor, name: str) -> None:

@@ -2,7 +2,8 @@
 
 import ctypes
 from collections.abc import Callable, Mapping
-from operator import itemgetter
+from itertools import starmap
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +11,19 @@ from torch import Tensor
 
 from offstep._native import abi
 from offstep._native.engine import Engine, StateLease
-from offstep._options import DROP_IN_OPTIONS, flag, number
+from offstep._native.interrupts import uninterrupted
+from offstep._options import number
 from offstep._params.bound import BoundParam
 from offstep._params.checks import is_plain
 from offstep._params.index import ParamPosition
 from offstep._params.shards import from_byte_pairs, is_sharded_like, shard_of
+from offstep._state.hyperparameters import native_group, normalize
 from offstep._state.int8 import Int8Array, Int8Copies, Int8Moment, address_of
 from offstep._state.rule import Entries
+from offstep._torch.autograd import edit_count
 from offstep._torch.dtensor import as_byte_pairs, is_dtensor, local_of, sharded_like
+from offstep._torch.holders import are_referenced_elsewhere, is_viewed_elsewhere, tensors_behind
+from offstep._torch.tensors import without_subclass_hooks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _ARRAYS = (*_MOMENTS, "master_remainder")
@@ -37,23 +43,7 @@ class _Shown(NamedTuple):
     values_of: Callable[[Any], tuple[Tensor, ...]]
     address_of: Callable[[Tensor], int]
     addresses: list[int]
-
-
-def _native_group(group: dict[str, Any]) -> abi.Group:
-    betas = group["betas"]
-    if not hasattr(betas, "__len__") or len(betas) != 2:
-        raise ValueError(f"offstep: betas must be a pair of numbers, not {betas!r}")
-    flag("amsgrad", group["amsgrad"])
-    return abi.Group(
-        lr=number("lr", group["lr"]),
-        beta1=number("betas[0]", betas[0]),
-        beta2=number("betas[1]", betas[1]),
-        eps=number("eps", group["eps"]),
-        weight_decay=number("weight_decay", group["weight_decay"]),
-        seed=DROP_IN_OPTIONS["seed"]["check"]("seed", group.get("seed", 0)),
-        maximize=flag("maximize", group["maximize"]),
-        l2_decay=not group.get("decoupled_weight_decay", True),
-    )
+    edit_counts: dict[str, int]
 
 
 def _local_address(value: Tensor) -> int:
@@ -110,7 +100,7 @@ def _view(state: abi.State, key: str, like: Tensor, part: Part, lease: StateLeas
         return Int8Moment.of(array, shape, strides)
     buffer: Any = (ctypes.c_char * (part.length * dtype.itemsize)).from_address(address)
     buffer.lease = lease
-    return torch.frombuffer(buffer, dtype=dtype).as_strided(shape, strides)
+    return torch.frombuffer(buffer, dtype=dtype).as_strided(shape, strides).detach()
 
 
 def _own_part(value: Tensor, bound: BoundParam, part: Part) -> Tensor:
@@ -118,6 +108,26 @@ def _own_part(value: Tensor, bound: BoundParam, part: Part) -> Tensor:
         return local_of(value)
     flat = value.permute(bound.order).reshape(-1)[part.first : part.first + part.length]
     return flat if part.is_flat else flat.view(bound.local.shape)
+
+
+def _wrapped(bound: BoundParam, key: str, view: Tensor) -> Tensor:
+    """A fresh alias, so that assigning to an entry's .data cannot move the engine's view."""
+    wrap = as_byte_pairs if bound.shard and key not in _MOMENTS else sharded_like
+    return wrap(bound.param, view.detach())
+
+
+def _is_held(entry: Mapping[str, Any], views: dict[str, Tensor]) -> bool:
+    keys = [key for key in ("step", *views) if isinstance(entry.get(key), Tensor)]
+    if are_referenced_elsewhere(map(entry.get, keys)):
+        return True
+    if are_referenced_elsewhere(map(local_of, map(entry.get, keys))):
+        return True
+    return any(
+        are_referenced_elsewhere(map(attrgetter("backing"), [views[key]]), owners=2)
+        if isinstance(views[key], Int8Moment)
+        else is_viewed_elsewhere(views[key], tensors_behind(views[key], local_of(entry[key])))
+        for key in views.keys() & keys
+    )
 
 
 class AdamWState:
@@ -134,7 +144,8 @@ class AdamWState:
     def set_groups(self, groups: list[dict[str, Any]]) -> None:
         for index, group in enumerate(groups):
             try:
-                self._engine.set_group(index, _native_group(group))
+                self._engine.set_group(index, native_group(group))
+                normalize(group)
             except KeyError as error:
                 raise ValueError(f"offstep: parameter group {index} has no {error}") from None
             except (TypeError, ValueError) as error:
@@ -151,7 +162,9 @@ class AdamWState:
         self.int8_copies.forget()
         self.views: dict[BoundParam, dict[str, Tensor]] = {}
         self.parts: dict[BoundParam, Part] = {}
+        self._addresses: dict[BoundParam, list[int]] = {}  # of the views, in the engine's memory
         self._shown: dict[BoundParam, _Shown] = {}
+        self._index_count = 0
         self._exact_steps = torch.zeros(0, dtype=torch.int64, device="cpu")
         self._steps = self._exact_steps.float()  # torch's type; entries view its elements
 
@@ -161,16 +174,45 @@ class AdamWState:
             state = self._engine.ask(abi.State, "get_state", bound.index)
             part = Part(state.first_element, state.element_count, bound.sliced and has_peers)
             self.parts[bound] = part
-            self.views[bound] = {
-                key: _view(state, key, bound.local, part, lease)
-                for key in _ARRAYS
-                if getattr(state, key)
-            }
-        known = len(self._steps)
-        if index_count > known:
-            # In position, so that the entries' views follow. take_over() notes their new addresses.
+            self.views[bound] = self._new_views(bound, state, lease)
+            self._addresses[bound] = [*map(address_of, self.views[bound].values())]
+        if index_count > self._index_count:
+            # In place, so that the entries' views follow. take_over() notes their new addresses.
             for counters in (self._exact_steps, self._steps):
-                counters.resize_(index_count)[known:] = 0
+                counters.resize_(index_count)[self._index_count :] = 0
+            self._index_count = index_count
+
+    def _new_views(self, bound: BoundParam, state: abi.State, lease: StateLease) -> dict[str, Tensor]:
+        keys = [key for key in _ARRAYS if getattr(state, key)]
+        with without_subclass_hooks():
+            return {key: _view(state, key, bound.local, self.parts[bound], lease) for key in keys}
+
+    @torch.inference_mode(False)
+    def reattach(self, params: list[BoundParam] | None = None) -> None:
+        for bound in self.views if params is None else params:
+            old = self.views[bound]
+            if [*map(address_of, old.values())] == self._addresses[bound]:
+                continue
+            state = self._engine.ask(abi.State, "get_state", bound.index)
+            new = self._new_views(bound, state, StateLease(self._engine))
+            entry, shown = self.entries().get(bound.param, {}), self._shown.get(bound)
+            # A queue's thread may have moved one in mid-step, so only an edited one is believed.
+            for key, view in old.items():
+                is_moved = key in entry and _local_address(entry[key]) == address_of(view)
+                if is_moved and shown and edit_count(view) == shown.edit_counts[key]:
+                    entry[key] = _wrapped(bound, key, new[key])
+                    shown.edit_counts[key] = edit_count(new[key])
+            self.views[bound] = new
+
+    def is_held_elsewhere(self) -> bool:
+        if are_referenced_elsewhere(starmap(self.entries, [()])):
+            return True
+        entries = self.entries()
+        return (
+            are_referenced_elsewhere(entries.values())
+            or is_viewed_elsewhere(self._steps, known=1 + len(self._shown))
+            or any(_is_held(entries.get(x.param, {}), self.views[x]) for x in self._shown)
+        )
 
     def _read_steps(self) -> None:
         exact = self._exact_steps
@@ -186,13 +228,31 @@ class AdamWState:
             for bound in self.views
             if not self._is_own(bound, by_id.get(id(bound.param))) or bound.index in recounted
         ]
+        if not foreign:
+            return
         for bound in foreign:
             require_loadable(entries.get(bound.param, {}), bound, self.parts[bound])
-        for bound in foreign:
-            self._load(bound, entries.get(bound.param, {}))
-        if foreign:
+        self.reattach(foreign)
+        live = {address for addresses in self._addresses.values() for address in addresses} - {0}
+        sources = {x: self._sources(x, entries.get(x.param, {}), live) for x in foreign}
+
+        def copy_in() -> None:
+            for bound, entry in sources.items():
+                self._load(bound, entry)
             self._read_steps()
-            self._show([bound for bound in foreign if entries.get(bound.param)], entries)
+            self._show([bound for bound in foreign if sources[bound]], entries)
+
+        uninterrupted(copy_in)
+
+    def _sources(self, bound: BoundParam, entry: Mapping[str, Any], live: set[int]) -> dict[str, Any]:
+        """What to copy in. A value that is another array of the live state, as when two entries
+        are swapped, is cloned, since that array may be overwritten first."""
+        sources = {key: entry[key] for key in self.views[bound] if key in entry}
+        for key, value in sources.items():
+            address = _local_address(value) if isinstance(value, Tensor) else 0
+            if address in live and address != address_of(self.views[bound][key]):
+                sources[key] = value.clone()
+        return {**sources, "step": int(entry["step"])} if entry else {}
 
     @torch.inference_mode(False)
     def show(self, also_unstepped: list[BoundParam] | None = None) -> None:
@@ -213,7 +273,7 @@ class AdamWState:
         shown = self._shown.get(bound)
         if shown is None:
             return not entry
-        values_of, address, addresses = shown
+        values_of, address, addresses, _ = shown
         try:
             return [*map(address, values_of(entry))] == addresses
         except (KeyError, TypeError, AttributeError, RuntimeError):
@@ -234,15 +294,15 @@ class AdamWState:
 
     def _show(self, params: list[BoundParam], entries: Entries) -> None:
         for bound in params:
-            # Fresh aliases, so that assigning to an entry's .data cannot move the engine's views.
+            views = self.views[bound]
             own = {"step": self._steps[bound.index]}
-            for key, view in self.views[bound].items():
-                wrap = as_byte_pairs if bound.shard and key not in _MOMENTS else sharded_like
-                own[key] = wrap(bound.param, view.detach())
+            own |= {key: _wrapped(bound, key, view) for key, view in views.items()}
             entry = entries.setdefault(bound.param, {})
             for key in _ARRAYS:
                 entry.pop(key, None)
             entry.update(own)
             is_usual = all(type(value) is Tensor for value in own.values())
             address = Tensor.data_ptr if is_usual else _local_address
-            self._shown[bound] = _Shown(itemgetter(*own), address, [*map(address, own.values())])
+            counts = {key: edit_count(view) for key, view in views.items()}
+            addresses = [*map(address, own.values())]
+            self._shown[bound] = _Shown(itemgetter(*own), address, addresses, counts)

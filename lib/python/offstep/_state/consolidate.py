@@ -85,7 +85,7 @@ def gather_state(engine: Engine, ranks: Collectives, state: AdamWState, to: int)
                 yield bound, slice(first, first + count)
 
     own = [
-        as_flat(v.decoded() if isinstance(v, Int8Moment) else v)
+        as_flat(v.loaded() if isinstance(v, Int8Moment) else v)
         for bound, _ in held_by(ranks.rank)
         for v in state.views[bound].values()
     ]

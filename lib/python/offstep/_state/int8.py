@@ -11,7 +11,7 @@ from torch import Tensor
 from offstep._native import abi
 from offstep._torch.autograd import edit_count
 from offstep._torch.dtensor import local_of, sharded_like
-from offstep._torch.tensors import StoragelessTensor, leaves_of, map_leaves, written_by
+from offstep._torch.proxy import ProxyTensor
 
 
 class Int8Array(NamedTuple):
@@ -22,83 +22,38 @@ class Int8Array(NamedTuple):
     squared: bool
     lease: Any  # keeps it mapped
 
-    def decode(self) -> Tensor:
+    @property
+    def memory_message(self) -> str:
+        return 'offstep: with moments="int8" a moment has no bf16 memory. Use clone()'
+
+    def stand_in(self) -> Tensor:
+        return torch.empty(self.length, dtype=torch.bfloat16, device="meta")
+
+    def load(self) -> Tensor:
         values = torch.empty(self.length, dtype=torch.bfloat16, device="cpu")
         abi.check(abi.library.offstep_decode_int8(*self[:3], values.data_ptr()))
         return values
 
-    def encode(self, values: Tensor) -> None:
+    def store(self, values: Tensor) -> None:
         abi.check(abi.library.offstep_encode_int8(*self[:3], values.data_ptr()))
 
+    def refusal(self, operation: object) -> RuntimeError:
+        return RuntimeError(
+            f'offstep: with moments="int8", {operation} cannot be used on a moment. Use clone()'
+        )
 
-class Int8Moment(StoragelessTensor):
+
+class Int8Moment(ProxyTensor):
     """Shows an int8 array as bf16. Each operation decodes it, and encodes it again if it wrote."""
 
-    array: Int8Array
-
-    def __new__(cls, array: Int8Array, layout: Tensor) -> Int8Moment:
-        """`layout` is a view of a meta tensor that stands for the array."""
-        made: Int8Moment = cls.with_layout(
-            layout, torch.device("cpu"), int(layout.storage_offset())
-        )
-        made.array = array
-        return made
+    backing: Int8Array
 
     @classmethod
     def of(cls, array: Int8Array, shape: Any, strides: Any) -> Int8Moment:
-        return cls(array, _stand_in(array).as_strided(shape, strides))
-
-    def within(self, whole: Tensor) -> Tensor:
-        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
-
-    def decoded(self) -> Tensor:
-        return self.within(self.array.decode())
-
-    assign = Tensor.copy_
-
-    def data_ptr(self) -> int:
-        raise RuntimeError('offstep: with moments="int8" a moment has no bf16 memory. Use clone()')
-
-    def tolist(self) -> Any:
-        return self.decoded().tolist()
+        return cls(array, array.stand_in().as_strided(shape, strides), torch.device("cpu"))
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"Int8Moment({self.decoded()!r})"
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.inplace_view in func.tags:
-            raise RuntimeError(f'offstep: with moments="int8", {func} cannot be used on a moment')
-        if func.namespace == "c10d":  # these write later, and do not say where
-            raise RuntimeError(
-                'offstep: with moments="int8" a collective needs a clone() of a moment'
-            )
-        # Under inference_mode, operations such as to() and reshape() come here whole.
-        if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        if func.is_view and isinstance(source := args[0], cls):
-            views = func(source.within(_stand_in(source.array)), *args[1:], **kwargs)
-            if any(view.dtype != source.dtype for view in leaves_of(views)):
-                raise RuntimeError('offstep: with moments="int8" a moment has no bits. Use clone()')
-            with torch.inference_mode(source.is_inference()):
-                return map_leaves(Tensor, lambda view: cls(source.array, view), views)
-
-        moments = [x for x in leaves_of((args, kwargs)) if isinstance(x, cls)]
-        values = {array: array.decode() for array in {moment.array for moment in moments}}
-        plain = {id(moment): moment.within(values[moment.array]) for moment in moments}
-        plain_args, plain_kwargs = map_leaves(cls, lambda x: plain[id(x)], (args, kwargs))
-        result = func(*plain_args, **plain_kwargs)
-        for array in {x.array for x in written_by(func, args, kwargs) if isinstance(x, cls)}:
-            array.encode(values[array])
-        originals = {id(plain[id(moment)]): moment for moment in moments}
-        return map_leaves(Tensor, lambda x: originals.get(id(x), x), result)
-
-
-def _stand_in(array: Int8Array) -> Tensor:
-    return torch.empty(array.length, dtype=torch.bfloat16, device="meta")
+        return f"Int8Moment({self.loaded()!r})"
 
 
 class Int8Copies:
@@ -117,7 +72,7 @@ class Int8Copies:
         if not isinstance(local, Int8Moment):
             return value
         with torch.inference_mode(False):  # or it would not count its edits
-            copy = local.decoded().detach()
+            copy = local.loaded().detach()
             self._watch(local, copy)
             return sharded_like(value, copy)
 
@@ -151,5 +106,5 @@ def _note_edit(edited: list[Any], moment: Int8Moment, alias: Tensor, version: in
 def address_of(tensor: Tensor) -> int:
     """Of its first element, however that is stored."""
     if isinstance(tensor, Int8Moment):
-        return tensor.array.address + int(tensor.storage_offset())
+        return tensor.backing.address + int(tensor.storage_offset())
     return tensor.data_ptr()

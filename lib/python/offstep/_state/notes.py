@@ -10,6 +10,7 @@ from torch import Tensor
 
 from offstep._native import abi
 from offstep._params.index import ParamPosition
+from offstep._state.hyperparameters import plain
 
 _NOT_SETTINGS = ("params", "param_names")
 
@@ -18,15 +19,13 @@ def _encoded(value: Any, subject: str) -> Any:
     """As JSON, with every container tagged, so that it comes back as the same type."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, Tensor) and value.numel() == 1:
+    if isinstance(value, Tensor) and value.numel() in (1, 2):  # a number, or betas
         return {"tensor": [value.tolist(), str(value.dtype).removeprefix("torch.")]}
     if isinstance(value, tuple | list):
         kind = "tuple" if isinstance(value, tuple) else "list"
         return {kind: [_encoded(item, subject) for item in value]}
     if isinstance(value, dict):
         return {"dict": [[_encoded(x, subject) for x in pair] for pair in value.items()]}
-    if getattr(value, "shape", None) == ():  # NumPy's scalars
-        return _encoded(value.item(), subject)
     raise TypeError(
         f"offstep: {subject} holds a {type(value).__name__}, and a checkpoint pickles nothing. "
         "Use numbers, strings, lists and dicts, or remove it before saving"
@@ -51,7 +50,7 @@ def _names(groups: list[dict[str, Any]]) -> list[str]:
 def notes_on(groups: list[dict[str, Any]]) -> dict[str, Any]:
     settings = [
         {
-            str(key): _encoded(value, f"{key!r} in parameter group {index}")
+            str(key): _encoded(plain(value), f"{key!r} in parameter group {index}")
             for key, value in group.items()
             if key not in _NOT_SETTINGS
         }

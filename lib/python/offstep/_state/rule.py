@@ -29,6 +29,12 @@ class RuleState(Protocol):
     def forget_copies(self) -> None:
         """Is called when training goes on. Later edits of those copies do not count."""
 
+    def reattach(self) -> None:
+        """Replaces views that torch has moved to shared memory, as it does to send them away."""
+
+    def is_held_elsewhere(self) -> bool:
+        """Whether other code could read the state without asking the optimizer for it."""
+
     def take_over(self, entries: Entries) -> None:
         """Copies in each entry that the user has put there, or reset."""
 

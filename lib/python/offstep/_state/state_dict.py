@@ -1,5 +1,6 @@
 """Reads a state dict, ours or torch.optim.AdamW's, and checks that it fits the optimizer."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,7 +33,7 @@ def groups_from(loaded: Mapping[str, Any], optimizer: Any) -> list[dict[str, Any
     ):
         _require_same_decay(saved, live, index)
         kept = {key: live[key] for key in (*optimizer.defaults, "param_names") if key in live}
-        group = {**kept, **saved, "params": live["params"]}
+        group = {**kept, **copy.deepcopy(saved), "params": live["params"]}
         if DECOUPLED in live or DECOUPLED in saved:
             group[DECOUPLED] = live.get(DECOUPLED, True)
         groups.append(group)

@@ -26,9 +26,18 @@ def next_node_of_outer_backward() -> Any:
     return next((node for node, _ in outer.next_functions if node), None) if outer else None
 
 
-def has_gradient_hook(param: Tensor, handle: RemovableHandle) -> bool:
-    """Converting a model can drop a parameter's hooks, and a handle does not notice."""
-    return handle.id in (param._post_accumulate_grad_hooks or ())
+def is_last_gradient_hook(param: Tensor, handle: RemovableHandle) -> bool:
+    """Whether it is the last to run. A handle does not notice if converting a model drops it."""
+    return handle.id == next(reversed(param._post_accumulate_grad_hooks or ()), None)
+
+
+def gradient_hook_count(param: Tensor) -> int:
+    return len(param._post_accumulate_grad_hooks or ())
+
+
+def reconnect_gradient_hooks(param: Tensor) -> None:
+    """swap_tensors leaves the hooks listed, but autograd calls them no more. Not during backward."""
+    param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
 
 
 def compiled_node_classes() -> dict[type, bool]:
@@ -40,7 +49,7 @@ def compiled_node_classes() -> dict[type, bool]:
 
 def edit_count(tensor: Tensor) -> int:
     """PyTorch counts in-place edits, but publishes only the way to raise the count."""
-    return int(tensor._version)
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def mark_written(params: list[Tensor]) -> None:

@@ -1,7 +1,10 @@
 """CUDA calls. A device is a GPU's number, or abi.HOST, for which most of these do nothing."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+import inspect
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -66,6 +69,22 @@ def refuse_capture(action: str, tensors: Iterable[Tensor]) -> None:
             f"offstep: {action} works on the host, so a CUDA graph cannot capture it. Nothing has "
             "changed. Capture only forward and backward, with gradients that are not offloaded"
         )
+
+
+@functools.cache
+def before_each_replay(action: Callable[[], None]) -> None:
+    """For graphs that the user replays, where this version of PyTorch has the hook. PyTorch's own,
+    as in compiled or graphed modules, get their weights as arguments."""
+
+    def hook(_: Any) -> None:
+        stack = traceback.walk_stack(inspect.currentframe())
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+        caller = next(name for name in modules if name not in (__name__, "torch.cuda.graphs"))
+        if not caller.startswith(("torch.autograd.", "torch._inductor.")):
+            action()
+
+    if register := getattr(torch.cuda.graphs, "register_graph_replay_start_hook", None):
+        register(hook)
 
 
 def before_pinning(devices: Iterable[int]) -> None:

@@ -2,7 +2,7 @@
 
 A module's own hook would be too late for whatever FSDP prefetches, so this goes in front of the
 one method through which every all-gather passes. That method is private to FSDP. Where it is not
-found nothing is covered, and step() waits for those shards itself.
+found, FSDP's views of the shards count as anyone else's, so step() waits for those shards itself.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,10 +10,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from offstep._torch.dtensor import local_of
+from offstep._torch.holders import tensors_behind
+
+
+def is_fsdp_module(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
 
 def _groups_in(model: nn.Module) -> Iterator[Any]:
     for module in model.modules():
-        if hasattr(type(module), "_get_fsdp_state"):
+        if is_fsdp_module(module):
             state = module._get_fsdp_state()  # type: ignore[operator]
             groups = getattr(state, "_fsdp_param_groups", None)
             for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
@@ -32,7 +39,7 @@ class UnshardGuards:
     def __init__(self, await_param: Callable[[Tensor], None]) -> None:
         self._await_param = await_param
         self._groups: dict[int, Any] = {}
-        self._covered: set[int] = set()
+        self._members: dict[int, Any] = {}
 
     def watch(self, model: nn.Module) -> None:
         for group in _groups_in(model):
@@ -56,10 +63,13 @@ class UnshardGuards:
     def refresh(self) -> None:
         """Loading or materializing the model can replace its sharded parameters."""
         members = (member for group in self._groups.values() for member in group.fsdp_params)
-        self._covered = {id(member.sharded_param) for member in members}
+        self._members = {id(member.sharded_param): member for member in members}
 
-    def covers(self, param: Tensor) -> bool:
-        return id(param) in self._covered
+    def tensors_on(self, param: Tensor) -> int:
+        """How many tensors share the parameter's memory, if only FSDP has views of it."""
+        if (member := self._members.get(id(param))) is None:
+            return 1
+        return tensors_behind(local_of(param), member._sharded_param_data)
 
     def close(self) -> None:
         for group in self._groups.values():
@@ -67,3 +77,4 @@ class UnshardGuards:
             if group.offstep_watchers == 0:
                 del group.unshard
         self._groups.clear()
+        self._members.clear()

@@ -27,6 +27,14 @@ def change_class(optimizer: Any, kind: Any) -> None:
         optimizer.step = types.MethodType(step, weakref.proxy(optimizer))
 
 
+def load_hooks(optimizer: Any) -> tuple[list[Any], list[Any]]:
+    """The hooks that go before and after load_state_dict, which only torch's own version runs."""
+    return (
+        list(optimizer._optimizer_load_state_dict_pre_hooks.values()),
+        list(optimizer._optimizer_load_state_dict_post_hooks.values()),
+    )
+
+
 def called_by_checkpoint_helper() -> bool:
     """torch.distributed.checkpoint steps an optimizer to see its state, and does not say so."""
     return any(

@@ -1,13 +1,14 @@
 """Tensor subclasses, the ways round them, and operators on lists of tensors."""
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.utils import _foreach_utils, _python_dispatch, _pytree
+from torch.utils import _foreach_utils, _pytree
+
+Result = TypeVar("Result")
 
 # torch.compiler.disable imports the whole compiler at once; this waits until the first call.
 never_compiled = _disable_dynamo
@@ -20,12 +21,19 @@ copy_each, norm_each = torch._foreach_copy_, torch._foreach_norm
 unscale_each = torch._amp_foreach_non_finite_check_and_unscale_
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hides offstep's own kernels from any dispatch mode that the model has set, such as the one
-    that selective checkpointing records with."""
-    with torch.no_grad(), without_subclass_hooks(), _python_dispatch._disable_current_modes():
-        yield
+def unobserved(action: Callable[[], Result]) -> Result:
+    """Hides offstep's own kernels from autograd, from guards, from transforms such as vmap, and
+    from any dispatch mode, such as the one that selective checkpointing records with.
+
+    It is no context manager, since a Ctrl-C could keep one from exiting.
+    """
+    with (
+        torch._C._AutoDispatchBelowADInplaceOrView(),  # type: ignore[attr-defined]
+        without_subclass_hooks(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableTorchDispatch(),
+    ):
+        return action()
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -43,24 +51,3 @@ def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def allow_in_foreach(kind: Any) -> None:
     """torch's clip_grad_norm_ takes subclasses one by one unless they are on this list."""
     _foreach_utils._foreach_supported_types.append(kind)
-
-
-class StoragelessTensor(Tensor):
-    """A tensor that has only a layout. Its subclass gets every operator, in __torch_dispatch__."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def with_layout(cls, like: Tensor, device: torch.device, offset: int = 0) -> Any:
-        return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
-            cls, like.shape, like.stride(), offset, dtype=like.dtype, device=device
-        )
-
-    # These do not pass through __torch_dispatch__.
-    data = property(Tensor.detach, lambda self, value: self.assign(value))  # type: ignore[assignment]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)

@@ -1,5 +1,7 @@
 """The seam for how new weights reach their readers."""
 
+from torch import nn
+
 from offstep._params.bound import BoundParam
 from offstep._weights.updates import Updates
 
@@ -11,6 +13,7 @@ class WeightDelivery:
 
     def __init__(self, updates: Updates) -> None:
         self._updates = updates
+        self.models: list[nn.Module] = []  # whose forward overlaps the step
 
     def before_step(self) -> None:
         pass

@@ -1,12 +1,15 @@
 """Lets forward start while the step is still running.
 
-A module's hook waits for its own parameters. Any other use of a parameter that is still on its
-way, such as a parent reading a child's weight, is caught by the parameter itself: until it
-arrives, its class is one that intercepts torch functions.
+A module's hook waits for its own parameters. Any other use of a weight that is still on its way,
+such as a parent reading a child's, is caught by a guard. What no guard would catch, step() waits
+for: weights that have other views, and state that someone holds.
 """
 
-import functools
+import atexit
+import contextlib
+import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,56 +20,23 @@ from torch.utils.weak import WeakIdKeyDictionary
 from offstep._params.bound import BoundParam
 from offstep._torch import cuda
 from offstep._torch.fsdp import UnshardGuards
+from offstep._torch.holders import is_viewed_elsewhere
 from offstep._torch.modules import own_parameters, runs_as_one
-from offstep._torch.tensors import leaves_of, never_compiled, without_subclass_hooks
+from offstep._torch.tensors import never_compiled, without_subclass_hooks
 from offstep._weights.delivery import WeightDelivery
+from offstep._weights.guards import Guards, announce_use, can_guard
 from offstep._weights.updates import Updates
 
-# These never touch the values. zero_grad() must not wait, nor must model.dtype.
-_METADATA = frozenset({
-    "grad", "requires_grad", "requires_grad_", "is_leaf", "dtype", "device", "is_cuda", "is_meta",
-    "layout", "shape", "ndim", "size", "dim", "stride", "numel", "element_size", "nbytes",
-    "is_floating_point", "__hash__", "__len__",
-})  # fmt: skip
-
-_waits: dict[int, Callable[[bool], None]] = {}  # by id(param)
+_STEPS_BEFORE_WARNING = 20  # what is held only for a few steps costs little
 _captured = WeakIdKeyDictionary()  # parameters that a CUDA graph reads, with no hook to wait
 
 
-def _await(value: Any, makes_alias: bool = False) -> None:
-    if wait := _waits.get(id(value)):
-        wait(makes_alias)
-    if isinstance(value, nn.Parameter) and cuda.is_capturing():
-        _captured[value] = True
-
-
-class PendingParameter(nn.Parameter):
-    """The class of a parameter whose new weights are in flight. Any use of it waits for them."""
-
-    def __new__(cls, *arguments: Any) -> Any:
-        return nn.Parameter(*arguments)  # a copy is not pending
-
-    @classmethod
-    @never_compiled
-    def __torch_function__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__", "__delete__"):
-            name = getattr(func.__self__, "__name__", "")
-        if name not in _METADATA:
-            for value in leaves_of((args, kwargs)):
-                _await(value, name in ("data", "detach"))
-            if not any(isinstance(value, cls) for value in leaves_of((args, kwargs))):
-                return func(*args, **kwargs)
-        with without_subclass_hooks():
-            return func(*args, **kwargs)
-
-
 def _await_each(params: Iterable[Tensor | None], makes_alias: bool = False) -> None:
+    is_capturing = cuda.is_capturing()
     for param in params:
-        _await(param, makes_alias)
+        announce_use(param, makes_alias)
+        if is_capturing and param is not None:
+            _captured[param] = True
 
 
 def _await_for_state_dict(module: nn.Module, *_: Any) -> None:
@@ -102,52 +72,75 @@ class Overlapped(WeightDelivery):
 
     overlaps = True
 
-    def __init__(self, updates: Updates, bound: dict[int, BoundParam]) -> None:
+    def __init__(
+        self, updates: Updates, bound: dict[int, BoundParam], is_state_held: Callable[[], bool]
+    ) -> None:
         super().__init__(updates)
-        self._bound = bound
+        self._bound, self._is_state_held = bound, is_state_held
         self._handles: list[RemovableHandle] = []
         self._seen: set[nn.Module] = set()
-        self._pending: set[BoundParam] = set()
+        self._guards = Guards(self._use)
         self._used: list[BoundParam] = []  # in the order that forward asked for them
         self._order: list[BoundParam] = []
-        self._fsdp = UnshardGuards(_await)
-        self._has_warned = False
+        self._fsdp = UnshardGuards(announce_use)
+        self._has_warned_of_capture = False
+        self._held = ""  # what this step has waited for, because someone else holds it
+        self._steps_held = 0
+        _overlapped.add(self)
+        cuda.before_each_replay(_end_all_steps)
 
     def watch(self, model: nn.Module) -> None:
+        self.models += [model] * (model not in self.models)
         self._handles += _hook(model, self._seen)
         self._fsdp.watch(model)
 
     def before_step(self) -> None:
         """Has the weights sent back in the order that the last forward used them."""
-        self._fsdp.refresh()
         used, self._used = self._used, []
         if used and used != self._order:
             self._updates.set_order([x for x in used if self._bound.get(id(x.param)) is x])
             self._order = used
+        held, self._held = self._held, ""
+        self._steps_held = self._steps_held + 1 if held else 0
+        if self._steps_held == _STEPS_BEFORE_WARNING:
+            warnings.warn(
+                f"offstep: for {self._steps_held} steps, step() has waited in spite of "
+                f"overlap_forward, because other code holds {held}. To get the overlap back, "
+                "delete what holds it, such as a state dict that has been saved, or keep a copy",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def hand_over(self, params: list[BoundParam]) -> None:
-        if _captured and any(bound.param in _captured for bound in params):
+        is_captured = bool(_captured) and any(bound.param in _captured for bound in params)
+        if is_captured or self._is_state_held():
             self.wait()
-            return self._warn_of_capture()
-        for bound in params:
-            if bound in self._pending:
-                continue
-            # A parameter of any other class is its owner's business, and cannot be guarded.
-            is_foreign = type(bound.param) is not nn.Parameter and not self._fsdp.covers(
-                bound.param
-            )
-            # Unpacking is a kernel, which only the step's own stream puts before every reader.
-            if is_foreign or bound.pack:
-                self._updates.wait_for(bound)
-                continue
-            self._pending.add(bound)
-            _waits[id(bound.param)] = functools.partial(self._use, bound)
-            if not bound.shard:
-                bound.param.__class__ = PendingParameter
+            self._held = "" if is_captured else "the optimizer's state"
+            return self._warn_of_capture() if is_captured else None
+        self._fsdp.refresh()
+        with without_subclass_hooks():
+            for bound in params:
+                if bound not in self._guards and not self._guard(bound):
+                    self._updates.wait_for(bound)
+
+    def _guard(self, bound: BoundParam) -> bool:
+        # On a GPU, unpacking is a kernel, which only step() can put before every reader.
+        if (bound.pack and bound.local.is_cuda) or not can_guard(bound):
+            return False
+        if is_viewed_elsewhere(bound.local, self._fsdp.tensors_on(bound.param)):
+            self._held = f"a view of {bound.name}"
+            return False
+        self._guards.put(bound)
+        self._updates.lock(
+            bound,
+            f"offstep: compiled code has asked for the memory of {bound.name} while its new "
+            "weights were on their way. Pass that code param.detach(), which waits for them",
+        )
+        return True
 
     def _warn_of_capture(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
+        if not self._has_warned_of_capture:
+            self._has_warned_of_capture = True
             warnings.warn(
                 "offstep: a CUDA graph has captured this model, and a replay cannot wait for "
                 "weights, so step() now waits for them all. torch.cuda.make_graphed_callables, "
@@ -160,23 +153,32 @@ class Overlapped(WeightDelivery):
         self._updates.wait_for(bound)
         if makes_alias:  # through which the weights may be edited, on any stream
             self._updates.wait_for_checksums()
+        if cuda.is_capturing():
+            _captured[bound.param] = True
         self._used.append(bound)
-        self._unguard([bound])
-
-    def _unguard(self, params: Iterable[BoundParam]) -> None:
-        for bound in list(params):
-            if not bound.shard:
-                bound.param.__class__ = nn.Parameter
-            _waits.pop(id(bound.param), None)
-            self._pending.discard(bound)
 
     def wait(self) -> None:
         super().wait()
-        self._unguard(self._pending)
+        self._guards.lift_all()
 
     def close(self) -> None:
-        self._unguard(self._pending)
+        _overlapped.discard(self)
+        self._guards.lift_all()
         self._fsdp.close()
         for handle in self._handles:
             handle.remove()
-        self._seen, self._used, self._order = set(), [], []
+        self._seen, self._used, self._order, self.models = set(), [], [], []
+
+
+_overlapped: weakref.WeakSet[Overlapped] = weakref.WeakSet()
+
+
+def _end_all_steps() -> None:
+    """For readers that cannot wait: a forked child, a graph's replay, and code that runs at exit."""
+    for delivery in list(_overlapped):
+        with contextlib.suppress(RuntimeError):  # the optimizer's next call raises it again
+            delivery.wait()
+
+
+os.register_at_fork(before=_end_all_steps)
+atexit.register(_end_all_steps)

@@ -1,12 +1,15 @@
 """Follows weights from just before the engine steps them until they are back."""
 
 import ctypes
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from offstep._native.engine import Engine
+from offstep._native.interrupts import uninterrupted
 from offstep._params.bound import BoundParam, packs_first
 from offstep._torch import cuda
+from offstep._torch.interception import lock_memory, unlock_memory
 from offstep._torch.tensors import unobserved
 from offstep._weights.edits import EditDetector, find_edited
 
@@ -17,9 +20,12 @@ class Updates:
 
     def __init__(self, engine: Engine, on_step_ended: Callable[[], None]) -> None:
         self._engine, self._on_step_ended = engine, on_step_ended
+        self._turn = threading.RLock()  # any thread may wait for a weight
+        self._locked: dict[BoundParam, Any] = {}
         self.clear()
 
     def clear(self) -> None:
+        self.unlock_all()
         self.detectors: dict[BoundParam, EditDetector] = {}  # none for a tensor stepped in place
         self.in_flight = False
         # Set while a backward that steps has not ended. If it never does, because it raised, the
@@ -43,28 +49,46 @@ class Updates:
         for detector in dict.fromkeys(filter(None, map(self.detectors.get, params))):
             self._returning[detector] = cuda.stream_of(detector.params[0].device)
 
+    def lock(self, bound: BoundParam, message: str) -> None:
+        """Until this parameter has been waited for, any use of its memory raises the message."""
+        uninterrupted(lambda: self._locked.update({bound: lock_memory(bound.local, message)}))
+
+    def _unlock(self, bound: BoundParam) -> None:
+        if bound in self._locked:
+            unlock_memory(self._locked[bound])
+            del self._locked[bound]
+
+    def unlock_all(self) -> None:
+        for bound in list(self._locked):
+            self._unlock(bound)
+
     def set_order(self, params: list[BoundParam]) -> None:
         indices = [bound.index for bound in packs_first(params)]
         self._engine.call("set_order", (ctypes.c_int32 * len(indices))(*indices), len(indices))
 
     def wait_for(self, bound: BoundParam) -> None:
         """Keeps a reader of this parameter from seeing weights that are old, or half written."""
-        detector = self.detectors.get(bound)
-        if detector is None:
-            self._engine.call("before_use", bound.index)
-        elif detector in self._returning:
-            for member in detector.stepping:
-                self._engine.call("before_use", member.index)
-            self._arrived(detector)
+        with self._turn:
+            self._unlock(bound)
+            detector = self.detectors.get(bound)
+            if detector is None:
+                self._engine.call("before_use", bound.index)
+            elif detector in self._returning:
+                for member in detector.stepping:
+                    self._unlock(member)
+                    self._engine.call("before_use", member.index)
+                self._arrived(detector)
 
     def wait_for_all(self) -> None:
         """Does the same for every parameter, and for readers of the state."""
-        if self.in_flight:
-            self._engine.call("wait")
-            for detector in list(self._returning):
-                self._arrived(detector)
-            self._on_step_ended()
-            self.in_flight = self.in_backward = False
+        with self._turn:
+            if self.in_flight:
+                self.unlock_all()
+                self._engine.call("wait")
+                for detector in list(self._returning):
+                    self._arrived(detector)
+                self._on_step_ended()
+                self.in_flight = self.in_backward = False
 
     def wait_for_checksums(self) -> None:
         """Whoever is given a weight's memory may edit it on another stream. An edit that got into
@@ -75,12 +99,12 @@ class Updates:
     def _arrived(self, detector: EditDetector) -> None:
         """Runs at the weights' first use, which may be on any stream."""
         stream = self._returning[detector]
-        # A graph would record the checksum, and not take it. Packs have arrived within step().
+        # A graph would record the checksum, and not take it. A GPU's packs arrive within step().
         is_capturing = stream is not None and cuda.is_capturing()
         if not is_capturing:
             # On the reader's stream, the checksum could come after an edit on the step's.
-            with cuda.ahead_of_current_stream(stream), unobserved():
-                detector.after_step()
+            with cuda.ahead_of_current_stream(stream):
+                unobserved(detector.after_step)
             if stream is not None:
                 self._checksum_streams.add(stream)
         if self.in_backward or is_capturing:

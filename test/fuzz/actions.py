@@ -1,0 +1,49 @@
+"""Plays random sequences of a user's actions against torch.optim.AdamW until the time is up."""
+
+import argparse
+import itertools
+import random
+import time
+
+import torch
+from hypothesis import HealthCheck, seed, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from gpus import GPU, require_no_violations
+from support import IN_PLACE, Route
+from user_actions import UserActions, setups
+
+SEQUENCES = 25  # for each seed
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="tools/dev fuzz actions", description=__doc__)
+    parser.add_argument("seconds", type=float, nargs="?", default=60)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first seed")
+    given = parser.parse_args()
+    torch.set_num_threads(1)
+    routes = [IN_PLACE, Route("cpu", "stream"), *[GPU] * torch.cuda.is_available()]
+    long = settings(
+        max_examples=SEQUENCES,
+        stateful_step_count=80,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    start = time.monotonic()
+    for count in itertools.count(1):
+        number = given.seed + count - 1
+        try:
+            run_state_machine_as_test(seed(number)(UserActions.among(setups(routes))), settings=long)
+            require_no_violations()
+        except BaseException:
+            print(f"To repeat this: tools/dev fuzz actions 0 --seed {number}", flush=True)
+            raise
+        if (elapsed := time.monotonic() - start) >= given.seconds:
+            break
+    devices = " and ".join(dict.fromkeys(route.device for route in routes))
+    print(f"No difference in {count * SEQUENCES} sequences on {devices} tensors, in {elapsed:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
