@@ -38,7 +38,8 @@ def main() -> None:
     shutil.rmtree(BUNDLE, ignore_errors=True)
     sources = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "tools/gpu_check", BUNDLE / "gpu_check", ignore=sources)
-    shutil.copytree(ROOT / "test/python", BUNDLE / "test", ignore=sources)
+    with_no_hypothesis = shutil.ignore_patterns("__pycache__", "*actions*")
+    shutil.copytree(ROOT / "test/python", BUNDLE / "test", ignore=with_no_hypothesis)
     add_wheels(BUNDLE / "wheels")
 
     run("ninja", "-C", BUILD, "test/driver_tests", "test/libnccl.so.2")

@@ -193,6 +193,7 @@ def quick() -> Tally:
     programs = [str(folder / name) for name in ("unit_tests", "driver_tests")]
     tally = run_cases([case for one in programs for case in doctest_cases(one, **double)])
     slow = "test_process or test_models or far_below or test_checkpoint or test_int8 or compil"
+    slow += " or test_actions or test_interrupts or no_method"
     chosen = f"not ({slow}) and (not distributed or (nccl and test_a_stage_matches))"
     tally.update(pytest("test/python", "-k", chosen, under=SIMULATED))
     return tally

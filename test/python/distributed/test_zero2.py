@@ -33,6 +33,79 @@ def test_torchs_own_clipping_and_scaler_see_the_reduced_gradient(world):
     reference.check(optimizer)
 
 
+@on_ranks()
+@pytest.mark.parametrize("between", ["steps", "micro-batches"])
+def test_parameters_that_are_unfrozen_or_toggled_are_reduced_before_a_clip(world, between):
+    model = Net().to(world.device)
+    reference = Whole(world)
+
+    def train_only(layer):
+        for net in (model, reference.model):
+            net.requires_grad_(False).layers[layer].requires_grad_()
+
+    train_only(0)
+    optimizer = world.sliced(model.parameters(), offload_gradients=True, eps=1e-5)
+    for step, layers in enumerate([[0], [2], [4], [0]] if between == "steps" else [[0, 2], [4, 0]]):
+        for layer in layers:
+            train_only(layer)
+            model(batch(step, world.rank, layer).to(world.device)).backward()
+            for rank in range(world.size):
+                (reference.model(batch(step, rank, layer)) / world.size).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert norm.item() == reference.finish(0.01)
+    reference.check(optimizer)
+
+
+@on_ranks(TWO)
+def test_a_gradient_that_one_rank_keeps_is_reduced_and_an_edit_through_it_is_refused(world):
+    model, _, optimizer = build(world, "zero2")
+    reference, kept = Whole(world), []
+    if world.rank == 0:
+        model.layers[2].weight.register_post_accumulate_grad_hook(lambda p: kept.append(p.grad))
+    for step in range(2):
+        train_steps(world, model, optimizer, [step])
+        reference.step(step)
+    reference.check(optimizer)
+
+    weight = model.layers[0].weight
+    buffer = torch.zeros(weight.numel())
+    weight.grad = buffer.view_as(weight)
+    model(batch(2, world.rank)).backward()
+    buffer.data.mul_(0.1)
+    with pytest.raises(RuntimeError, match=r"parameter 0 .* edited through another tensor"):
+        optimizer.step()
+    optimizer.zero_grad()
+    train_steps(world, model, optimizer, [2])
+    reference.step(2)
+    reference.check(optimizer)
+
+
+@on_ranks(TWO)
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_penalty_from_a_reduced_gradient_is_refused(world):
+    model, _, _optimizer = build(world, "zero2")
+    model(batch(0, world.rank)).backward(create_graph=True)
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        model.layers[0].weight.grad.norm()
+    with pytest.raises(RuntimeError, match="only a slice"):
+        model.layers[0].weight.grad.square()
+
+
+@on_ranks()
+@pytest.mark.parametrize("stage", ["zero1", "zero2", "fsdp", "fsdp-offload"])
+def test_a_limit_does_not_outlive_gradients_that_were_zeroed_in_place(world, stage):
+    model, _, optimizer = build(world, stage)
+    reference = Whole(world)
+    model(batch(9, world.rank).to(world.device)).backward()
+    optimizer.clip_grad_norm_(1e-4)
+    model.zero_grad(set_to_none=False)
+    train_steps(world, model, optimizer, [0])
+    reference.step(0)
+    reference.check(optimizer)
+
+
 @on_ranks(TWO)
 def test_gradients_are_freed_during_backward_whatever_the_order_of_the_groups(world):
     layers = nn.Sequential(*(nn.Linear(200, 200) for _ in range(40)))

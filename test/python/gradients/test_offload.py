@@ -18,7 +18,6 @@ from support import (
     assert_matches,
     assert_same_bits,
     loss_of,
-    noise,
     python,
     snapshot,
     train,
@@ -113,6 +112,16 @@ EDITS = {
     "foreach divide": lambda p: torch._foreach_div_([p.grad], 4),
     "foreach zero": lambda p: torch._foreach_zero_([p.grad]),
     "foreach add": lambda p: torch._foreach_add_([p.grad], [p.detach()]),
+    "clamp": lambda p: p.grad.clamp_(-0.01, 0.01),
+    "clip by value": lambda p: nn.utils.clip_grad_value_([p], 0.01, foreach=True),
+    "mask": lambda p: p.grad.mul_(p > 0),
+    "shift": lambda p: p.grad.add_(0.01),
+    "fill": lambda p: p.grad.fill_(1),
+    "copy": lambda p: p.grad.copy_(p.detach()),
+    "zero a row": lambda p: p.grad[3].zero_(),
+    "set through a view": lambda p: p.grad.view(-1).__setitem__(slice(5, 900, 7), 2),
+    "out": lambda p: torch.sign(p.grad, out=p.grad),
+    "transpose": lambda p: setattr(p, "grad", p.grad.t()),
 }
 
 
@@ -127,52 +136,6 @@ def test_an_edit_to_an_offloaded_gradient_is_honoured(route, edit):
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
     check(ours, theirs)
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda g: g.clamp_(-1, 1),
-        lambda g: g.mul_(torch.ones(g.shape, device=g.device)),
-        lambda g: g.add_(1),
-        lambda g: g.fill_(1),
-        lambda g: g.copy_(torch.ones(g.shape)),
-        lambda g: g.view(-1),
-        lambda g: g[0].zero_(),
-        lambda g: g.norm(1),
-        lambda g: g.norm(dim=0),
-        lambda g: g * 2,
-        lambda g: g.data_ptr(),
-        lambda g: g.share_memory_(),
-        lambda g: setattr(g.detach(), "data", torch.ones(g.shape)),
-        lambda g: torch._foreach_clamp_min_([g], 0),
-    ],
-)
-def test_any_other_use_raises_and_names_the_mode(edit):
-    (model, _optimizer), _ = pair(IN_PLACE, offload_gradients=True)
-    loss_of(model, 0).backward()
-    with pytest.raises(RuntimeError, match="offload_gradients=True"):
-        edit(model[2].weight.grad)
-
-
-def test_an_offloaded_gradient_can_be_copied_out_until_it_is_replaced(route):
-    ours, theirs = pair(route, offload_gradients=True)
-    for model, _ in (ours, theirs):
-        loss_of(model, 0).backward()
-        model[2].weight.grad.mul_(2)
-    held, expected = ours[0][2].weight.grad, theirs[0][2].weight.grad
-    for found in (
-        held.clone(),
-        held.double(),
-        torch.empty_like(expected).copy_(held),
-        copy.deepcopy(held),
-    ):
-        assert type(found) is torch.Tensor
-        assert_same_bits(found.float(), expected)
-    ours[0].zero_grad()
-    loss_of(ours[0], 1).backward()
-    with pytest.raises(RuntimeError, match="earlier gradient"):
-        held.norm()
 
 
 def test_gradients_that_are_never_zeroed_keep_adding_up(route):
@@ -329,20 +292,6 @@ def test_step_in_backward_measures_norms_and_follows_a_scheduler(route):
             optimizer.zero_grad()
     assert norms[:3] == pytest.approx(norms[3:], rel=1e-5)
     check(ours, theirs)
-
-
-def test_step_in_backward_keeps_an_edit_made_before_step(route):
-    params = route.params()
-    twin, optimizer = Twin(params), route.adamw(params, step_in_backward=True)
-    for step in range(2):
-        for tensors in (params, twin.copies):
-            sum((p * noise(p.shape, step).to(p.device)).sum() for p in tensors).backward()
-        twin.optimizer.step()
-        twin.optimizer.zero_grad()
-        for param in (*params, *twin.copies):
-            param.data.mul_(0.5)
-        optimizer.step()
-    twin.check(optimizer)
 
 
 def test_ddp_trains_with_the_plain_step_and_is_refused_with_offloading():

@@ -137,7 +137,7 @@ def test_an_edit_of_a_moment_counts_even_through_a_view():
 def test_what_would_need_a_moments_memory_raises():
     (param, *_), optimizer = stepped()
     moment = optimizer.state[param]["exp_avg"]
-    for use in (moment.data_ptr, moment.t_, lambda: moment.view(torch.int16)):
+    for use in (moment.data_ptr, moment.t_, moment.untyped_storage):
         with pytest.raises(RuntimeError, match='moments="int8"'):
             use()
 
@@ -217,7 +217,7 @@ def on_three(world, folder):
         train_steps(world, call, optimizer, range(3))
         optimizer.save(folder / stage)
         if stage == "zero2":
-            with pytest.raises(RuntimeError, match="a collective needs a clone"):
+            with pytest.raises(RuntimeError, match="c10d.* cannot be used on a moment"):
                 torch.distributed.broadcast(next(iter(optimizer.state.values()))["exp_avg"], 0)
         else:
             dcp.save(optimizer.state_dict(), checkpoint_id=folder / "dcp")

@@ -14,6 +14,7 @@ from torch.distributed.algorithms.join import Join
 
 from gpus import GPU, needs_gpus, simulating, stall
 from offstep._native import engine
+from offstep._torch import cuda
 from offstep._torch.dtensor import sharded_like
 from ranks import EVERY_GPU, Net, Whole, batch, on_ranks, shard
 from support import IN_PLACE, OverwritesItsGradient, late_steps
@@ -45,12 +46,13 @@ def values(tensor):
 
 
 class Holder(nn.Module):
-    """Reads its weights through a view, which only a hook on the module can guard."""
+    """Reads its weights by their address, which only a hook on the module can guard."""
 
     def __init__(self, device):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(COUNT, device=device))
-        self.view = self.weight.detach()
+        weight = self.weight
+        self.view = cuda.bytes_at(weight.data_ptr(), weight.nbytes, weight.device).view(weight.dtype)
 
     def forward(self):
         return self.view.clone()
@@ -104,6 +106,41 @@ def test_a_step_waits_once_a_graph_has_captured_the_model(how):
         optimizer.step()
         graph.replay()
     assert values(read) == {-2}
+
+
+def test_a_graph_that_was_captured_before_overlap_forward_waits_at_each_replay():
+    model, graph = Holder("cuda"), torch.cuda.CUDAGraph()
+    optimizer = GPU.adamw(model.parameters(), **UNIT_STEP)
+    with torch.cuda.graph(graph):
+        read = model()
+    optimizer.overlap_forward(model)
+    pull([model.weight], 1)
+    with slow_link():
+        optimizer.step()
+        graph.replay()
+    assert values(read) == {-1}
+
+
+@pytest.mark.parametrize("kept", ["view", "state"])
+def test_a_step_waits_for_what_someone_else_holds(kept):
+    model = Holder("cuda")
+    optimizer = GPU.adamw(model.parameters(), **UNIT_STEP)
+    optimizer.overlap_forward(model)
+    held = model.weight.detach() if kept == "view" else optimizer.state
+    pull([model.weight], 1)
+    with slow_link():
+        optimizer.step()
+        assert values(held) == {-1} if kept == "view" else held[model.weight]["step"] == 1
+
+
+def test_a_weight_that_backward_has_stepped_is_not_taken_for_an_edited_one():
+    model = Holder("cuda")
+    optimizer = GPU.adamw(model.parameters(), **UNIT_STEP, step_in_backward=True)
+    optimizer.overlap_forward(model)
+    with slow_link():
+        pull([model.weight], 1)
+        assert values(model.weight) == {-1}
+        optimizer.step()
 
 
 ALIASES = {

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import offstep
 from gpus import needs_gpus
-from offstep._torch import autograd, cuda, distributed, dtensor, fsdp, modules, optim, tensors
+from offstep._torch import autograd, cuda, distributed, dtensor, fsdp, holders, interception, modules, optim, proxy, tensors
 from ranks import TWO, Net, batch, on_ranks, shard
 
 PACKAGE = Path(offstep.__file__).parent
@@ -63,9 +63,61 @@ def test_a_hook_can_tell_backwards_apart_and_run_at_their_ends():
     first, not_nested, second, nested = events
     assert (autograd.backward_id(), not_nested, nested.name()) == (-1, None, "ExpBackward0")
     assert 0 <= first != second
-    assert autograd.has_gradient_hook(param, handle)
-    handle.remove()
-    assert not autograd.has_gradient_hook(param, handle)
+    assert autograd.is_last_gradient_hook(param, handle)
+    param.register_post_accumulate_grad_hook(hook)
+    assert not autograd.is_last_gradient_hook(param, handle)
+    assert autograd.gradient_hook_count(param) == 2
+
+
+def test_gradient_hooks_can_be_reconnected_after_a_swap():
+    param, calls = nn.Parameter(torch.ones(2)), []
+    param.register_post_accumulate_grad_hook(calls.append)
+    torch.utils.swap_tensors(param, nn.Parameter(torch.zeros(2)))
+    autograd.reconnect_gradient_hooks(param)
+    param.sum().backward()
+    assert len(calls) == 1
+
+
+def test_whoever_else_holds_a_tensor_or_its_memory_shows():
+    param = nn.Parameter(torch.ones(2))
+    param.grad = torch.ones(2)
+    for hold in (torch.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage):
+        assert not holders.is_viewed_elsewhere(param.grad)
+        held = hold(param.grad)
+        assert holders.is_viewed_elsewhere(param.grad)
+        del held
+    for hold in (lambda x: x, lambda x: x * param):  # from Python, and from C++
+        assert not holders.is_gradient_referenced_elsewhere(param)
+        held = hold(param.grad)
+        assert holders.is_gradient_referenced_elsewhere(param)
+        del held
+    assert holders.tensors_behind(param, param[0], param.detach()) == 3
+    assert holders.is_viewed_elsewhere(torch.ones(2).share_memory_())
+    owner = {"key": []}
+    assert not holders.are_referenced_elsewhere(owner.values())
+    owner["again"] = owner["key"]
+    assert holders.are_referenced_elsewhere(owner.values())
+
+
+def test_a_live_tensor_can_be_sent_to_python_and_have_its_memory_locked():
+    class Seen(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, *_, **__):
+            return torch.tensor(7.0)
+
+    x = torch.ones(2)
+    x.__class__ = Seen
+    assert interception.can_intercept()
+    for on, total in [(False, 2), (True, 7), (False, 2)]:
+        interception.intercept(x, on)
+        assert x.sum() == total
+    view, storage = x.view(-1), interception.lock_memory(x, "locked")
+    with pytest.raises(RuntimeError, match="locked"):
+        view.sum()
+    interception.unlock_memory(storage)
+    assert view.sum() == 2
 
 
 def test_marking_a_tensor_written_counts_as_an_edit():
@@ -103,24 +155,47 @@ def test_a_function_can_be_kept_from_the_compiler():
     assert torch.compile(lambda x: x + is_compiling(), backend="eager")(torch.zeros(())) == 0
 
 
-class Threes(tensors.StoragelessTensor):
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        cls.last = func, tensors.written_by(func, args, kwargs or {})
-        return func(*tensors.map_leaves(cls, lambda x: torch.full(x.shape, 3.0), args))
+class Counting:
+    """The backing of a proxy that starts as 0, 1, 2 and so on."""
+
+    memory_message = "no memory"
+
+    def __init__(self):
+        self.values = torch.arange(11.0)
+
+    def stand_in(self):
+        return self.values.to("meta")
+
+    def load(self):
+        return self.values.clone()
+
+    def store(self, values):
+        self.values = values
 
 
 def test_a_tensor_with_no_storage_gets_every_operator():
-    threes = Threes.with_layout(torch.empty(2, 3).t(), torch.device("cpu"), 5)
-    assert (threes.shape, threes.stride(), threes.storage_offset()) == ((3, 2), (1, 3), 5)
-    assert copy.deepcopy(threes).sum() == pickle.loads(pickle.dumps(threes)).sum() == 18
-    (target := torch.ones(3, 2)).add_(threes)
-    assert Threes.last[1][0] is target
-    tensors.allow_in_foreach(Threes)
-    param = nn.Parameter(torch.ones(3, 2))
-    param.grad = Threes.with_layout(param, param.device)
+    backing = Counting()
+    shown = proxy.ProxyTensor(backing, torch.empty(2, 3).t(), torch.device("cpu"), 5)
+    assert (shown.shape, shown.stride(), shown.storage_offset()) == ((3, 2), (1, 3), 5)
+    assert copy.deepcopy(shown).sum() == pickle.loads(pickle.dumps(shown)).sum() == 45
+    torch.neg(shown[0], out=shown[1])
+    assert backing.values.tolist() == [0, 1, 2, 3, 4, 5, -5, 7, 8, -8, 10]
+    with pytest.raises(RuntimeError, match="no memory"):
+        shown.untyped_storage()
+
+
+def test_clipping_can_take_a_subclass_in_one_operator():
+    class Listed(proxy.ProxyTensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, *rest, **options):
+            seen.append(str(func))
+            return super().__torch_dispatch__(func, *rest, **options)
+
+    param, seen = nn.Parameter(torch.ones(11)), []
+    tensors.allow_in_foreach(Listed)
+    param.grad = Listed(Counting(), param, param.device)
     nn.utils.clip_grad_norm_([param], 1)
-    assert "_foreach_" in str(Threes.last[0])
+    assert "_foreach_" in seen[-1]
 
 
 def test_our_kernels_can_be_hidden_from_modes_and_subclasses():
@@ -134,8 +209,8 @@ def test_our_kernels_can_be_hidden_from_modes_and_subclasses():
             raise AssertionError
 
     x = torch.ones(2).as_subclass(Intercepts)
-    with Refuses(), tensors.unobserved():
-        assert x.sum() == 2
+    with Refuses():
+        assert tensors.unobserved(lambda: x.sum().item()) == 2
 
 
 def test_operators_on_lists_and_lazy_tensors():
@@ -201,7 +276,8 @@ def test_shards_are_unwrapped_and_wrapped_in_place_and_fsdps_gathers_are_guarded
     guards.watch(model)
     model(batch(0, world.rank))
     assert list(map(id, awaited)) == list(map(id, params))
-    assert guards.covers(param)
+    assert not holders.is_viewed_elsewhere(local, guards.tensors_on(param))
+    assert (fsdp.is_fsdp_module(model), fsdp.is_fsdp_module(model.layers)) == (True, False)
 
 
 @on_ranks(TWO)

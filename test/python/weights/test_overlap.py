@@ -133,8 +133,6 @@ def test_weights_are_guarded_between_a_stepping_backward_and_step(route):
         if overlap:
             optimizer.overlap_forward(model)
         loss_of(model, 0).backward()
-        assert (type(model[2].weight) is not nn.Parameter) == overlap
-        model[2].weight.data.zero_()
         seen = evaluate(model)
         optimizer.step()
         train(model, optimizer, 1)

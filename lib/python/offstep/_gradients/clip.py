@@ -82,7 +82,7 @@ class PendingClip:
                 # ZeRO-2 may add to any sum from now on. Other tensors have streams of their own.
                 first = [] if self._is_applied else self._gradients.items()
                 if first:
-                    at_end_of_backward(weakly(self.limit))
+                    at_end_of_backward(weakly(self.limit))  # which scales the rest
                 self._apply([key, *(k for k, (_, x) in first if not is_plain(x()))])
 
     def _before_forward(self, module: nn.Module, _: Any) -> None:

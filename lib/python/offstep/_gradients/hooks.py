@@ -16,12 +16,13 @@ from offstep._torch.autograd import backward_id, is_last_gradient_hook, reconnec
 _hook_of: weakref.WeakValueDictionary[int, RemovableHandle] = weakref.WeakValueDictionary()
 
 
-def weakly(method: Any, *first: Any) -> Callable[..., None]:
+def weakly(method: Any, *first: Any) -> Callable[..., Any]:
     owner, function = weakref.ref(method.__self__), method.__func__  # a WeakMethod is slower
 
-    def call(*arguments: Any) -> None:
-        if not torch.compiler.is_compiling() and (alive := owner()) is not None:
-            function(alive, *first, *arguments)
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or (alive := owner()) is None:
+            return None
+        return function(alive, *first, *arguments)
 
     return call
 

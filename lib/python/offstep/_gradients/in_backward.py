@@ -26,18 +26,20 @@ class InBackward(Offloaded):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self._stepped = SteppedWeights(self._updates)
-        self._left_by_backward: set[BoundParam] = set()  # step() sets these to None too
+        # step() sets these gradients to None, even if they have stayed in .grad.
+        self._made_by_backward: set[BoundParam] = set()
 
     def _must_postpone(self, bound: BoundParam) -> bool:
-        if not (must := super()._must_postpone(bound)) and not bound.shard:
-            # Backward may have saved a view of the weight, such as .data, to read later. But the
-            # view may as well be a state dict's, so only a few gradients wait for that.
-            must = is_viewed_elsewhere(bound.local) and (
-                sum(x.local.nbytes for x in self._postponed) <= self._most_held_bytes
-            )
-        if must and is_fresh(bound.param.grad):  # type: ignore[arg-type]
-            self._left_by_backward.add(bound)
-        return must
+        if bound.shard or bound.param.grad is None:
+            return False
+        if is_fresh(bound.param.grad):
+            self._made_by_backward.add(bound)
+        # Backward may have saved a view of the weight, such as .data, to read later. But the view
+        # may as well be a state dict's, so only a few gradients wait for that.
+        return super()._must_postpone(bound) or (
+            is_viewed_elsewhere(bound.local)
+            and sum(x.local.nbytes for x in self._postponed) <= self._most_held_bytes
+        )
 
     def _take_shared(self, bound: BoundParam) -> None:
         if backward_id() < 0 and bound not in self.sums:  # else step() has only to be finished
@@ -136,9 +138,9 @@ class InBackward(Offloaded):
         """The engine drops its sums even if it refuses the request."""
 
         def end() -> None:
-            for bound in self._left_by_backward:
+            for bound in self._made_by_backward:
                 bound.param.grad = None
-            self._left_by_backward.clear()
+            self._made_by_backward.clear()
             self._drop_placeholders()
             if not calls:
                 calls.append(True)
@@ -155,5 +157,5 @@ class InBackward(Offloaded):
 
     def clear(self) -> None:
         self._stepped.clear()
-        self._left_by_backward.clear()
+        self._made_by_backward.clear()
         super().clear()

@@ -381,22 +381,16 @@ class Session:
     def overlap_forward(self, model: torch.nn.Module) -> None:
         self.engine.require_open()
         if not isinstance(self._delivery, Overlapped):
-            self._delivery = Overlapped(self._updates, self.bound, self._holds_state())
+            self._delivery = Overlapped(self._updates, self.bound, weakly(self._is_state_held))
         self._delivery.watch(model)
 
     @property
     def overlapped_models(self) -> list[torch.nn.Module]:
         return list(self._delivery.models)
 
-    def _holds_state(self) -> Callable[[], bool]:
-        reference = weakref.ref(self)
-
-        def is_held() -> bool:
-            if (session := reference()) and session._is_state_lent:
-                session._is_state_lent = session.state.is_held_elsewhere()
-            return bool(session and session._is_state_lent)
-
-        return is_held
+    def _is_state_held(self) -> bool:
+        self._is_state_lent = self._is_state_lent and self.state.is_held_elsewhere()
+        return self._is_state_lent
 
     def lend_state(self) -> None:
         """Comes before every use of optimizer.state, and so is quick unless a step has begun."""

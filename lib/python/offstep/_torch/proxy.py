@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from offstep._torch.tensors import leaves_of, map_leaves, written_by
+
+_COMPILER = ("torch._subclasses.", "torch._dynamo.", "torch._functorch.", "torch._inductor.")
 
 
 class Backing(Protocol):
@@ -58,6 +61,13 @@ class ProxyTensor(Tensor):
 
     def data_ptr(self) -> int:
         raise RuntimeError(self.backing.memory_message)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """The compiler asks for that of every parameter's gradient, only to tell them apart."""
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(_COMPILER):
+            raise RuntimeError(self.backing.memory_message)
+        storage: torch.UntypedStorage = self.backing.stand_in().untyped_storage()
+        return storage
 
     def tolist(self) -> Any:
         return self.loaded().tolist()

@@ -82,8 +82,8 @@ class Updates:
     def wait_for_all(self) -> None:
         """Does the same for every parameter, and for readers of the state."""
         with self._turn:
+            self.unlock_all()
             if self.in_flight:
-                self.unlock_all()
                 self._engine.call("wait")
                 for detector in list(self._returning):
                     self._arrived(detector)

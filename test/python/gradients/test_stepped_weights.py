@@ -1,0 +1,123 @@
+"""With step_in_backward, weights change earlier than torch's. Nothing may depend on that unseen."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from support import Twin, loss_of, noise, train
+
+
+class KeepsItsWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, holder):
+        (ctx.weight,) = holder
+        return x @ ctx.weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.weight.t(), None
+
+
+def recomputed(x, weight):
+    return checkpoint(lambda x: (x @ weight.detach()).tanh(), x, use_reentrant=False)
+
+
+EARLY_USES = {
+    "detach": lambda x, weight: x @ weight.detach(),
+    "data": lambda x, weight: x @ weight.data.t(),
+    "recomputed": recomputed,
+    "kept on ctx": lambda x, weight: KeepsItsWeight.apply(x, [weight]),
+}
+
+
+def backward(params, use):
+    """Backward reaches the use of `late` with no gradient after it has had its gradient."""
+    early, late = params
+    x = noise((4, 130), 0).to(early.device) / 10 @ early
+    (EARLY_USES[use](x, late) / 10 @ late).square().mean().backward()
+
+
+@pytest.mark.parametrize("use", ["detach", "data"])
+def test_a_weight_that_backward_has_a_view_of_is_stepped_after_its_last_read(route, use):
+    params = route.params(shapes=[(130, 130)] * 2)
+    twin = Twin(params, lr=0.1, eps=1e-3)
+    optimizer = route.adamw(params, lr=0.1, eps=1e-3, step_in_backward=True)
+    for _ in range(2):
+        for tensors, stepper in [(params, optimizer), (twin.copies, twin.optimizer)]:
+            backward(tensors, use)
+            stepper.step()
+            stepper.zero_grad()
+    torch.testing.assert_close([p.cpu() for p in params], twin.copies, atol=1e-3, rtol=0)
+    found, expected = optimizer.state[params[0]], twin.optimizer.state[twin.copies[0]]
+    torch.testing.assert_close(found["exp_avg"], expected["exp_avg"], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("use", ["recomputed", "kept on ctx"])
+def test_any_other_read_of_a_stepped_weight_is_refused_before_its_result_is_used(route, use):
+    params = route.params(shapes=[(130, 130)] * 2)
+    optimizer = route.adamw(params, step_in_backward=True)
+    with pytest.raises(RuntimeError, match=r"backward has read parameter 1 .* offload_gradients"):
+        backward(params, use)
+    optimizer.step()
+    sum(param.sum() for param in params).backward()
+    optimizer.step()
+    assert [optimizer.state[param]["step"] for param in params] == [1, 2]
+
+
+def test_kept_views_hold_back_few_gradients_and_cannot_be_read_too_late(route):
+    params = route.params(shapes=[(20000,)] * 6)
+    _optimizer = route.adamw(params, step_in_backward=True, bucket_bytes=16000)
+    views, kinds = [param.detach() for param in params], []
+
+    def read(_):
+        kinds.extend(type(param.grad) is torch.Tensor for param in params[1:])
+        views[1].sum()
+
+    x = params[0] * 1
+    x.register_hook(read)
+    for param in params[1:]:
+        x = x + param
+    with pytest.raises(RuntimeError, match="backward has read parameter 1"):
+        x.sum().backward()
+    assert 1 <= sum(kinds) < 5
+    _optimizer.step()
+    assert views[1].equal(params[1])
+
+
+RESTORES = {
+    "data": lambda param, view, clean: param.data.copy_(clean),
+    "assignment": lambda param, view, clean: setattr(param, "data", clean),
+    "kept view": lambda param, view, clean: view.copy_(clean),
+}
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("restore", RESTORES)
+def test_restoring_a_weight_after_backward_is_refused_at_the_first_step(route, restore, overlaps):
+    model = route.model()
+    optimizer = route.adamw(model.named_parameters(), step_in_backward=True)
+    if overlaps:
+        optimizer.overlap_forward(model)
+    weight = model[2].weight
+    clean, view = weight.detach().clone(), weight.data if restore == "kept view" else None
+    weight.data.mul_(1.01)
+    loss_of(model, 0).backward()
+    RESTORES[restore](weight, view, clean)
+    with pytest.raises(RuntimeError, match=r"'2.weight' was edited between backward and step"):
+        optimizer.step()
+    assert weight.equal(clean)
+    train(model, optimizer, 1)
+    assert [optimizer.state[param]["step"] for param in model.parameters()] == [2] * 6
+    assert (weight - clean).abs().max() < 0.002
+
+
+def test_the_norm_does_not_step_a_gradient_that_was_given_by_hand(route):
+    params = route.params()
+    twin, optimizer = Twin(params), route.adamw(params, step_in_backward=True)
+    params[1].grad = torch.full_like(params[1], 2)
+    assert optimizer.clip_grad_norm_(torch.inf).item() == pytest.approx(params[1].grad.norm().item())
+    nn.utils.clip_grad_value_(params, 1e-8)
+    twin.step()
+    optimizer.step()
+    twin.check(optimizer)

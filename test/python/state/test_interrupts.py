@@ -1,0 +1,84 @@
+"""A Ctrl-C, wherever Python could deliver it, leaves a state that is whole."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+
+import offstep
+from support import assert_same_bits, interrupted, run, snapshot
+
+SHAPES = [(3,), (5,)]
+
+
+def at_every_point(attempt, stride):
+    """`attempt` returns whether it was interrupted, and which outcome it saw."""
+    outcomes = set()
+    for count in itertools.count(0, stride):
+        was_interrupted, outcome = attempt(count)
+        if not was_interrupted:
+            return outcomes
+        outcomes.add(outcome)
+
+
+def described(optimizer):
+    return snapshot(optimizer)[1], optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize("source", ["dict", "disk"])
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_an_interrupted_load_leaves_the_old_state_or_the_new(route, steps_before, source, tmp_path):
+    def trained(steps, **options):
+        params = route.params(shapes=SHAPES)
+        run(optimizer := route.adamw(params, threads=1, **options), params, range(steps))
+        return optimizer, params
+
+    def load(optimizer):
+        return optimizer.load(tmp_path) if source == "disk" else optimizer.load_state_dict(saved)
+
+    def future_of(optimizer, params):
+        now = described(optimizer)
+        run(optimizer, params, [9])
+        return now, snapshot(optimizer)
+
+    other, _ = trained(3, lr=0.5)
+    other.save(tmp_path)
+    saved, loaded = copy.deepcopy(other.state_dict()), trained(steps_before)
+    load(loaded[0])
+    futures = {False: future_of(*trained(steps_before)), True: future_of(*loaded)}
+
+    def attempt(count):
+        optimizer, params = trained(steps_before)
+        was_interrupted = interrupted(count, lambda: load(optimizer))
+        is_new = optimizer.param_groups[0]["lr"] == 0.5
+        assert_same_bits(future_of(optimizer, params), futures[is_new])
+        return was_interrupted, is_new
+
+    assert at_every_point(attempt, 3 if route.device == "cpu" else 23) == {False, True}
+
+
+@pytest.mark.parametrize("call", ["backward", "step"])
+@pytest.mark.parametrize("transfer", ["in_place", "stream"])
+def test_an_interrupt_never_has_a_tensor_stepped_twice_in_backward(call, transfer):
+    def attempt(count):
+        params = [torch.zeros(shape, requires_grad=True) for shape in SHAPES]
+        options = {"lr": 1, "weight_decay": 0, "transfer": transfer, "threads": 1}
+        optimizer = offstep.AdamW(params, step_in_backward=True, **options)
+
+        def backward():
+            sum(param.sum() for param in params).backward()
+
+        backward()
+        optimizer.step()
+        if call == "step":
+            backward()
+        was_interrupted = interrupted(count, backward if call == "backward" else optimizer.step)
+        optimizer.step()
+        backward()
+        optimizer.step()
+        steps = [int(optimizer.state[param]["step"]) for param in params]
+        assert [round(-param[0].item(), 4) for param in params] == steps
+        return was_interrupted, sum(steps)
+
+    assert at_every_point(attempt, 1) == ({4, 5, 6} if call == "backward" else {6})
