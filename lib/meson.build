@@ -17,6 +17,7 @@ engine_library = static_library('engine',
   'engine/persist.cpp',
   'engine/registry.cpp',
   'engine/step.cpp',
+  'host/headroom.cpp',
   'host/limits.cpp',
   'host/pool.cpp',
   'host/share.cpp',
@@ -46,7 +47,7 @@ engine = declare_dependency(link_with: [engine_library, arena_library, gpu_libra
                             dependencies: [simd, libraries])
 
 # A wheel holds no symbolic links, so its copy of the library has no version in its name.
-# oneTBB's workers may outlive the last optimizer, so the library is never unloaded.
+# An optimizer that was not destroyed still has threads, so the library is never unloaded.
 in_wheel = get_option('python')
 exports = meson.current_source_dir() / 'capi/exports.map'
 offstep_library = shared_library('offstep', 'capi/offstep.cpp', 'capi/open.cpp', 'capi/structs.cpp',

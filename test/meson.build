@@ -52,7 +52,8 @@ if get_option('cuda')
   with_trainer = quiet + {'dependencies': on_cuda, 'link_with': [trainer, caller]}
 
   programs += executable('pipeline_tests', 'cpp/support/double_main.cpp', 'cpp/gpu/double_test.cpp',
-                         'cpp/gpu/nccl_double_test.cpp', link_whole: api_cases,
+                         'cpp/gpu/nccl_double_test.cpp', 'cpp/host/thread_limit_test.cpp',
+                         link_whole: api_cases,
                          kwargs: with_trainer + {'link_with': [trainer, caller, nccl_double]})
   if get_option('b_sanitize') == 'none'
     programs += [

@@ -55,6 +55,8 @@ inline offstep_status report(Fault fault, const char* message) {
 
 template <class Body>
 offstep_status guarded(Body body) noexcept {
+  prepare_to_throw();
+  [[maybe_unused]] const char* volatile allocated = last_error.data();  // for the same reason
   try {
     body();
     return OFFSTEP_OK;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <iomanip>
 #include <locale>
 #include <sstream>
@@ -29,6 +30,12 @@ class Error : public std::runtime_error {
  private:
   Fault fault_;
 };
+
+// glibc allocates a loaded library's thread-local data at its first use, and ends the process if it
+// cannot. That use must therefore not be a thread's first std::bad_alloc.
+inline void prepare_to_throw() {
+  [[maybe_unused]] const std::exception_ptr none = std::current_exception();
+}
 
 inline const char* or_empty(const char* text) {
   return text != nullptr ? text : "";

@@ -87,7 +87,7 @@ std::unique_ptr<Engine> open_engine(const offstep_config& config) {
   const ranks::Setup setup{given.device, given.timeout_seconds};
   ranks::RankGroup group(
       std::make_unique<ranks::CommStream>(open_collectives(given, setup), setup, open_device));
-  return std::make_unique<zero::RankEngine>(std::move(options), open_device, std::move(group));
+  return zero::RankEngine::open(std::move(options), open_device, std::move(group));
 }
 
 }  // namespace offstep::capi

@@ -138,7 +138,13 @@ void in_parallel(int threads, std::int64_t count,
     std::vector<std::jthread> workers;
     workers.reserve(threads);
     while (std::ssize(workers) < std::min<std::int64_t>(threads, count)) {
-      workers.push_back(start_thread("offstep-disk", work));
+      auto worker = try_start_thread("offstep-disk", work);
+      if (!worker) break;
+      workers.push_back(std::move(*worker));
+    }
+    if (workers.empty()) {
+      const DropFileSizeSignal dropped;
+      work();
     }
   }
   if (failure) std::rethrow_exception(failure);

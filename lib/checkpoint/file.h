@@ -49,7 +49,8 @@ bool is_there(const Path& path);
 void make_folders(const Path& folder);
 
 // Calls task(number, scratch) for each number below `count`, roughly in order, on threads that each
-// have their own scratch. Throws the first failure, once all have stopped.
+// have their own scratch. If none can start, the caller's does it all. Throws the first failure,
+// once all have stopped.
 void in_parallel(int threads, std::int64_t count,
                  const std::function<void(std::int64_t, std::vector<std::byte>&)>& task);
 

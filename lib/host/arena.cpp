@@ -1,98 +1,105 @@
 #include "lib/host/arena.h"
 
-#include <oneapi/tbb/global_control.h>
-#include <oneapi/tbb/info.h>
-#include <oneapi/tbb/parallel_for.h>
 #include <oneapi/tbb/task_arena.h>
-#include <oneapi/tbb/task_scheduler_observer.h>
+#include <oneapi/tbb/task_group.h>
 
 #include <atomic>
-#include <chrono>
-#include <optional>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
 #include <thread>
 
 namespace offstep::host {
 namespace {
 
-// Binds oneTBB's workers to a node while they are in its arena, since they are shared with any
-// other user of oneTBB. Its own NUMA constraint silently does nothing without tbbbind.
-class BindWorkers : public tbb::task_scheduler_observer {
- public:
-  BindWorkers(tbb::task_arena& arena, const Topology& topology, const Node& node)
-      : task_scheduler_observer(arena), topology_(topology), node_(node) {
-    for (int slot = 0; slot < arena.max_concurrency(); ++slot) {
-      saved_.push_back(Topology::empty_bitmap());
-    }
-    observe(true);
-  }
-
-  // A worker that is still inside would never hear of its exit. They leave soon after the work
-  // ends.
-  ~BindWorkers() override {
-    for (int patience = 10000; inside_ > 0 && patience > 0; --patience) {
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
-    }
-    observe(false);
-  }
-
-  void on_scheduler_entry(bool is_worker) override {
-    if (!is_worker) return;
-    ++inside_;
-    const Bitmap* saved = slot();
-    if (saved != nullptr && topology_.read_this_thread(*saved)) {
-      topology_.bind_this_thread(node_.cpus);
-    }
-  }
-
-  void on_scheduler_exit(bool is_worker) override {
-    if (!is_worker) return;
-    if (const Bitmap* saved = slot()) topology_.bind_this_thread(*saved);
-    --inside_;
-  }
-
- private:
-  const Bitmap* slot() const {
-    const auto index = static_cast<std::size_t>(tbb::this_task_arena::current_thread_index());
-    return index < saved_.size() ? &saved_[index] : nullptr;
-  }
-
-  const Topology& topology_;
-  const Node& node_;
-  std::vector<Bitmap> saved_;
-  std::atomic<int> inside_ = 0;
+// The leader's own tasks are all of one type, so that each reuses the memory of an earlier one.
+struct Task {
+  void (*work)(void*);
+  void* context;
+  void operator()() const { work(context); }
 };
 
 }  // namespace
 
-// The members that need the headers of oneTBB.
+// The members that need the headers of oneTBB, and the signal that a round of tasks has begun.
 struct Arena::Parts {
-  std::optional<tbb::global_control> limit;
+  explicit Parts(int slots) : arena(slots, slots) {}
+
+  // Idle threads sleep here, and not in oneTBB. That lists its sleepers on their stacks, which a
+  // forked child would reuse.
+  bool await_round(std::uint64_t& seen) {
+    // Rounds often come back to back, and waking takes longer than this.
+    for (int spins = 0; spins < 200 && round == seen; ++spins) std::this_thread::yield();
+    if (round == seen) {
+      std::unique_lock lock(mutex);
+      begun.wait(lock, [&] { return round != seen; });
+    }
+    seen = round;
+    return !closed;
+  }
+
+  void begin_round() {
+    std::unique_lock lock(mutex);
+    ++round;
+    lock.unlock();
+    begun.notify_all();
+  }
+
   tbb::task_arena arena;
-  std::optional<BindWorkers> binding;
+  tbb::task_group tasks;
+  std::mutex mutex;
+  std::condition_variable begun;
+  std::atomic<std::uint64_t> round = 0;
+  std::atomic<bool> closed = false;
+  std::atomic<int> follower_count = 0;
 };
 
-Arena::Arena(const Topology& topology, const Node& node, int threads, int pool_threads)
-    : parts_(std::make_unique<Parts>()) {
-  // oneTBB stops at one thread for each CPU unless told otherwise. Of several limits it takes the
-  // smallest, so every arena asks for the same.
-  if (pool_threads > tbb::info::default_concurrency()) {
-    parts_->limit.emplace(tbb::global_control::max_allowed_parallelism, kMaxThreads);
+Arena::Arena(int slots) : parts_(std::make_unique<Parts>(slots)) {
+  // A task that oneTBB has no memory to queue is waited for in vain. So its queue is grown now, to
+  // more than a round needs.
+  constexpr int kQueueSlack = 64;
+  try {
+    parts_->arena.execute([&] {
+      for (int task = 0; task < slots + kQueueSlack; ++task)
+        parts_->tasks.run(Task{[](void*) {}, nullptr});
+      parts_->tasks.wait();
+    });
+  } catch (...) {
+    static_cast<void>(parts_.release());  // destroying the group would wait for that task
+    throw;
   }
-  parts_->arena.initialize(threads);
-  parts_->binding.emplace(parts_->arena, topology, node);
 }
 
 Arena::~Arena() = default;
 
+void Arena::admit(const std::function<void()>& recruit) {
+  parts_->arena.execute(recruit);
+}
+
+// These threads only take the leader's tasks, so they allocate nothing once they are inside.
+void Arena::serve(const std::function<void()>& entered) {
+  parts_->arena.execute([&] {
+    ++parts_->follower_count;
+    entered();
+    for (std::uint64_t seen = 0; parts_->await_round(seen);) parts_->tasks.wait();
+  });
+}
+
+void Arena::close() {
+  parts_->closed = true;
+  parts_->begin_round();
+}
+
 void Arena::run(void (*work)(void*), void* context) noexcept {
-  const int threads = parts_->arena.max_concurrency();
-  try {
-    parts_->arena.execute([&] {
-      tbb::parallel_for(
-          0, threads, [&](int) { work(context); }, tbb::simple_partitioner());
-    });
-  } catch (const std::exception&) {  // the caller does what is left
-  }
+  parts_->arena.execute([&] {
+    try {
+      for (int task = 0; task <= parts_->follower_count; ++task)
+        parts_->tasks.run(Task{work, context});
+    } catch (const std::bad_alloc&) {  // the caller does what is left
+    }
+    parts_->begin_round();
+    parts_->tasks.wait();
+  });
 }
 
 }  // namespace offstep::host

@@ -1,20 +1,29 @@
 #pragma once
 
+#include <functional>
 #include <memory>
-
-#include "lib/host/topology.h"
 
 namespace offstep::host {
 
-// A oneTBB arena whose workers are bound to one NUMA node. No other code includes oneTBB.
+// A oneTBB arena for threads that offstep starts. No other code includes oneTBB.
+//
+// oneTBB starts its own workers lazily and from each other, and aborts the process if one cannot
+// start. So every slot here is reserved, and it starts none. The thread that makes the arena leads
+// it, and alone may call run() and close().
 class Arena {
  public:
-  // `threads` counts the caller; `pool_threads` counts those of every arena that runs beside it.
-  Arena(const Topology& topology, const Node& node, int threads, int pool_threads);
+  explicit Arena(int slots);  // counts the leader
   ~Arena();
 
-  // Runs `work` once for each thread, and returns when all are done. If oneTBB has no memory or
-  // no threads to give, it may run fewer times, or not at all.
+  // Runs `recruit` in the leader's slot. Other threads may enter only meanwhile, one at a time, so
+  // that the leader always finds that slot free.
+  void admit(const std::function<void()>& recruit);
+  // Takes a slot, calls `entered`, and works until close(). Throws only before it has entered.
+  void serve(const std::function<void()>& entered);
+  void close();
+
+  // Runs `work` once for each thread inside, and returns when all are done. If oneTBB has no
+  // memory, it may run fewer times, or not at all.
   void run(void (*work)(void*), void* context) noexcept;
 
  private:

@@ -11,6 +11,8 @@
 #include "lib/base/error.h"
 #include "lib/base/mailbox.h"
 #include "lib/base/thread.h"
+#include "lib/host/arena.h"
+#include "lib/host/headroom.h"
 #include "lib/host/limits.h"
 
 namespace offstep::host {
@@ -34,40 +36,70 @@ int default_threads(int core_count, int rank_count) {
 }  // namespace
 
 // The threads of one NUMA node. Their leader sleeps until jobs come, then works beside the others.
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): next_task_ starts a cache line
 class NodeWorkers {
  public:
-  NodeWorkers(const Topology& topology, const Node& node, int threads, int pool_threads)
-      : node(node), threads(threads) {
-    std::future<void> started = started_.get_future();
-    leader_ = start_thread("offstep-step",
-                           [this, &topology, pool_threads] { lead(topology, pool_threads); });
-    started.get();
+  // Starts as many of the threads as the system allows. Throws if that is none.
+  NodeWorkers(const Topology& topology, const Node& node, int wanted) : node(node) {
+    const std::future<void> started = started_.get_future();
+    leader_ = start_thread("offstep-step", [this, &topology, wanted] { lead(topology, wanted); });
+    started.wait();
   }
   ~NodeWorkers() { jobs.close(); }
 
-  const Node& node;
-  const int threads;
+  int thread_count() const { return 1 + static_cast<int>(followers_.size()); }
+
   Mailbox<Job> jobs;
+  const Node& node;
 
  private:
-  void lead(const Topology& topology, int pool_threads) {
+  void lead(const Topology& topology, int wanted) {
     std::optional<Arena> arena;
     try {
-      arena.emplace(topology, node, threads, pool_threads);
-      started_.set_value();
-    } catch (...) {
-      return started_.set_exception(std::current_exception());
+      if (wanted > 1) arena.emplace(wanted);
+    } catch (const std::exception&) {  // the leader works alone
     }
+    // The followers inherit this. oneTBB's own constraint silently does nothing without tbbbind.
     topology.bind_this_thread(node.cpus);
+    if (arena) recruit(*arena, wanted);
+    started_.set_value();
 
     while (Job* first = jobs.take()) {
       gather(first);
-      if (threads > 1 && ends_[job_count_ - 1] > 1) {
+      if (arena && ends_[job_count_ - 1] > 1) {
         arena->run([](void* workers) { static_cast<NodeWorkers*>(workers)->work(); }, this);
       }
       // Does whatever is left. Its claim also acquires all that the workers did.
       work();
     }
+    if (arena) arena->close();
+    followers_.clear();
+  }
+
+  void recruit(Arena& arena, int wanted) noexcept {
+    try {
+      followers_.reserve(wanted - 1);
+      arena.admit([&] {
+        while (thread_count() < wanted && add_follower(arena)) {
+        }
+      });
+    } catch (const std::bad_alloc&) {  // those that have entered will do
+    }
+  }
+
+  bool add_follower(Arena& arena) {
+    const auto entered = std::make_shared<std::promise<bool>>();
+    std::future<bool> has_entered = entered->get_future();
+    auto thread = try_start_thread("offstep-step", [&arena, entered] {
+      try {
+        arena.serve([&] { entered->set_value(true); });
+      } catch (const std::exception&) {
+        entered->set_value(false);
+      }
+    });
+    if (!thread || !has_entered.get()) return false;
+    followers_.push_back(std::move(*thread));
+    return true;
   }
 
   // A round is every job that waits, so that no worker idles at the end of each.
@@ -103,6 +135,7 @@ class NodeWorkers {
   std::array<Job*, kRoundJobs> round_{};
   std::array<std::int64_t, kRoundJobs> ends_{};
   std::size_t job_count_ = 0;
+  std::vector<std::jthread> followers_;  // the leader starts and joins them
   alignas(64) std::atomic<std::int64_t> next_task_{0};
   std::promise<void> started_;
   std::jthread leader_;
@@ -112,16 +145,28 @@ Pool::Pool(const Topology& topology, int threads) {
   std::vector<int> core_counts;
   for (const Node& node : topology.nodes()) core_counts.push_back(node.core_count);
   const int core_count = std::reduce(core_counts.begin(), core_counts.end());
-  if (threads == 0) threads = default_threads(core_count, topology.rank_count());
-  thread_count_ = threads;
+  wanted_thread_count_ = threads > 0 ? threads : default_threads(core_count, topology.rank_count());
+  const std::vector<int> shares = share_threads(core_counts, wanted_thread_count_);
+  node_workers_.reserve(shares.size());
+  capacities_.reserve(shares.size());
 
-  const std::vector<int> shares = share_threads(core_counts, threads);
-  for (std::size_t at = 0; at < shares.size(); ++at) {
-    if (shares[at] == 0) continue;
-    const Node& node = topology.nodes()[at];
-    node_workers_.push_back(std::make_unique<NodeWorkers>(topology, node, shares[at], threads));
-    capacities_.push_back({node.os_index, node.socket, shares[at], node.memory_bytes});
+  if (wanted_thread_count_ > 1) {
+    const Headroom headroom;
+    try {
+      for (std::size_t at = 0; at < shares.size() && headroom.is_held(); ++at) {
+        if (shares[at] > 0) add_node(topology, topology.nodes()[at], shares[at]);
+      }
+    } catch (const std::exception&) {  // the nodes that have threads will do
+    }
   }
+  if (node_workers_.empty()) add_node(topology, topology.nodes().front(), 1);
+}
+
+void Pool::add_node(const Topology& topology, const Node& node, int threads) {
+  node_workers_.push_back(std::make_unique<NodeWorkers>(topology, node, threads));
+  const int started = node_workers_.back()->thread_count();
+  capacities_.push_back({node.os_index, node.socket, started, node.memory_bytes});
+  thread_count_ += started;
 }
 
 Pool::~Pool() = default;

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "lib/host/arena.h"
+#include "lib/host/topology.h"
 #include "lib/plan/layout.h"
 
 namespace offstep::host {
@@ -33,6 +33,7 @@ class NodeWorkers;
 class Pool {
  public:
   // With threads == 0: OFFSTEP_THREADS, or else one for each usable core, within the CPU quota.
+  // Starts them all now, or fewer if the system refuses some. Throws if it refuses the first.
   Pool(const Topology& topology, int threads);
   ~Pool();  // finishes the jobs that it has
 
@@ -42,6 +43,7 @@ class Pool {
   const Node& node(int index) const;
   int threads_on(int node) const { return capacities_.at(node).threads; }
   int thread_count() const { return thread_count_; }
+  int wanted_thread_count() const { return wanted_thread_count_; }
 
   // Makes room for this many more jobs in flight, so that submitting them does not allocate.
   void reserve(std::size_t more_jobs);
@@ -50,9 +52,11 @@ class Pool {
   void submit(int node, Job& job);
 
  private:
+  void add_node(const Topology& topology, const Node& node, int threads);
+
   std::vector<std::unique_ptr<NodeWorkers>> node_workers_;
   std::vector<NodeCapacity> capacities_;
-  int thread_count_;
+  int thread_count_ = 0, wanted_thread_count_;
 };
 
 }  // namespace offstep::host

@@ -124,10 +124,6 @@ bool Topology::bind_this_thread(const Bitmap& cpus) const {
   return hwloc_set_cpubind(topology_.get(), cpus.get(), HWLOC_CPUBIND_THREAD) == 0;
 }
 
-bool Topology::read_this_thread(const Bitmap& cpus) const {
-  return hwloc_get_cpubind(topology_.get(), cpus.get(), HWLOC_CPUBIND_THREAD) == 0;
-}
-
 std::vector<int> share_threads(std::span<const int> core_counts, int threads) {
   std::vector<int> shares(core_counts.size());
   for (int dealt = 0; dealt < threads; ++dealt) {

@@ -44,11 +44,10 @@ class Topology {
   // These say whether they worked. Containers often forbid binding, which costs only speed.
   bool bind_memory(std::span<std::byte> range, const Node& node) const;
   bool bind_this_thread(const Bitmap& cpus) const;
-  bool read_this_thread(const Bitmap& cpus) const;
-
-  static Bitmap empty_bitmap();
 
  private:
+  static Bitmap empty_bitmap();
+
   std::unique_ptr<hwloc_topology, void (*)(hwloc_topology*)> topology_;
   std::vector<Node> nodes_;
   bool confined_ = false;

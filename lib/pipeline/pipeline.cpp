@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "lib/base/thread.h"
+
 namespace offstep {
 namespace {
 
@@ -27,7 +29,13 @@ Pipeline::Pipeline(const Options& options, device::Opener open_device)
       open_device_(std::move(open_device)),
       target_(target_from_environment()),
       topology_(own_part_of_machine(options)),
-      pool_(topology_, options.threads) {}
+      pool_(topology_, options.threads) {
+  if (pool_.thread_count() == pool_.wanted_thread_count()) return;
+  options_.warn(text("there is room for only ", pool_.thread_count(), " of ",
+                     pool_.wanted_thread_count(),
+                     " worker threads, so steps give the same result more slowly. Check ",
+                     kThreadLimits, ", or ask for fewer threads"));
+}
 
 void Pipeline::launch(Tensor& tensor, void* caller_stream) {
   progress_.begin_pass(tensor);

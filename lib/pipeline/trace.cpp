@@ -10,9 +10,10 @@
 #include <mutex>
 #include <set>
 #include <system_error>
+#include <utility>
 
 #include "lib/base/error.h"
-#include "lib/base/thread.h"
+#include "lib/base/signals.h"
 
 namespace offstep {
 namespace {
@@ -133,18 +134,23 @@ std::string Trace::events() {
 
 std::string Trace::flush() {
   if (stopped_) return "";
-  const std::string json = events().append(kClosing);
-  std::string reason;
-  // A limit on file sizes raises a signal, which on the caller's thread would end the process.
-  start_thread("offstep-disk", [&] {
-    if (write_at(descriptor_, written_bytes_, json)) return;
-    reason = last_reason();
-    if (ftruncate(descriptor_, written_bytes_) == 0 && written_bytes_ > 0)
-      write_at(descriptor_, written_bytes_, kClosing);
-  }).join();
-  written_bytes_ += std::ssize(json) - std::ssize(kClosing);
-  stopped_ = !reason.empty();
-  return stopped_ ? text("the trace in ", path_, " ends here: ", reason) : "";
+  std::string json;
+  try {
+    json = events().append(kClosing);
+  } catch (const std::bad_alloc&) {  // the step has been taken, and must not seem to have failed
+    stopped_ = true;
+    return text("the trace in ", path_, " ends here: out of host memory");
+  }
+  const DropFileSizeSignal dropped;
+  if (write_at(descriptor_, written_bytes_, json)) {
+    written_bytes_ += std::ssize(json) - std::ssize(kClosing);
+    return "";
+  }
+  stopped_ = true;
+  const std::string reason = last_reason();
+  if (ftruncate(descriptor_, written_bytes_) == 0 && written_bytes_ > 0)
+    write_at(descriptor_, written_bytes_, kClosing);
+  return text("the trace in ", path_, " ends here: ", reason);
 }
 
 }  // namespace offstep

@@ -10,7 +10,9 @@ namespace offstep::zero {
 // offloaded gradients), and shards are stepped as they are (ZeRO-3).
 class RankEngine final : public Engine {
  public:
-  RankEngine(Options options, device::Opener open_device, ranks::RankGroup rank_group);
+  // Fails on every rank if it fails on one.
+  static std::unique_ptr<RankEngine> open(Options options, device::Opener open_device,
+                                          ranks::RankGroup rank_group);
   ~RankEngine() override;
 
   void add_tensors(std::span<const TensorSpec> given) override;
@@ -21,6 +23,8 @@ class RankEngine final : public Engine {
   Stats stats() override;
 
  private:
+  RankEngine(Options options, device::Opener open_device, ranks::RankGroup&& rank_group);
+
   void prepare(ranks::Call call, StepOptions& request) override;
   void launch_selected(bool measured) override;
   void total_squares() override;

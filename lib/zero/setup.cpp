@@ -45,8 +45,22 @@ std::string line_for(const TensorSpec& spec) {
 
 }  // namespace
 
-RankEngine::RankEngine(Options options, device::Opener open_device, ranks::RankGroup rank_group)
-    : Engine(agreed(std::move(options), rank_group), std::move(open_device), std::move(rank_group)),
+std::unique_ptr<RankEngine> RankEngine::open(Options options, device::Opener open_device,
+                                             ranks::RankGroup rank_group) {
+  options = agreed(std::move(options), rank_group);
+  std::unique_ptr<RankEngine> engine;
+  try {
+    engine.reset(new RankEngine(std::move(options), std::move(open_device), std::move(rank_group)));
+  } catch (const std::exception&) {
+    // NOLINTNEXTLINE(bugprone-use-after-move): the engine takes it only once its threads run
+    rank_group.sync_call(Call::create, [](Payload&) { throw; });
+  }
+  engine->rank_group_.sync_call(Call::create, [](Payload&) {});
+  return engine;
+}
+
+RankEngine::RankEngine(Options options, device::Opener open_device, ranks::RankGroup&& rank_group)
+    : Engine(std::move(options), std::move(open_device), std::move(rank_group)),
       exchange_(rank_group_.comm(), pipeline_, tensors_, options_),
       reducer_(rank_group_, exchange_, progress(), options_.bucket_bytes) {
   rank_group_.comm().on_failure = [this](const std::exception& error) { progress().latch(error); };

@@ -352,7 +352,7 @@ typedef struct offstep_stats {
   size_t size;
   const char* backend;     /* "cuda" if any tensor is on a GPU, or else "host" */
   const char* simd_target; /* both strings last as long as the library */
-  int32_t threads;
+  int32_t threads;         /* the workers that run: fewer than asked for, if some could not start */
   int32_t numa_nodes;
   int64_t bucket_bytes;
   int64_t host_bytes;

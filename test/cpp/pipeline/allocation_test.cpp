@@ -28,9 +28,7 @@ void* aligned_alloc(std::size_t alignment, std::size_t size) noexcept {
 TEST_CASE("a steady step allocates nothing") {
   for (const Route& route : {kInPlace, kStreamed}) {
     for (const Mode mode : {Mode::at_step, Mode::offloaded, Mode::in_backward}) {
-      // oneTBB's workers allocate when they first join, which may be at any time, so there are
-      // none.
-      Trainer trainer({.route = route, .mode = mode, .threads = 1});
+      Trainer trainer({.route = route, .mode = mode, .threads = 3});
       if (mode != Mode::in_backward) trainer.options.max_grad_norm = 1;
       trainer.train(2);
       const std::int64_t before = allocations;

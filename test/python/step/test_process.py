@@ -193,6 +193,55 @@ def test_the_environment_caps_the_instruction_set_and_sets_the_threads():
     check(script, OFFSTEP_SIMD="baseline", OFFSTEP_THREADS="3")
 
 
+def test_under_any_limit_on_address_space_a_step_is_right_or_is_refused_and_can_be_repeated():
+    check("""
+        import resource, warnings
+
+        def attempt(megabytes):
+            params = make(300_000)
+            optimizer = offstep.AdamW(params, lr=0.5, weight_decay=0, transfer="stream", threads=4)
+            resource.setrlimit(resource.RLIMIT_AS, (bytes_of("VmSize") + (megabytes << 20), -1))
+            with warnings.catch_warnings(record=True) as said:
+                warnings.simplefilter("always")
+                try:
+                    optimizer.step()
+                    refused = False
+                except (OSError, MemoryError):
+                    refused = True
+                resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+                if refused:
+                    optimizer.step()
+            threads = optimizer.stats()["threads"]
+            assert len(said) == (threads < 4) and (params[0] - 0.5).abs().max() < 0.01
+            return 10 * refused + threads
+
+        torch.set_num_threads(1)
+        torch.optim.AdamW(make(1)).step()  # imports what a step needs
+        outcomes = set()
+        for megabytes in [*range(5, 100, 9), *range(100, 500, 40), 2000]:
+            if (child := os.fork()) == 0:
+                os._exit(20 + attempt(megabytes))
+            outcomes.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) - 20)
+        assert min(outcomes) == 1 and 4 in outcomes and max(outcomes) > 10, outcomes
+        assert max(outcomes) <= 14, outcomes
+    """)
+
+
+def test_a_child_trains_with_its_own_workers_while_its_parents_sleep():
+    check("""
+        torch.set_num_threads(1)
+        kept = offstep.AdamW(make(300_000), threads=4)
+        kept.step()
+        time.sleep(0.1)
+        if (child := os.fork()) == 0:
+            optimizer = offstep.AdamW(make(300_000), threads=4)
+            for _ in range(50):
+                optimizer.step()
+            os._exit(int(optimizer.state_dict()["state"][0]["step"]))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 50
+    """)
+
+
 def test_idle_threads_sleep():
     check("""
         def wakings():
