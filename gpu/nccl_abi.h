@@ -13,7 +13,7 @@ using Result = int;
 
 inline constexpr Result kSuccess = 0, kInProgress = 7;
 inline constexpr int kUint8 = 1, kFloat16 = 6, kFloat32 = 7, kBfloat16 = 9;
-inline constexpr int kSum = 0;
+inline constexpr int kSum = 0, kScalarHostImmediate = 1;
 inline constexpr int kOldestVersion = 21400;
 
 // The same bytes as ncclUniqueId.
@@ -42,6 +42,8 @@ struct Calls {
   Result (*finalize)(Comm);
   Result (*destroy)(Comm);
   Result (*abort)(Comm);
+  Result (*create_scaled_sum)(int* op, void* scalar, int type, int residence, Comm);
+  Result (*destroy_op)(int op, Comm);
   Result (*reduce_scatter)(const void*, void*, std::size_t, int type, int op, Comm, void* stream);
   Result (*all_gather)(const void*, void*, std::size_t, int type, Comm, void* stream);
   Result (*broadcast)(const void*, void*, std::size_t, int type, int root, Comm, void* stream);

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <bit>
+#include <cmath>
 #include <utility>
 
 #include "gpu/context.h"
@@ -36,6 +38,8 @@ nccl::Calls load_nccl() {
   bind("ncclCommFinalize", calls.finalize);
   bind("ncclCommDestroy", calls.destroy);
   bind("ncclCommAbort", calls.abort);
+  bind("ncclRedOpCreatePreMulSum", calls.create_scaled_sum);
+  bind("ncclRedOpDestroy", calls.destroy_op);
   bind("ncclReduceScatter", calls.reduce_scatter);
   bind("ncclAllGather", calls.all_gather);
   bind("ncclBroadcast", calls.broadcast);
@@ -51,6 +55,15 @@ void check(const nccl::Calls& calls, nccl::Result result, const char* what) {
 int type_of(simd::Format format) {
   if (format == simd::Format::fp32) return nccl::kFloat32;
   return format == simd::Format::bf16 ? nccl::kBfloat16 : nccl::kFloat16;
+}
+
+// A positive value that is exact in the format. Both CPUs are little-endian, so 16 bits come first.
+std::uint32_t bits_in(simd::Format format, double value) {
+  const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(value));
+  if (format == simd::Format::fp32) return bits;
+  if (format == simd::Format::bf16) return bits >> 16;
+  if (value < 0x1p-14) return static_cast<std::uint32_t>(std::ldexp(value, 24));  // subnormal
+  return (bits >> 13) - ((127 - 15) << 10);
 }
 
 // Runs collectives on an NCCL communicator, which is either the caller's or its own.
@@ -97,21 +110,32 @@ class Nccl final : public ranks::Collectives {
   }
 
   RankPosition position() const override { return position_; }
+  bool applies_scale() const override { return true; }
 
   void start(const Collective& c) override {
+    // Not ncclAvg, whose 1 / rank_count is rounded: in bf16 it is 0.2% off for three ranks.
+    int op = nccl::kSum;
+    if (c.scale != 1) {
+      std::uint32_t scalar = bits_in(c.format, c.scale);
+      complete("make a scaled sum", [&] {
+        return calls_.create_scaled_sum(&op, &scalar, type_of(c.format), nccl::kScalarHostImmediate,
+                                        comm_);
+      });
+    }
     complete("start a collective", [&] {
       const auto count = static_cast<std::size_t>(c.count);
       switch (c.kind) {
         case Collective::reduce_scatter:
-          // The mean is taken later, in fp32: ncclAvg would round in bf16.
-          return calls_.reduce_scatter(c.input, c.output, count, type_of(c.format), nccl::kSum,
-                                       comm_, c.stream);
+          return calls_.reduce_scatter(c.input, c.output, count, type_of(c.format), op, comm_,
+                                       c.stream);
         case Collective::all_gather:
           return calls_.all_gather(c.input, c.output, count, nccl::kUint8, comm_, c.stream);
         case Collective::broadcast: break;
       }
       return calls_.broadcast(c.input, c.output, count, nccl::kUint8, c.root, comm_, c.stream);
     });
+    // A collective that has been queued has its own copy. After a failure, abort() frees it.
+    if (op != nccl::kSum) check(calls_, calls_.destroy_op(op, comm_), "free a scaled sum");
   }
 
   bool is_done(const Collective& /*collective*/) override { return is_idle("finish a collective"); }

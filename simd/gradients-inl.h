@@ -1,4 +1,4 @@
-// Sums of gradients, and sums of their squares.
+// Sums and multiples of gradients, and sums of their squares.
 #if defined(OFFSTEP_SIMD_GRADIENTS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef OFFSTEP_SIMD_GRADIENTS_INL_H
 #undef OFFSTEP_SIMD_GRADIENTS_INL_H
@@ -44,6 +44,23 @@ inline void accumulate_blocks(const SumSpans& spans, float kept, NoiseSource noi
     case Format::bf16: return add_to_sum<Fp32, Mixed>(spans, kept, noise);
     case Format::fp16: return add_to_sum<UnpairedFp32, UnpairedFp16>(spans, kept, noise);
     default: return add_to_sum<UnpairedFp32, UnpairedFp32>(spans, kept, noise);
+  }
+}
+
+template <class Values>
+void scale_pairs(const Values values, std::int64_t element_count, float factor) {
+  for (std::int64_t at = 0; at < element_count; at += kPairElements) {
+    const Pair x = values.load(at);
+    values.store(at, {hn::Mul(x.even, splat(factor)), hn::Mul(x.odd, splat(factor))},
+                 {word(0), word(0)});
+  }
+}
+
+inline void scale_blocks(Format format, std::byte* data, std::int64_t count, float factor) {
+  if (format == Format::bf16) return scale_pairs(Bf16<Inputs::all_bf16>{data}, count, factor);
+  if (format == Format::fp32) return scale_pairs(UnpairedFp32{{data}}, count, factor);
+  for (std::byte* at = data; at < data + 2 * count; at += 2 * kLanes) {
+    store_fp16s(hn::Mul(load_fp16s(at), splat(factor)), at);
   }
 }
 

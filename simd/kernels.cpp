@@ -145,6 +145,15 @@ void accumulate(const Target& target, const SumSpans& spans, float kept, NoiseSo
   });
 }
 
+void scale(const Target& target, Format format, std::byte* values, std::int64_t element_count,
+           float factor) {
+  const FlushDenormals mode;
+  for_each_part(0, element_count, [&](const Part& part) {
+    const Blocks blocks(values, size_of(format), part);
+    target.scale(format, blocks.data(), part.padded_count(), factor);
+  });
+}
+
 double sum_squares(const Target& target, Format format, const std::byte* values,
                    std::int64_t element_count) {
   const FlushDenormals mode;

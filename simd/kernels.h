@@ -106,6 +106,7 @@ struct Target {
   std::string_view name;
   void (*adamw)(const StepScalars&, const UpdateSpans&, NoiseSource);
   void (*accumulate)(const SumSpans&, float kept, NoiseSource);
+  void (*scale)(Format, std::byte*, std::int64_t element_count, float factor);
   double (*sum_squares)(Format, const std::byte*, std::int64_t element_count);
   // memcpy, for memory that will not be read soon: it goes round the caches. Takes any length.
   void (*copy_far)(std::byte* to, const std::byte* from, std::size_t bytes);
@@ -127,6 +128,10 @@ void adamw(const Target& target, const StepScalars& scalars, const UpdateSpans& 
 
 // sum = kept * sum + gradient. With kept == 0 the old sum is not used, so it may hold anything.
 void accumulate(const Target& target, const SumSpans& spans, float kept, NoiseSource noise);
+
+// Multiplies in place, and rounds to nearest. For bf16 the factor must be a power of two.
+void scale(const Target& target, Format format, std::byte* values, std::int64_t element_count,
+           float factor);
 
 // Finite exactly when every element is.
 double sum_squares(const Target& target, Format format, const std::byte* values,

@@ -46,8 +46,8 @@ if get_option('cuda')
                            dependencies: on_cuda, kwargs: quiet)
   api_cases = static_library('api_cases',
     'cpp/engine/step_test.cpp', 'cpp/engine/sums_test.cpp', 'cpp/pipeline/races_test.cpp',
-    'cpp/capi/bad_input_test.cpp', 'cpp/ranks/ranks_test.cpp', 'cpp/checkpoint/checkpoint_test.cpp',
-    'cpp/hooks/hooks_test.cpp',
+    'cpp/capi/bad_input_test.cpp', 'cpp/ranks/ranks_test.cpp', 'cpp/ranks/overflow_test.cpp',
+    'cpp/checkpoint/checkpoint_test.cpp', 'cpp/hooks/hooks_test.cpp',
     dependencies: on_cuda, kwargs: quiet)
   with_trainer = quiet + {'dependencies': on_cuda, 'link_with': [trainer, caller]}
 

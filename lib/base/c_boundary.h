@@ -24,8 +24,7 @@ std::span<T> required(T* pointer, std::size_t count, const char* name) {
   return {pointer, count};
 }
 
-// Every struct has had one size so far. When one grows, its older sizes must be taken here too,
-// with defaults for the fields that they lack.
+// For a struct that has only ever had one size.
 template <class Struct>
 Struct& sized(Struct* pointer, const char* name) {
   const std::size_t size = required(pointer, name).size;
@@ -34,6 +33,15 @@ Struct& sized(Struct* pointer, const char* name) {
          sizeof(Struct), ". The struct was not initialised, or comes from another offstep.h");
   }
   return *pointer;
+}
+
+// For a struct that has grown. The fields that an older caller's lacks are zero.
+template <class Struct>
+Struct grown(const Struct* pointer, const char* name, std::size_t older_size) {
+  if (required(pointer, name).size != older_size) return sized(pointer, name);
+  Struct whole{};
+  std::memcpy(&whole, pointer, older_size);
+  return whole;
 }
 
 // Writes no more than the caller's struct holds.

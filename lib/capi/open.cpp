@@ -1,5 +1,6 @@
 // Opens an engine, and among ranks the collectives that it needs.
 #include <bit>
+#include <cstddef>
 
 #include "gpu/backend.h"
 #include "lib/capi/structs.h"
@@ -21,6 +22,7 @@ class CallersCollectives final : public ranks::Collectives {
   explicit CallersCollectives(const offstep_ranks& given) : given_(given) {}
 
   RankPosition position() const override { return {given_.rank, given_.world_size}; }
+  bool applies_scale() const override { return given_.applies_scale != 0; }
 
   void start(const Collective& collective) override {
     ended_.at(collective.slot) = false;
@@ -39,7 +41,7 @@ class CallersCollectives final : public ranks::Collectives {
   bool call(int (*function)(offstep_collective*), const Collective& c) const {
     offstep_collective described{sizeof described, given_.context, c.kind,  c.slot,
                                  c.input,          c.output,       c.count, c.stream,
-                                 to_c(c.format),   c.root,         0};
+                                 to_c(c.format),   c.root,         0,       c.scale};
     if (const int code = function(&described); code != 0) {
       fail(Fault::ranks, "a collective failed on rank ", given_.rank, " (code ", code,
            "). Another rank may be dead or late");
@@ -82,11 +84,11 @@ std::unique_ptr<ranks::Collectives> open_collectives(const offstep_ranks& given,
 std::unique_ptr<Engine> open_engine(const offstep_config& config) {
   Options options = from_c(config);
   if (config.ranks == nullptr) return std::make_unique<Engine>(std::move(options), open_device);
-  const offstep_ranks& given = sized(config.ranks, "ranks");
+  const offstep_ranks given = grown(config.ranks, "ranks", offsetof(offstep_ranks, applies_scale));
   options.reduce_gradients = given.reduce_gradients != 0;
   const ranks::Setup setup{given.device, given.timeout_seconds};
-  ranks::RankGroup group(
-      std::make_unique<ranks::CommStream>(open_collectives(given, setup), setup, open_device));
+  ranks::RankGroup group(std::make_unique<ranks::CommStream>(open_collectives(given, setup), setup,
+                                                             open_device, simd::choose_target("")));
   return zero::RankEngine::open(std::move(options), open_device, std::move(group));
 }
 

@@ -56,7 +56,7 @@ void Engine::require_handed_over(const Tensor& tensor, const std::byte* gradient
   }
 }
 
-void Engine::plan_sum(Tensor& tensor, const std::byte* gradient, int divisor) {
+void Engine::plan_sum(Tensor& tensor, const std::byte* gradient, double divisor) {
   const HostSum old = tensor.sum;
   const bool first = old.micro_batches == 0;
   const bool downloads_into_sum =

@@ -70,7 +70,7 @@ class Engine {
   Tensor& tensor_in_backward(int index);
   void require_handed_over(const Tensor& tensor, const std::byte* gradient, void* stream);
   // Plans a pass that adds the gradient, divided by `divisor`, to the tensor's sum.
-  void plan_sum(Tensor& tensor, const std::byte* gradient, int divisor);
+  void plan_sum(Tensor& tensor, const std::byte* gradient, double divisor);
 
   Options options_;
   std::map<int, ParamGroup> groups_;

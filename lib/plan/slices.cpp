@@ -1,6 +1,7 @@
 #include "lib/plan/slices.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <utility>
 
@@ -37,6 +38,17 @@ std::vector<int> first_holders(std::span<const Range> ranges, std::int64_t eleme
     covered += count;
   }
   return covered == element_count ? holders : std::vector<int>();
+}
+
+double reduction_scale(Format format, int term_count) {
+  // A power of two changes no digit. But in fp16, where small gradients are subnormal, it would
+  // lose more of them than dividing by the count does. With a multiple of 1 / 2048, every partial
+  // sum stays below a number that has fp16's 11 bits, and so cannot round up past it.
+  constexpr int kFp16Steps = 2048;
+  if (format != Format::fp16 || term_count > kFp16Steps)
+    return 1.0 / std::bit_ceil(static_cast<unsigned>(term_count));
+  const int steps = kFp16Steps / term_count;
+  return static_cast<double>(steps) / kFp16Steps;
 }
 
 std::int64_t comm_row_bytes(const Options& options, int rank_count) {

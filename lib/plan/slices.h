@@ -48,6 +48,10 @@ struct CommLayout {
   std::int64_t row_bytes() const { return row_elements * size_of(format); }
 };
 
+// What each of `term_count` values is multiplied by before they are summed in their own format. It
+// is near 1 / term_count and exact in the format, and no order of summing can then overflow.
+double reduction_scale(Format format, int term_count);
+
 inline constexpr std::int64_t kRowAlignment = 64;
 // The size of a full row, which holds any piece and is a multiple of kRowAlignment.
 std::int64_t comm_row_bytes(const Options& options, int rank_count);

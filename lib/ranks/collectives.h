@@ -23,7 +23,8 @@ struct Collective {
   std::int64_t count;   // elements when reducing, and otherwise bytes
   simd::Format format;  // when reducing
   void* stream;
-  int root = 0;  // of a broadcast
+  int root = 0;      // of a broadcast
+  double scale = 1;  // when reducing: multiplies every input, so that the sums cannot overflow
 };
 
 // The interface to NCCL, MPI or torch.distributed, which is all that offstep knows of them. Its
@@ -32,6 +33,8 @@ class Collectives {
  public:
   virtual ~Collectives() = default;
   virtual RankPosition position() const = 0;
+  // If not, it is only ever given a scale of 1.
+  virtual bool applies_scale() const = 0;
   virtual void start(const Collective& collective) = 0;
   // On a GPU, the collective has ended once this is true and its stream has got past it.
   virtual bool is_done(const Collective& collective) = 0;

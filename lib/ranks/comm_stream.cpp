@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "lib/base/error.h"
 #include "lib/base/poll.h"
@@ -11,12 +12,13 @@ namespace offstep::ranks {
 using device::Direction;
 
 CommStream::CommStream(std::unique_ptr<Collectives> collectives, const Setup& setup,
-                       const device::Opener& open)
+                       const device::Opener& open, const simd::Target& target)
     : collectives_(std::move(collectives)),
       setup_(setup),
       position_(collectives_->position()),
       message_bytes_(round_up(divide_up(1 << 18, position_.rank_count), kRowAlignment)),
-      parts_(std::make_unique<Parts>()) {
+      parts_(std::make_unique<Parts>()),
+      target_(target) {
   Parts& parts = *parts_;
   parts.device = open(setup.device);
   const std::int64_t bytes = message_bytes_ * (position_.rank_count + 1);
@@ -102,11 +104,47 @@ void CommStream::zero(std::byte* to, std::int64_t bytes) {
   guarded([&] { parts_->stream->zero(to, bytes); });
 }
 
+double CommStream::scale_of(Format format) const {
+  // Only fp16's narrow range is worth a trip from the GPU and back.
+  const bool scales = applies_scale() || setup_.device == kHost || format == Format::fp16;
+  return scales ? reduction_scale(format, term_count_) : 1;
+}
+
+// The library has no device code, so values on a GPU pass through the buffer for messages.
+void CommStream::scale_on_host(std::byte* values, std::int64_t bytes, Format format, double scale) {
+  const auto multiply = [&](std::byte* on_host, std::int64_t size) {
+    simd::scale(target_, format, on_host, size / size_of(format), static_cast<float>(scale));
+  };
+  await_stream();  // it may still be copying the values in
+  if (setup_.device == kHost) return multiply(values, bytes);
+  const std::span<std::byte> buffer = parts_->host_messages->bytes();
+  for (std::int64_t done = 0; done < bytes; done += std::ssize(buffer)) {
+    const std::int64_t size = std::min(std::ssize(buffer), bytes - done);
+    cross(parts_->down.get(), buffer.data(), values + done, size);
+    multiply(buffer.data(), size);
+    cross(parts_->up.get(), values + done, buffer.data(), size);
+  }
+}
+
+void CommStream::cross(device::Stream* stream, std::byte* to, const std::byte* from,
+                       std::int64_t bytes) {
+  if (stream == nullptr) return;
+  guarded([&] {
+    stream->copy(to, from, bytes);
+    stream->synchronize();  // the next user of these bytes is not on this stream
+  });
+}
+
 void CommStream::start(Collective::Kind kind, int slot, const CommLayout& layout) {
   Collective collective{kind, slot, rows(slot), rows(slot), layout.row_bytes(), layout.format, {}};
   if (kind == Collective::reduce_scatter) {
     collective.output = own_row(slot);
     collective.count = layout.row_elements;
+    collective.scale = scale_of(layout.format);
+    if (collective.scale != 1 && !applies_scale()) {
+      scale_on_host(rows(slot), layout.row_bytes() * position_.rank_count, layout.format,
+                    std::exchange(collective.scale, 1));
+    }
   } else if (kind == Collective::all_gather) {
     collective.input = own_row(slot);
   } else {
@@ -148,6 +186,10 @@ void CommStream::finish(int slot) {
 
 void CommStream::drain() {
   for (int slot = 0; slot < kMaxPending; ++slot) finish(slot);
+  await_stream();
+}
+
+void CommStream::await_stream() {
   guarded([&] {
     parts_->stream->record(*parts_->mark);
     await([&] { return parts_->mark->is_reached(); });
@@ -158,14 +200,6 @@ void CommStream::gather(std::span<const std::byte> own, std::byte* all) {
   const Parts& parts = *parts_;
   std::byte* on_device = parts.messages.get();
   std::byte* on_host = parts.host_messages ? parts.host_messages->bytes().data() : on_device;
-  const auto cross = [&](device::Stream* stream, std::byte* to, std::byte* from,
-                         std::int64_t size) {
-    if (stream == nullptr) return;
-    guarded([&] {
-      stream->copy(to, from, size);
-      stream->synchronize();  // the next user of these bytes is not on this stream
-    });
-  };
   // A collective that could not be stopped may yet write to these buffers.
   if (failure_) std::rethrow_exception(failure_);
 

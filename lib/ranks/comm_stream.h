@@ -28,7 +28,7 @@ class CommStream {
   }
 
   CommStream(std::unique_ptr<Collectives> collectives, const Setup& setup,
-             const device::Opener& open);
+             const device::Opener& open, const simd::Target& target);
   ~CommStream();
 
   RankPosition position() const { return position_; }
@@ -44,6 +44,12 @@ class CommStream {
   std::int64_t collective_count() const { return collective_count_; }
   std::byte* rows(int slot) const;
   std::byte* own_row(int slot) const;
+
+  // Later reductions have at most this many terms that are not zero, and give their sum times
+  // scale_of().
+  void set_term_count(int count) { term_count_ = count; }
+  double scale_of(Format format) const;
+  bool applies_scale() const { return collectives_->applies_scale(); }
 
   // These queue work on the stream. follow() makes it wait for what the caller has queued so far.
   void follow(void* caller_stream);
@@ -99,6 +105,9 @@ class CommStream {
   template <class Done>
   void await(Done done);
   void launch(const Collective& collective);
+  void await_stream();
+  void cross(device::Stream* stream, std::byte* to, const std::byte* from, std::int64_t bytes);
+  void scale_on_host(std::byte* values, std::int64_t bytes, Format format, double scale);
 
   std::unique_ptr<Collectives> collectives_;
   Setup setup_;
@@ -106,7 +115,8 @@ class CommStream {
   std::int64_t message_bytes_, row_bytes_ = 0, collective_count_ = 0;
   std::unique_ptr<Parts> parts_;
   std::exception_ptr failure_;
-  int next_broadcast_ = 0;
+  simd::Target target_;
+  int next_broadcast_ = 0, term_count_ = 1;
   bool stuck_ = false;
 };
 

@@ -36,6 +36,7 @@ class RankEngine final : public Engine {
   void sync_call(ranks::Call call, StepOptions& request, Check check);
   void merge_payloads(StepOptions& request);
   void merge_given(int rank, std::string_view payload, std::string_view leaders);
+  double divisor_of(const Tensor& tensor) const;
   void begin_backward();
   void* caller_stream() { return pipeline_.caller_stream(rank_group_.comm().device()); }
 

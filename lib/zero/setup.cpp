@@ -28,6 +28,7 @@ Options agreed(Options options, ranks::RankGroup& rank_group) {
     payload = text("offstep " OFFSTEP_VERSION "\nmaster_weights=", flag(options.master_weights),
                    "moments=", options.moments ? name_of(*options.moments) : "None", '\n', modes,
                    "reduce_gradients=", flag(options.reduce_gradients),
+                   "applies_scale=", flag(rank_group.comm().applies_scale()),
                    "transfer=", kTransfers.at(static_cast<int>(options.transfer)),
                    "\nbucket_bytes=", options.bucket_bytes);
   });

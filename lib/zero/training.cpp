@@ -79,13 +79,19 @@ void RankEngine::merge_payloads(StepOptions& request) {
   reduces_ = options_.reduce_gradients || joined_count > 0;
   divisor_ =
       options_.reduce_gradients ? rank_group_.size() - (divides_by_active ? joined_count : 0) : 1;
+  rank_group_.comm().set_term_count(divisor_);
   for (Tensor* tensor : sliced_) {
-    if (tensor->given.present) tensor->given.scale = 1.0 / divisor_;
+    if (tensor->given.present) tensor->given.scale = 1 / divisor_of(*tensor);
     if (reduces_ && !options_.reduce_gradients && rank_group_.rank() != leader) {
       tensor->given.gradient = nullptr;
     }
   }
   select_tensors();
+}
+
+// What is left to divide by, in fp32, once the reduction has applied its scale.
+double RankEngine::divisor_of(const Tensor& tensor) const {
+  return divisor_ * rank_group_.comm().scale_of(tensor.spec.format);
 }
 
 void RankEngine::prepare(Call call, StepOptions& request) {
@@ -149,7 +155,7 @@ void RankEngine::begin_backward() {
   sums_before_.clear();
   for (Tensor* tensor : sliced_) {
     sums_before_.push_back(tensor->sum);
-    plan_sum(*tensor, nullptr, divisor_);
+    plan_sum(*tensor, nullptr, divisor_of(*tensor));
     tensor->sum.arriving = true;
   }
   reducer_.open(sliced_);

@@ -16,21 +16,29 @@ struct Part {
   std::int64_t count;
   reference::Format format;  // when reducing
   int root = 0;
+  double scale = 1;
 
   bool matches(const Part& other) const {
     return kind == other.kind && count == other.count && root == other.root &&
-           (kind != OFFSTEP_REDUCE_SCATTER || format == other.format);
+           scale == other.scale && (kind != OFFSTEP_REDUCE_SCATTER || format == other.format);
   }
 };
 
 inline void reduce_for(std::size_t rank, const std::vector<Part>& parts) {
-  const auto [kind, input, output, count, format, root] = parts[rank];
+  const auto [kind, input, output, count, format, root, scale] = parts[rank];
   const std::int64_t bytes = count * size_of(format);
+  const auto rounded = [format = format](const std::vector<double>& values) {
+    return reference::decode(reference::encode(values, format), format);
+  };
   std::vector<double> sums(count);
   for (const Part& part : parts) {
     const std::byte* row = part.input + rank * bytes;
-    const std::vector<double> values = reference::decode({row, row + bytes}, format);
+    std::vector<double> values = reference::decode({row, row + bytes}, format);
+    // As in NCCL, every product and every partial sum is rounded to the format.
+    for (double& value : values) value *= scale;
+    values = rounded(values);
     for (std::int64_t i = 0; i < count; ++i) sums[i] += values[i];
+    sums = rounded(sums);
   }
   std::ranges::copy(reference::encode(sums, format), output);
 }

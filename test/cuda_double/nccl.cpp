@@ -14,6 +14,10 @@ namespace {
 
 constexpr nccl::Result kCudaError = 1, kInvalidUsage = 5, kRemoteError = 6;
 
+const std::map<int, reference::Format> kFormats = {{nccl::kBfloat16, reference::Format::bf16},
+                                                   {nccl::kFloat16, reference::Format::fp16},
+                                                   {nccl::kFloat32, reference::Format::fp32}};
+
 struct Round {
   std::vector<Part> parts;
   int issued = 0, arrived = 0;
@@ -34,6 +38,8 @@ struct Communicator {
   bool blocks;
   std::int64_t issued = 0;
   bool aborted = false, finalized = false;
+  std::map<int, std::pair<reference::Format, double>> scaled_sums =
+      {};                               // by op: its type and its scalar
   std::function<void()> unqueued = {};  // a non-blocking call takes effect only once it is polled
 };
 
@@ -71,12 +77,19 @@ void take_part(Communicator& comm, Round& round, bool is_lost) {
   std::memset(own.output, 0x7F, own.count);
 }
 
-nccl::Result issue(const char* name, nccl::Comm handle, Part part, void* stream) {
+nccl::Result issue(const char* name, nccl::Comm handle, Part part, void* stream,
+                   int op = nccl::kSum) {
   return nccl_call(name, [&](Call& call) {
     const auto comm = live(call, handle);
     Clique& clique = *comm->clique;
     call.require(!comm->unqueued, "the last call is still in progress");
     call.require(comm->context == call.context(), "the communicator is of another GPU");
+    if (op != nccl::kSum) {
+      const auto found = comm->scaled_sums.find(op);
+      call.require(found != comm->scaled_sums.end() && found->second.first == part.format,
+                   "the op is not a live one of this type");
+      part.scale = found->second.second;
+    }
     const bool reduces = part.kind == OFFSTEP_REDUCE_SCATTER;
     const std::size_t bytes = part.count * (reduces ? size_of(part.format) : 1);
     const Span input = on_device(call, std::bit_cast<CUdeviceptr>(part.input),
@@ -215,15 +228,32 @@ nccl::Result ncclCommCuDevice(nccl::Comm handle, int* device) {
                   [](auto& comm) { return comm.context->ordinal; });
 }
 
+nccl::Result ncclRedOpCreatePreMulSum(int* op, const std::byte* scalar, int type, int residence,
+                                      nccl::Comm handle) {
+  return nccl_call("ncclRedOpCreatePreMulSum", [&](Call& call) {
+    call.require(residence == nccl::kScalarHostImmediate, "the scalar is not on the device");
+    const reference::Format format = kFormats.at(type);
+    auto& sums = live(call, handle)->scaled_sums;
+    call.require(sums.empty(), "an earlier op was never destroyed");
+    sums[*op = 5] = {format, reference::decode({scalar, scalar + size_of(format)}, format)[0]};
+    return nccl::kSuccess;
+  });
+}
+
+nccl::Result ncclRedOpDestroy(int op, nccl::Comm handle) {
+  return nccl_call("ncclRedOpDestroy", [&](Call& call) {
+    const auto comm = live(call, handle);
+    call.require(!comm->unqueued, "the last call is still in progress");
+    call.require(comm->scaled_sums.erase(op) == 1, "not a live op");
+    return nccl::kSuccess;
+  });
+}
+
 nccl::Result ncclReduceScatter(const std::byte* input, std::byte* output, std::int64_t count,
                                int type, int op, nccl::Comm comm, void* stream) {
-  using reference::Format;
-  const std::map<int, Format> formats = {{nccl::kBfloat16, Format::bf16},
-                                         {nccl::kFloat16, Format::fp16},
-                                         {nccl::kFloat32, Format::fp32}};
-  if (op != nccl::kSum || !formats.contains(type)) return kInvalidUsage;
+  if (!kFormats.contains(type)) return kInvalidUsage;
   return issue("ncclReduceScatter", comm,
-               {OFFSTEP_REDUCE_SCATTER, input, output, count, formats.at(type)}, stream);
+               {OFFSTEP_REDUCE_SCATTER, input, output, count, kFormats.at(type)}, stream, op);
 }
 
 nccl::Result ncclAllGather(const std::byte* input, std::byte* output, std::int64_t count, int type,

@@ -44,8 +44,9 @@ def test_offsteps_declarations_are_nccls_own(tmp_path):
         )
     source = (ROOT / "gpu/nccl_collectives.cpp").read_text()
     calls = re.findall(r'bind\("(nccl\w+)", calls\.(\w+)\)', source)
-    assert len(calls) == 13
+    assert len(calls) == 15
     names = ["Success", "InProgress", "Uint8", "Float16", "Float32", "Bfloat16", "Sum"]
+    names.append("ScalarHostImmediate")
     facts = [
         *(f"int(nccl{name}) == k{name}" for name in names),
         *(f"alike(&{symbol}, Calls().{field})" for symbol, field in calls),

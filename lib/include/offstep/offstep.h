@@ -89,6 +89,9 @@ typedef struct offstep_collective {
   int32_t dtype; /* of a reduce-scatter */
   int32_t root;
   int64_t pending; /* set this in `wait` to be asked again, until the timeout */
+  /* Of a reduce-scatter, with ranks.applies_scale: give the sums times this. Multiply first, or sum
+   * in a wider type, so that they cannot overflow. It is exact in `dtype`. Otherwise it is 1. */
+  double scale;
 } offstep_collective;
 
 /* Holds a ncclUniqueId. One rank makes it, and sends it to the others by any means. */
@@ -118,6 +121,9 @@ typedef struct offstep_ranks {
   int (*start)(offstep_collective* collective);
   int (*wait)(offstep_collective* collective); /* may be null */
   void* context;
+  /* Set this if `start` applies a collective's scale. Otherwise offstep scales the input on the
+   * host. On a GPU it does that only for fp16, and it is slow. */
+  int64_t applies_scale;
 } offstep_ranks;
 
 OFFSTEP_API void offstep_ranks_init(offstep_ranks* ranks, size_t size);

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "lib/plan/budget.h"
+#include "test/cpp/support/reference.h"
 
 using namespace offstep;
 
@@ -78,4 +79,20 @@ TEST_CASE("ranks on one machine count together against its memory") {
   CHECK_THROWS_WITH(
       require_room(slice, {}, free, 3),
       doctest::Contains("8 GB of host memory on each of 3 ranks, but this machine has 20 GB"));
+}
+
+TEST_CASE("scaled fp16 terms have a finite sum, for any number of ranks and in any order") {
+  const auto rounded = [](double x) { return reference::fp16_value(reference::fp16_bits(x)); };
+  for (int count = 1; count <= 2048; count += count < 130 ? 1 : 137) {
+    const double scale = reduction_scale(Format::fp16, count);
+    CHECK((rounded(scale) == scale && scale * count > 1 - count / 2048.0 - 1e-9));
+    // Rounding is monotonic, so the largest sum of n terms joins two largest sums.
+    std::vector<double> largest(count + 1);
+    largest[1] = rounded(65504 * scale);
+    for (int n = 2; n <= count; ++n) {
+      for (int k = 1; k < n; ++k) largest[n] = std::max(largest[n], largest[k] + largest[n - k]);
+      largest[n] = rounded(largest[n]);
+    }
+    CHECK(largest[count] <= 65504);
+  }
 }

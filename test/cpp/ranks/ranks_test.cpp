@@ -96,8 +96,8 @@ TEST_CASE("ZeRO-2 gives the bits of one process, with accumulation") {
   }
 }
 
-TEST_CASE("every precision is reduced in its own type") {
-  for (const Format format : {Format::bf16, Format::fp16, Format::fp32}) {
+TEST_CASE("the scale of a reduction changes no bit of bf16 or fp32") {
+  for (const Format format : {Format::bf16, Format::fp32}) {
     const Setup setup{
         .route = kGpu, .mode = Mode::offloaded, .format = format, .master_weights = true};
     require_bits_of_one_process(setup, gpu_count(), true, true);

@@ -247,6 +247,22 @@ TEST_CASE("sums match float64, with the same bits on every target") {
   }
 }
 
+TEST_CASE("scaling rounds to nearest on every target, and keeps fp16's subnormals") {
+  for (const Format format : {Format::bf16, Format::fp16, Format::fp32}) {
+    const float factor = format == Format::fp16 ? 682.0F / 2048 : 0.25F;
+    for (const double size : {1e-6, 1.0, 65504.0}) {
+      const Bytes values = random(700, format, 1, -size, size);
+      std::vector<double> expected = decode(values, format);
+      for (double& value : expected) value *= factor;
+      for (const simd::Target& target : simd::supported_targets()) {
+        Bytes scaled = values;
+        simd::scale(target, format, scaled.data(), 700, factor);
+        CHECK(scaled == encode(expected, format));
+      }
+    }
+  }
+}
+
 TEST_CASE("the roof leaves every array as it was") {
   for (const simd::Target& target : simd::supported_targets()) {
     Case tensor(kSplit, 1000);

@@ -30,7 +30,8 @@ class HostCollectives {
                                  static_cast<std::byte*>(asked->output),
                                  asked->count,
                                  static_cast<reference::Format>(asked->dtype - OFFSTEP_BF16),
-                                 asked->root};
+                                 asked->root,
+                                 asked->scale};
     Round& round = rank.shared->rounds_[rank.in_slot.at(asked->slot) = ++rank.started];
     round.parts.resize(rank.shared->size_, part);
     const bool matches = part.matches(round.parts[rank.rank]);

@@ -21,6 +21,7 @@ struct Collective {
   int to = kEveryone, from = kEveryone;
   bool scatters = false;  // each rank is sent its own row of the input
   std::optional<ncclRedOp_t> op = {};
+  double scale = 1;
 };
 
 std::vector<int> ranks_among(const Call& call, const ncclComm& comm, int who) {
@@ -63,14 +64,18 @@ Transfer plan_transfer(const Call& call, const ncclComm& comm, const Collective&
   for (std::size_t i = 0; i < from.size(); ++i) {
     transfer.receives.push_back({from[i], signature, arrivals.subspan(i * row, row)});
   }
-  transfer.finish = [=, type = what.type, op = what.op] {
-    if (op) return reduce_rows(arrivals, output, type, *op);
+  transfer.finish = [=, type = what.type, op = what.op, scale = what.scale] {
+    if (op) return reduce_rows(arrivals, output, type, *op, scale);
     std::ranges::copy(arrivals, output.begin());
   };
   return transfer;
 }
 
-ncclResult_t issue(ncclComm_t comm, cudaStream_t stream, const Collective& what) {
+ncclResult_t issue(ncclComm_t comm, cudaStream_t stream, Collective what) {
+  if (what.op && *what.op >= ncclNumOps && comm->scaled_sums.contains(*what.op)) {
+    what.scale = comm->scaled_sums[*what.op];
+    what.op = ncclSum;
+  }
   if (size_of(what.type) == 0 || (what.op && !can_reduce(what.type, *what.op))) {
     simgpu_refuse((std::string(what.name) + " with this type or operator").c_str());
     return ncclInvalidArgument;
@@ -87,6 +92,26 @@ int everyone_if_root(ncclComm_t comm, int root) {
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the declarations are NVIDIA's
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t comm) {
+  if (residence != ncclScalarHostImmediate ||
+      (type != ncclFloat16 && type != ncclBfloat16 && type != ncclFloat32)) {
+    simgpu_refuse("ncclRedOpCreatePreMulSum with this type or residence");
+    return ncclInvalidArgument;
+  }
+  return communicator_call(__func__, comm, [&](Call&) {
+    auto& sums = comm->scaled_sums;
+    *op = sums.empty() ? ncclNumOps : static_cast<ncclRedOp_t>(sums.rbegin()->first + 1);
+    sums[*op] = value_at(scalar, type);
+  });
+}
+
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
+  return communicator_call(__func__, comm, [&](Call& call) {
+    call.require(comm->scaled_sums.erase(op) == 1, "not a live operation");
+  });
+}
+
 ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   return issue(comm, stream, {__func__, in, out, count, type, kEveryone, kEveryone, false, op});

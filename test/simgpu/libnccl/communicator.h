@@ -3,6 +3,8 @@
 
 #include <nccl.h>
 
+#include <map>
+
 #include "test/simgpu/libcudart/runtime.h"
 #include "test/simgpu/libnccl/mesh.h"
 
@@ -17,6 +19,7 @@ struct ncclComm : std::enable_shared_from_this<ncclComm> {
   simgpu::Mesh mesh;
   cuda_double::Mark last_work;  // its calls run in the order that they were made, on any stream
   int splits = 0;
+  std::map<ncclRedOp_t, double> scaled_sums;  // the scalar of each live PreMulSum
 };
 
 namespace simgpu {

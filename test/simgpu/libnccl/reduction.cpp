@@ -8,12 +8,14 @@ namespace simgpu {
 namespace {
 
 template <class T, class Wide = T>
-void reduce_as(std::span<const std::byte> rows, std::span<std::byte> result, ncclRedOp_t op) {
+void reduce_as(std::span<const std::byte> rows, std::span<std::byte> result, ncclRedOp_t op,
+               double factor) {
   const std::size_t count = result.size() / sizeof(T), ranks = rows.size() / result.size();
   const auto* terms = reinterpret_cast<const T*>(rows.data());
   const auto rounded = [](Wide value) { return static_cast<Wide>(static_cast<T>(value)); };
   const bool scales_first = op == ncclAvg && !std::is_integral_v<T>;
-  const Wide scale = scales_first ? rounded(static_cast<Wide>(1.0 / ranks)) : 1;
+  const Wide scale =
+      scales_first ? rounded(static_cast<Wide>(1.0 / ranks)) : static_cast<Wide>(factor);
   for (std::size_t i = 0; i < count; ++i) {
     Wide x = rounded(static_cast<Wide>(terms[i]) * scale);
     for (std::size_t rank = 1; rank < ranks; ++rank) {
@@ -57,13 +59,19 @@ std::size_t size_of(ncclDataType_t type) {
   return describe(type).bytes;
 }
 
+double value_at(const void* scalar, ncclDataType_t type) {
+  if (type == ncclFloat16) return static_cast<float>(*static_cast<const __half*>(scalar));
+  if (type == ncclBfloat16) return static_cast<float>(*static_cast<const __nv_bfloat16*>(scalar));
+  return *static_cast<const float*>(scalar);
+}
+
 bool can_reduce(ncclDataType_t type, ncclRedOp_t op) {
   return describe(type).reduce != nullptr && op <= ncclAvg;
 }
 
 void reduce_rows(std::span<const std::byte> rows, std::span<std::byte> result, ncclDataType_t type,
-                 ncclRedOp_t op) {
-  if (!result.empty()) describe(type).reduce(rows, result, op);
+                 ncclRedOp_t op, double scale) {
+  if (!result.empty()) describe(type).reduce(rows, result, op, scale);
 }
 
 }  // namespace simgpu

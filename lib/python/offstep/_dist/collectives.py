@@ -74,6 +74,7 @@ class Collectives:
             timeout_seconds=self._timeout_seconds,
             start=self._callbacks[0],
             wait=self._callbacks[1],
+            applies_scale=True,
         )
 
     def global_rank(self, rank: int) -> int:
@@ -105,7 +106,8 @@ class Collectives:
             if asked.kind == abi.REDUCE_SCATTER:
                 dtype = _TYPES[asked.dtype]
                 rows = self._tensor(asked.input, everyones, dtype)
-                ending = self.reduce_scatter(self._tensor(asked.output, count, dtype), rows)
+                own = self._tensor(asked.output, count, dtype)
+                ending = self.reduce_scatter(own, rows, asked.scale)
             elif asked.kind == abi.ALL_GATHER:
                 rows = self._tensor(asked.output, everyones, torch.uint8)
                 ending = self.all_gather(rows, self._tensor(asked.input, count, torch.uint8))
@@ -132,7 +134,9 @@ class Collectives:
     def all_gather(self, rows: Tensor, own: Tensor) -> list[Any]:
         return [_function(_ALL_GATHER)(rows, own, group=self.group, async_op=True).wait]
 
-    def reduce_scatter(self, own: Tensor, rows: Tensor) -> list[Any]:
+    def reduce_scatter(self, own: Tensor, rows: Tensor, scale: float) -> list[Any]:
+        if scale != 1:
+            rows.mul_(scale)  # first, as DDP does, so that the sum cannot overflow
         return [_function(_REDUCE_SCATTER)(own, rows, group=self.group, async_op=True).wait]
 
 
@@ -153,7 +157,7 @@ class GlooCollectives(Collectives):
         parts[self.rank].copy_(own)
         return [self.broadcast(part, rank) for rank, part in enumerate(parts)]
 
-    def reduce_scatter(self, own: Tensor, rows: Tensor) -> list[Any]:
+    def reduce_scatter(self, own: Tensor, rows: Tensor, scale: float) -> list[Any]:
         buffer = self._spare.pop() if self._spare else None
         if buffer is None or buffer.nbytes < rows.nbytes:
             with torch.inference_mode(False):
@@ -163,11 +167,16 @@ class GlooCollectives(Collectives):
 
         # In the ranks' order, so that the bits do not depend on how tensors were packed.
         def add_up() -> None:
-            total, *others = received.view(self.size, -1)
-            for part in others:
-                total = torch.add(total, part, out=own)
-            if not others:
-                own.copy_(total)
+            first, *others = received.view(self.size, -1)
+            if own.dtype == torch.float16:  # rounded once, so that small gradients survive
+                total = first.float()
+                for part in others:
+                    total.add_(part)
+                torch.mul(total, scale, out=own)
+            else:
+                torch.mul(first, scale, out=own)
+                for part in others:
+                    own.add_(part, alpha=scale)
             self._spare.append(buffer)
 
         return [work.wait, add_up]

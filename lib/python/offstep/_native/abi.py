@@ -42,6 +42,7 @@ class Collective(Struct):
         (c_void_p, "stream"),
         (c_int32, "dtype root"),
         (c_int64, "pending"),
+        (c_double, "scale"),
     )
 
 
@@ -56,6 +57,7 @@ class Ranks(Struct):
         (c_void_p, "nccl_comm nccl_id"),
         (CollectiveCall, "start wait"),
         (c_void_p, "context"),
+        (c_int64, "applies_scale"),
     )
 
 
