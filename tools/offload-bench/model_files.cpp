@@ -1,138 +1,231 @@
+// Chooses the files of a folder that are one model, once.
 #include "tools/offload-bench/model_files.h"
 
+#include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <cmath>
 #include <numeric>
 #include <set>
 
-#include "lib/base/error.h"
 #include "lib/checkpoint/file.h"
-#include "lib/checkpoint/shard.h"
-#include "tools/offload-bench/report.h"
+#include "tools/offload-bench/parameters.h"
 
 namespace offstep::bench {
 namespace {
 
 namespace fs = std::filesystem;
-using checkpoint::File;
 
-constexpr double kMostParams = 1e15;
+// A set of files, and the tensors in them.
+struct Weights : WeightSet {
+  explicit Weights(const WeightSet& set) : WeightSet(set), tensors(read_tensors(set.files)) {}
 
-template <class... Parts>
-[[noreturn]] void refuse(const fs::path& path, const Parts&... cause) {
-  fail(Fault::invalid_argument, "cannot read ", path.string(), ": ", cause...);
-}
-
-// Nothing deeper than a shape is wanted, and the parser would spend memory on every level.
-nlohmann::json parse_shallow(const std::string& json) {
-  return nlohmann::json::parse(
-      json, [](int depth, auto, auto&) { return depth <= 3; }, false);
-}
-
-// A folder may hold the same weights twice, such as a consolidated file beside its shards.
-std::set<fs::path> files_in(const fs::path& folder) {
-  if (const fs::path latest = folder / "refs/main"; exists(latest)) {  // in Hugging Face's cache
-    const std::string revision = File(latest, File::read).read_start(100);
-    return files_in(folder / "snapshots" / revision.substr(0, revision.find_first_of(" \r\n/")));
+  ModelSizes sizes() const {
+    ModelSizes model = parameters_in(tensors, read_json(path.parent_path() / "config.json"), path);
+    model.source = path.string() + others;
+    return model;
   }
-  if (is_regular_file(folder / "model.safetensors")) return {folder / "model.safetensors"};
-  std::set<fs::path> files;
-  if (const fs::path path = folder / "model.safetensors.index.json"; exists(path)) {
-    const auto index =
-        parse_shallow(File(path, File::read).read_start(checkpoint::kMostHeaderBytes));
-    if (!index.contains("weight_map")) refuse(path, "it is not JSON with a \"weight_map\"");
-    for (const auto& name : index["weight_map"]) {
-      if (!name.is_string()) refuse(path, "its \"weight_map\" has something that is no file name");
-      files.insert(folder / name.get<std::string>());
+  std::int64_t param_count() const {
+    const ModelSizes model = sizes();
+    return std::reduce(model.tensors.begin(), model.tensors.end());
+  }
+  // False if a name is in both.
+  bool absorb(const Weights& part, const std::string& prefix = "") {
+    others += " and " + part.path.string();
+    return std::ranges::all_of(part.tensors, [&](const auto& entry) {
+      return tensors.emplace(prefix + entry.first, entry.second).second;
+    });
+  }
+
+  StoredTensors tensors;
+  std::string others;
+};
+
+template <class Items, class Project = std::identity>
+std::string one_of(const Items& items, Project path_of = {}) {
+  std::string list;
+  for (const auto& item : items)
+    list += (list.empty() ? "" : " or ") + Path(std::invoke(path_of, item)).string();
+  return list;
+}
+
+std::string without_digits(std::string name) {
+  std::erase_if(name, [](unsigned char letter) { return std::isdigit(letter) != 0; });
+  return name;
+}
+
+// What Transformers and Diffusers load, whatever else is in the folder.
+bool is_standard(const WeightSet& set) {
+  return set.name == "model" || set.name == "diffusion_pytorch_model";
+}
+
+bool is_whole(const WeightSet& set) {
+  return set.files.size() > 1 || set.name.starts_with("consolidated");
+}
+
+bool has_pickled_weights(const Path& folder) {
+  return exists(folder / "pytorch_model.bin") || exists(folder / "pytorch_model.bin.index.json") ||
+         exists(folder / "diffusion_pytorch_model.bin");
+}
+
+bool is_trainers_checkpoint(const Path& folder) {
+  return without_digits(folder.filename()) == "checkpoint-";
+}
+
+std::vector<Path> subfolders_with_weights(const Path& folder) {
+  std::set<Path> found;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    std::error_code unreadable;
+    for (const auto& inside : fs::directory_iterator(entry.path(), unreadable)) {
+      const Path& file = inside.path();
+      if (file.extension() == ".safetensors" || file.stem().string().ends_with("pytorch_model") ||
+          file.filename() == "pytorch_model.bin.index.json")
+        found.insert(entry.path());
     }
-    return files;
   }
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (entry.path().extension() == ".safetensors" &&
-        !entry.path().filename().string().starts_with('.'))
-      files.insert(entry.path());
+  return {found.begin(), found.end()};
+}
+
+// The names of numbered layers, without their numbers. The parts of one model share them.
+std::set<std::string> kinds_of_layer(const Weights& weights) {
+  std::set<std::string> kinds;
+  for (const auto& [name, tensor] : weights.tensors) {
+    if (const std::string kind = without_digits(name); kind != name) kinds.insert(kind);
   }
-  if (files.empty()) refuse(folder, "it has no .safetensors file. Give a parameter count instead");
-  return files;
+  return kinds;
 }
 
-// Shards are named like model-00001-of-00004.safetensors.
-void require_every_shard(const fs::path& path, const std::set<fs::path>& files) {
-  for (const fs::path& file : files) {
-    const std::string name = file.stem();
-    const std::size_t at = name.rfind("-of-");
-    if (at == std::string::npos) continue;
-    std::size_t shards = 0;
-    std::from_chars(name.data() + at + 4, name.data() + name.size(), shards);
-    if (files.size() < shards) {
-      refuse(path, "it is only ", files.size(), " of a model's ", shards,
-             " shards. Give a folder that has them all");
-    }
+// Files with no index or shard numbers may still be the parts of one model.
+std::optional<Weights> as_parts(const std::vector<Weights>& all) {
+  Weights whole = all.front();
+  for (const Weights& part : all) {
+    if (is_whole(part)) return std::nullopt;
+    if (&part == all.data()) continue;
+    const std::set<std::string> known = kinds_of_layer(whole);
+    const std::set<std::string> own = kinds_of_layer(part);
+    const bool continues = std::ranges::find_first_of(own, known) != own.end();
+    const bool rivals =
+        !(own.empty() || known.empty()) || part.param_count() == whole.param_count();
+    if ((rivals && !continues) || !whole.absorb(part)) return std::nullopt;
   }
+  return whole;
 }
 
-nlohmann::json header_of(const fs::path& path) {
-  const File file(path, File::read);
-  const std::string start = file.read_start(16);
-  if (start.starts_with("version https:"))
-    refuse(path, "it is a Git LFS pointer. Run git lfs pull");
-  std::int64_t length = -1;
-  if (start.size() >= sizeof length) std::memcpy(&length, start.data(), sizeof length);
-  if (length < 0 ||
-      length > std::min<std::int64_t>(checkpoint::kMostHeaderBytes, file.size() - 8)) {
-    refuse(path, "it is not a safetensors file, or is cut short");
+bool are_copies(const std::vector<Weights>& all) {
+  const Weights& first = all.front();
+  const std::int64_t count = first.param_count();  // so it has a tensor
+  std::set<std::string> names;
+  return std::ranges::all_of(all, [&](const Weights& one) {
+    // Files that differ only in a number may each hold a slice of every tensor.
+    const bool is_slice = !names.insert(without_digits(one.name)).second && one.files.size() == 1 &&
+                          !one.name.ends_with("fp32");
+    const bool is_related =
+        is_whole(first) || is_whole(one) || one.tensors.contains(first.tensors.begin()->first);
+    return one.param_count() == count && is_related && !is_slice;
+  });
+}
+
+// A download often takes every JSON file, and so an index, but only one form of the weights.
+void drop_unused_indexes(std::vector<WeightSet>& sets) {
+  const auto is_unused = [](const WeightSet& set) { return set.files.empty(); };
+  if (std::ranges::none_of(sets, is_unused)) return;
+  std::size_t most_tensors = 0;
+  for (const WeightSet& set : sets) {
+    if (set.lack.empty()) most_tensors = std::max(most_tensors, read_tensors(set.files).size());
   }
-  nlohmann::json header = parse_shallow(file.read_start(8 + length).substr(8));
-  if (!header.is_object()) refuse(path, "its header is not a JSON object");
-  header.erase("__metadata__");
-  return header;
+  std::erase_if(sets, [&](const WeightSet& set) {
+    return is_unused(set) && 2 * most_tensors >= set.indexed_count;
+  });
 }
 
-// Files do not mark what is trained. These are the buffers that common models save.
-bool is_buffer(std::string_view name, const std::vector<std::uint64_t>& shape) {
-  const bool is_mask = shape.size() == 4 && shape[0] == 1 && shape[1] == 1 && shape[2] == shape[3];
-  const std::array endings = {"inv_freq", "masked_bias", "running_mean", "running_var"};
-  return (is_mask && (name.ends_with("bias") || name.ends_with("mask"))) ||
-         std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); });
-}
-
-using NamedSizes = std::map<std::string, std::int64_t>;
-
-// The largest of the tensors whose name has one of these endings.
-NamedSizes::const_iterator find_largest(const NamedSizes& sizes,
-                                        std::initializer_list<const char*> endings) {
-  auto largest = sizes.end();
-  for (auto at = sizes.begin(); at != sizes.end(); ++at) {
-    const auto ends_name = [&](const char* ending) { return at->first.ends_with(ending); };
-    if (std::ranges::any_of(endings, ends_name) &&
-        (largest == sizes.end() || at->second > largest->second))
-      largest = at;
+// Leaves the sets that may be the model.
+std::vector<Weights> contenders(const Path& folder, std::vector<WeightSet> sets) {
+  drop_unused_indexes(sets);
+  std::vector<WeightSet> whole = sets;
+  std::erase_if(whole, [](const WeightSet& set) { return !set.lack.empty(); });
+  if (const auto first = std::ranges::find_if(sets, is_standard); first != sets.end()) {
+    if (first->indexed_count > 0) sets = {WeightSet(*first)};
+    std::erase_if(sets, std::not_fn(is_standard));
   }
-  return largest;
+  for (const WeightSet& set : sets) {
+    if (set.lack.empty()) continue;
+    refuse(folder, set.lack, ". Fetch the rest, or pass ",
+           whole.empty() ? "a parameter count" : one_of(whole, &WeightSet::path));
+  }
+  std::vector<Weights> all(sets.begin(), sets.end());
+  for (const auto is_extra : {is_optimizer_state, is_adapter}) {
+    const auto extra = [&](const Weights& one) { return is_extra(one.tensors); };
+    if (!std::ranges::all_of(all, extra)) std::erase_if(all, extra);
+  }
+  return all;
 }
 
-std::optional<bool> tie_in_config(const fs::path& folder) {
-  const fs::path path = folder / "config.json";
-  if (!is_regular_file(path)) return std::nullopt;
-  const auto config =
-      parse_shallow(File(path, File::read).read_start(checkpoint::kMostHeaderBytes));
-  const auto found = config.find("tie_word_embeddings");
-  if (found == config.end() || !found->is_boolean()) return std::nullopt;
-  return found->get<bool>();
+Weights choose(const Path& folder, const std::vector<Weights>& all) {
+  const Weights& first = all.front();
+  if (all.size() == 1 || is_optimizer_state(first.tensors)) return first;
+  if (auto whole = as_parts(all)) return *whole;
+  if (are_copies(all)) return first;
+  refuse(folder, "its files may be several models, or copies or slices of one. Pass ",
+         one_of(all, &Weights::path), ", or a parameter count");
 }
 
-// Returns the tied embedding's size, or 0. Drops the output layer if the files repeat it there.
-std::int64_t merge_tied_embedding(NamedSizes& sizes, const fs::path& folder) {
-  const auto embedding =
-      find_largest(sizes, {"embed_tokens.weight", "wte.weight", "word_embeddings.weight",
-                           "shared.weight", "tok_embeddings.weight", "embed_in.weight"});
-  if (embedding == sizes.end()) return 0;
-  const auto output = find_largest(sizes, {"lm_head.weight", "embed_out.weight", "output.weight"});
-  const bool has_output = output != sizes.end() && output->second == embedding->second;
-  if (!tie_in_config(folder).value_or(!has_output)) return 0;
-  if (has_output) sizes.erase(output);
-  return embedding->second;
+Weights weights_in(const Path& folder);
+
+Weights weights_below(const Path& folder, const std::vector<Path>& below) {
+  // Every checkpoint of one run is the same model. The first is the one not still being written.
+  const auto is_earlier = [](const Path& a, const Path& b) {
+    return std::pair(a.native().size(), a) < std::pair(b.native().size(), b);
+  };
+  if (below.size() == 1 || std::ranges::all_of(below, is_trainers_checkpoint))
+    return weights_in(std::ranges::min(below, is_earlier));
+  refuse(folder, "it holds several models. Pass the one that you train: ", one_of(below));
+}
+
+Weights weights_in(const Path& folder) {
+  if (const Path latest = folder / "refs/main"; exists(latest)) {  // in Hugging Face's cache
+    const std::string revision = checkpoint::File(latest, checkpoint::File::read).read_start(100);
+    return weights_in(folder / "snapshots" / revision.substr(0, revision.find_first_of(" \r\n/")));
+  }
+  std::vector<Path> below = subfolders_with_weights(folder);
+  // Whatever is at the top of a Diffusers pipeline is an extra.
+  if (exists(folder / "model_index.json") && !below.empty()) return weights_below(folder, below);
+  for (const char* name : {"model.safetensors", "diffusion_pytorch_model.safetensors"}) {
+    if (is_regular_file(folder / name)) return Weights(weight_set_of(folder / name));
+  }
+
+  const std::vector<Weights> all = contenders(folder, weight_sets_in(folder));
+  const bool is_pickled = has_pickled_weights(folder);
+  if (all.empty() || is_optimizer_state(all.front().tensors)) {
+    if (!below.empty() && !is_pickled) return weights_below(folder, below);
+    if (all.empty() && is_directory(folder / "snapshots")) return weights_in(folder / "snapshots");
+    if (all.empty()) refuse(folder, "it has no .safetensors file. Give a parameter count instead");
+  }
+  Weights chosen = choose(folder, all);
+  const bool is_main = chosen.name.starts_with("consolidated") ||
+                       chosen.name.starts_with("model") ||
+                       chosen.name.find("pytorch_model") != std::string::npos;
+  if (is_pickled && !is_main) {
+    refuse(folder, "its model is in .bin files. Pass a parameter count, or ", chosen.path.string());
+  }
+  std::erase_if(below, is_trainers_checkpoint);
+  if (is_adapter(chosen.tensors) && chosen.name != "adapter_model" && !below.empty()) {
+    refuse(folder, "it has an adapter at its top. Pass ", chosen.path.string(), " or ",
+           one_of(below));
+  }
+  return chosen;
+}
+
+// Sentence Transformers keeps a model's last layers in folders of their own.
+void add_modules(Weights& weights) {
+  const Path folder = weights.path.parent_path();
+  const nlohmann::json modules = read_json(folder / "modules.json");
+  if (!modules.is_array()) return;
+  for (const auto& module : modules) {
+    if (!module.contains("path") || !module["path"].is_string()) continue;
+    const std::string name = module["path"];
+    const Path file = folder / name / "model.safetensors";
+    if (!name.empty() && exists(file)) weights.absorb(Weights(weight_set_of(file)), name + '.');
+  }
 }
 
 }  // namespace
@@ -155,41 +248,14 @@ std::optional<std::int64_t> parse_count(const std::string& word) {
 }
 
 ModelSizes read_model_sizes(const std::string& path) {
-  const std::set<std::string> floating = {"BF16", "F16", "F32", "F64"};
-  NamedSizes sizes;
-  double trained = 0;
-  double untrainable = 0;
-  const auto files = fs::is_directory(path) ? files_in(path) : std::set<fs::path>{path};
-  require_every_shard(path, files);
-  for (const fs::path& file : files) {
-    const nlohmann::json header = header_of(file);
-    for (const auto& [name, tensor] : header.items()) {
-      const auto is_count = [](const nlohmann::json& value) { return value.is_number_unsigned(); };
-      if (!tensor.contains("dtype") || !tensor["dtype"].is_string() || !tensor.contains("shape") ||
-          !tensor["shape"].is_array() || !std::ranges::all_of(tensor["shape"], is_count)) {
-        refuse(file, "its tensor ", Json(name).dump(), " has no valid dtype and shape");
-      }
-      const auto shape = tensor["shape"].get<std::vector<std::uint64_t>>();
-      const double count =
-          std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<double>());
-      if (!(trained + count <= kMostParams)) refuse(file, "its shapes are too large to be true");
-      if (is_buffer(name, shape)) continue;
-      if (!floating.contains(tensor["dtype"])) {
-        untrainable += count;
-      } else if (sizes.try_emplace(name, static_cast<std::int64_t>(count)).second) {
-        trained += count;
-      }
-    }
+  if (fs::is_directory(path)) {
+    Weights weights = weights_in(path);
+    add_modules(weights);
+    return weights.sizes();
   }
-  if (untrainable > trained / 10) {
-    refuse(path,
-           "it is quantized, and only floating-point weights train. Give their count instead");
-  }
-  if (trained == 0) refuse(path, "it has no parameters");
-  ModelSizes model{{}, merge_tied_embedding(sizes, files.begin()->parent_path())};
-  model.tensors.reserve(sizes.size());
-  for (const auto& [name, count] : sizes) model.tensors.push_back(count);
-  return model;
+  const WeightSet set = weight_set_of(path);
+  if (!set.lack.empty()) refuse(path, set.lack, ". Fetch the rest, or pass a parameter count");
+  return Weights(set).sizes();
 }
 
 }  // namespace offstep::bench

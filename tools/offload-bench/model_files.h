@@ -14,7 +14,8 @@ std::optional<std::int64_t> parse_count(const std::string& word);
 // The sizes of a model's tensors, in elements.
 struct ModelSizes {
   std::vector<std::int64_t> tensors;
-  std::int64_t tied = 0;  // the embedding, if the output layer shares it
+  std::int64_t tied = 0;    // the embedding, if the output layer shares it
+  std::string source = {};  // the files that were counted, if any
 };
 
 // Of the parameters in a safetensors file, or in a model folder. Reads no weights.

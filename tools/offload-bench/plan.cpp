@@ -147,6 +147,7 @@ void print_verdict(const Job& job, const Machine& machine, const std::vector<Row
 
 void print_plan(const Job& job, std::int64_t params, const Machine& machine,
                 const std::vector<Row>& rows) {
+  if (!job.sizes.source.empty()) std::puts(text("Counted ", job.sizes.source).c_str());
   std::puts(text(count_text(params), " parameters on ", job.ranks,
                  job.ranks == 1 ? " GPU" : " GPUs of this machine", ", with ", job.accumulation,
                  job.accumulation == 1 ? " micro-batch" : " micro-batches", " a step\n", "Host: ",
