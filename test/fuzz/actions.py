@@ -6,7 +6,7 @@ import random
 import time
 
 import torch
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from gpus import GPU, require_no_violations
@@ -26,6 +26,7 @@ def main():
     long = settings(
         max_examples=SEQUENCES,
         stateful_step_count=80,
+        phases=[Phase.generate],  # what is random on a GPU cannot be shrunk
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
@@ -34,7 +35,9 @@ def main():
     for count in itertools.count(1):
         number = given.seed + count - 1
         try:
-            run_state_machine_as_test(seed(number)(UserActions.among(setups(routes))), settings=long)
+            run_state_machine_as_test(
+                seed(number)(UserActions.among(setups(routes))), settings=long
+            )
             require_no_violations()
         except BaseException:
             print(f"To repeat this: tools/dev fuzz actions 0 --seed {number}", flush=True)
@@ -42,7 +45,9 @@ def main():
         if (elapsed := time.monotonic() - start) >= given.seconds:
             break
     devices = " and ".join(dict.fromkeys(route.device for route in routes))
-    print(f"No difference in {count * SEQUENCES} sequences on {devices} tensors, in {elapsed:.0f} s")
+    print(
+        f"No difference in {count * SEQUENCES} sequences on {devices} tensors, in {elapsed:.0f} s"
+    )
 
 
 if __name__ == "__main__":

@@ -133,7 +133,9 @@ class UserActions(RuleBasedStateMachine):
     def build(self, setup):
         self.setup, self.in_backward = setup, setup.mode == "step_in_backward"
         options = {"lr": 0.003, "eps": 1e-3, "weight_decay": 0.5, "amsgrad": setup.amsgrad}
-        own = {"bucket_bytes": setup.bucket_bytes} | ({setup.mode: True} if setup.mode != "default" else {})
+        own = {"bucket_bytes": setup.bucket_bytes} | (
+            {setup.mode: True} if setup.mode != "default" else {}
+        )
         self.theirs = Side("cpu", lambda params: torch.optim.AdamW(params, **options))
         self.ours = Side(setup.route.device, lambda x: setup.route.adamw(x, **options, **own))
         self.sides = (self.ours, self.theirs)
@@ -285,7 +287,9 @@ class UserActions(RuleBasedStateMachine):
     @precondition(keeps_gradients)
     @rule(index=indices, read=named(GRADIENT_READS), is_kept=st.booleans())
     def read_gradient(self, index, read, is_kept):
-        gradients = [s.gradients.get(index) if is_kept else s.params[index].grad for s in self.sides]
+        gradients = [
+            s.gradients.get(index) if is_kept else s.params[index].grad for s in self.sides
+        ]
         close(*(None if g is None else GRADIENT_READS[read](g) for g in gradients))
 
     @precondition(keeps_gradients)
@@ -427,7 +431,10 @@ class UserActions(RuleBasedStateMachine):
         interrupted(count, self.ours.optimizer.step)
         if self.in_backward and any(param.grad is not None for param in self.ours.params):
             self.let_go()
-            if self.ours.optimizer._session.gradients.has_open_step() or self.ours.steps() == before:
+            if (
+                self.ours.optimizer._session.gradients.has_open_step()
+                or self.ours.steps() == before
+            ):
                 self.ours.optimizer.step()
         if self.ours.steps() != before:
             self.step_torch()

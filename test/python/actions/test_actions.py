@@ -1,7 +1,7 @@
 """Random sequences of a user's actions give PyTorch's results."""
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from gpus import GPU, needs_gpus
@@ -21,6 +21,7 @@ def test_any_sequence_of_actions_gives_torchs_result(route, mode):
     quick = settings(
         max_examples=15,
         derandomize=True,
+        phases=[Phase.generate],
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),

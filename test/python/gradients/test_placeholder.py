@@ -48,7 +48,10 @@ def gradient(route, dtype=torch.float32, **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("mode", ["offload_gradients", "step_in_backward"])
 def test_whatever_only_reads_a_gradient_gives_torchs_value(streamed, mode, dtype):
-    (ours, _alive), (theirs, _) = gradient(streamed, dtype, **{mode: True}), gradient(streamed, dtype)
+    (ours, _alive), (theirs, _) = (
+        gradient(streamed, dtype, **{mode: True}),
+        gradient(streamed, dtype),
+    )
     assert type(ours) is not torch.Tensor
     for read in READS:
         assert_same_bits(read(ours), read(theirs))

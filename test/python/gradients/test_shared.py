@@ -82,12 +82,29 @@ def test_a_penalty_is_built_from_a_sum_whose_first_part_is_on_the_host(route):
 @pytest.mark.parametrize("mode", OFFLOADING)
 def test_a_hook_that_lets_go_sees_a_real_gradient_which_is_then_offloaded(route, mode):
     def program(model, optimizer):
-        model[2].weight.register_post_accumulate_grad_hook(lambda p: seen.append(type(p.grad.neg_())))
+        model[2].weight.register_post_accumulate_grad_hook(
+            lambda p: seen.append(type(p.grad.neg_()))
+        )
         train(model, optimizer, 2, after_backward=lambda: seen.append(type(model[2].weight.grad)))
 
     seen = []
     against_torch(route, mode, program)
     assert [kind is torch.Tensor for kind in seen[4:]] == [True, False] * 2
+
+
+def test_a_gradient_may_get_the_memory_that_a_weight_has_moved_from(route):
+    first, second = params = route.params(shapes=[(20000,)] * 2)
+    _optimizer = route.adamw(params, offload_gradients=True)
+    (first + second).sum().backward()
+    old, first.data = first.data, first.data.clone()
+    second.grad = old.fill_(3)
+    assert _optimizer.clip_grad_norm_(1e9).item() == pytest.approx(20000**0.5 * 10**0.5)
+    old, first.data = first.data, first.data.clone()
+    second.grad = None
+    product = second * 1
+    product.grad_fn.register_hook(lambda *_: (old.fill_(2).detach(), None))
+    product.sum().backward()
+    assert second.grad.unique().tolist() == [2]
 
 
 def give_by_hand(model):
@@ -148,7 +165,9 @@ def test_offloading_goes_on_after_tensors_are_swapped_or_unfrozen(route, mode, h
     def program(model, optimizer):
         model[2].requires_grad_(how != "unfreeze")
         for _ in range(3):
-            train(model, optimizer, 1, after_backward=lambda: seen.append(type(model[2].weight.grad)))
+            train(
+                model, optimizer, 1, after_backward=lambda: seen.append(type(model[2].weight.grad))
+            )
             if how == "load":
                 model.load_state_dict({k: v * 0.9 for k, v in model.state_dict().items()})
             model.to(route.device).requires_grad_()

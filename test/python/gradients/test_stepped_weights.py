@@ -116,7 +116,9 @@ def test_the_norm_does_not_step_a_gradient_that_was_given_by_hand(route):
     params = route.params()
     twin, optimizer = Twin(params), route.adamw(params, step_in_backward=True)
     params[1].grad = torch.full_like(params[1], 2)
-    assert optimizer.clip_grad_norm_(torch.inf).item() == pytest.approx(params[1].grad.norm().item())
+    assert optimizer.clip_grad_norm_(torch.inf).item() == pytest.approx(
+        params[1].grad.norm().item()
+    )
     nn.utils.clip_grad_value_(params, 1e-8)
     twin.step()
     optimizer.step()

@@ -81,4 +81,6 @@ def test_an_interrupt_never_has_a_tensor_stepped_twice_in_backward(call, transfe
         assert [round(-param[0].item(), 4) for param in params] == steps
         return was_interrupted, sum(steps)
 
-    assert at_every_point(attempt, 1) == ({4, 5, 6} if call == "backward" else {6})
+    assert at_every_point(attempt, 2 if transfer == "in_place" else 7) == (
+        {4, 5, 6} if call == "backward" else {6}
+    )

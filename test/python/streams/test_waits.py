@@ -52,7 +52,9 @@ class Holder(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(COUNT, device=device))
         weight = self.weight
-        self.view = cuda.bytes_at(weight.data_ptr(), weight.nbytes, weight.device).view(weight.dtype)
+        self.view = cuda.bytes_at(weight.data_ptr(), weight.nbytes, weight.device).view(
+            weight.dtype
+        )
 
     def forward(self):
         return self.view.clone()
@@ -288,11 +290,12 @@ def test_an_addend_is_copied_before_it_is_reduced(world):
 @pytest.mark.parametrize("given", ["by backward", "by hand"])
 def test_a_gradient_is_the_callers_again_once_it_has_been_handed_over(given):
     (param,), kept = zeros(), []
-    param.register_post_accumulate_grad_hook(lambda p: kept.append(p.grad))
     optimizer = GPU.adamw([param], **OFFLOAD)
     with slow_link():
-        if given == "by backward":
-            pull([param], 1)
+        if given == "by backward":  # which returns a workspace, as a graphed module does
+            product = param * 1
+            product.grad_fn.register_hook(lambda gradients, _: kept.append(gradients[0].detach()))
+            product.sum().backward()
             kept[0].zero_()
         else:
             pull([param], 0)

@@ -16,7 +16,19 @@ from torch.utils.checkpoint import checkpoint
 
 import offstep
 from gpus import needs_gpus
-from offstep._torch import autograd, cuda, distributed, dtensor, fsdp, holders, interception, modules, optim, proxy, tensors
+from offstep._torch import (
+    autograd,
+    cuda,
+    distributed,
+    dtensor,
+    fsdp,
+    holders,
+    interception,
+    modules,
+    optim,
+    proxy,
+    tensors,
+)
 from ranks import TWO, Net, batch, on_ranks, shard
 
 PACKAGE = Path(offstep.__file__).parent

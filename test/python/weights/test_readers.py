@@ -225,7 +225,11 @@ def test_any_use_of_a_shard_waits_and_fsdp_still_overlaps(world):
     model, _, optimizer = build(world, "fsdp-offload")
     reference, weight = Whole(world), model.layers[2].weight
     optimizer.overlap_forward(model)
-    reads = [lambda: weight.full_tensor(), lambda: (weight * 1).full_tensor(), lambda: kept.full_tensor()]
+    reads = [
+        lambda: weight.full_tensor(),
+        lambda: (weight * 1).full_tensor(),
+        lambda: kept.full_tensor(),
+    ]
     for step, read in enumerate(reads):
         with late_steps():
             train_steps(world, model, optimizer, [step])
@@ -233,6 +237,8 @@ def test_any_use_of_a_shard_waits_and_fsdp_still_overlaps(world):
             reference.step(step)
             found = read().detach().cpu()
             optimizer.wait()
-        torch.testing.assert_close(found, reference.model.layers[2].weight.detach(), atol=1e-5, rtol=0)
+        torch.testing.assert_close(
+            found, reference.model.layers[2].weight.detach(), atol=1e-5, rtol=0
+        )
         kept = model.state_dict()["layers.2.weight"] if step == 1 else None
     assert model(batch(0, 0).to(world.device)).isfinite()

@@ -53,7 +53,9 @@ class PendingClip:
             if id(param) not in self._hooks and param.requires_grad:
                 hook = unserializable_hook(weakly(self._before_gradient, id(param)))
                 self._hooks[id(param)] = (param, param.register_hook(hook))
-        if any(is_dtensor(param) for param, _ in self._gradients.values()):  # FSDP runs no such hook
+        if any(
+            is_dtensor(param) for param, _ in self._gradients.values()
+        ):  # FSDP runs no such hook
             register = nn.modules.module.register_module_forward_pre_hook
             self._forward_hook = register(weakly(self._before_forward))
 

@@ -56,6 +56,8 @@ class InBackward(Offloaded):
 
     def _find_out_if_sent(self, bound: BoundParam, keeps_grad: bool) -> None:
         """A gradient that has been stepped must not stay in `.grad`, to be stepped again."""
+        if not keeps_grad:  # the traceback may hold it, but it is not the user's
+            self._made_by_backward.add(bound)
         if bound not in self.sums or self._is_in_grad(bound):
             return
         if not self.engine.ask(abi.State, "get_state", bound.index).has_sum:

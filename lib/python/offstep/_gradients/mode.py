@@ -19,6 +19,7 @@ class SessionCalls(NamedTuple):
 
     look_at_parameters: Callable[[], None]
     bind_for_gradient: Callable[[Tensor], None]
+    follow_moves: Callable[[], None]
     hand_over_weights: Callable[[list[BoundParam]], None]
     before_collective: Callable[[], None]
 

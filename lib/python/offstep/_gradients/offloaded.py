@@ -140,7 +140,11 @@ class Offloaded(GradientMode):
             self._held_bytes += gradient.nbytes
             # The copy starts only after the work on this stream, which computes the gradient.
             address, stream = address_of_gradient(gradient), _stream(bound)
-            self.engine.call("gradient_ready", bound.index, address, stream)
+            try:
+                self.engine.call("gradient_ready", bound.index, address, stream)
+            except ValueError:  # it may have been given the memory that a weight has moved from
+                self._session.follow_moves()
+                self.engine.call("gradient_ready", bound.index, address, stream)
             if in_backward := backward_id() >= 0:
                 self._watch_for_end_of_backward()
             # Outside backward the tensor is the caller's, who may change it next.
@@ -204,7 +208,9 @@ class Offloaded(GradientMode):
     def _is_in_grad(self, bound: BoundParam) -> bool:
         """Whether `.grad` is the placeholder of this parameter's present sum."""
         gradient = local_of(bound.param.grad)
-        is_ours = isinstance(gradient, OffloadedGradient) and gradient.backing is self.sums.get(bound)
+        is_ours = isinstance(gradient, OffloadedGradient) and gradient.backing is self.sums.get(
+            bound
+        )
         return is_ours and gradient.is_whole  # type: ignore[attr-defined]
 
     def _with_sums(self) -> list[BoundParam]:

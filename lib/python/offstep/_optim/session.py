@@ -81,6 +81,7 @@ class Session:
         calls = SessionCalls(
             look_at_parameters=weakly(self.look_at_parameters),
             bind_for_gradient=weakly(self._bind_for_gradient),
+            follow_moves=weakly(self._follow_moves),
             hand_over_weights=weakly(self._hand_over),
             before_collective=weakly(self._before_collective),
         )
@@ -350,7 +351,9 @@ class Session:
         self._announce_streams()
         self._before_collective()
         gradients = (request.gradients, request.gradient_count)
-        return math.hypot(self.engine.ask(ctypes.c_double, "gradient_norm", *gradients), of_the_rest)
+        return math.hypot(
+            self.engine.ask(ctypes.c_double, "gradient_norm", *gradients), of_the_rest
+        )
 
     def follow(self, divide_by_active_ranks: bool) -> int:
         """For a rank in a Join: takes part in the others' next call, and returns which that was."""

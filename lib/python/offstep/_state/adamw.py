@@ -182,7 +182,9 @@ class AdamWState:
                 counters.resize_(index_count)[self._index_count :] = 0
             self._index_count = index_count
 
-    def _new_views(self, bound: BoundParam, state: abi.State, lease: StateLease) -> dict[str, Tensor]:
+    def _new_views(
+        self, bound: BoundParam, state: abi.State, lease: StateLease
+    ) -> dict[str, Tensor]:
         keys = [key for key in _ARRAYS if getattr(state, key)]
         with without_subclass_hooks():
             return {key: _view(state, key, bound.local, self.parts[bound], lease) for key in keys}
@@ -244,7 +246,9 @@ class AdamWState:
 
         uninterrupted(copy_in)
 
-    def _sources(self, bound: BoundParam, entry: Mapping[str, Any], live: set[int]) -> dict[str, Any]:
+    def _sources(
+        self, bound: BoundParam, entry: Mapping[str, Any], live: set[int]
+    ) -> dict[str, Any]:
         """What to copy in. A value that is another array of the live state, as when two entries
         are swapped, is cloned, since that array may be overwritten first."""
         sources = {key: entry[key] for key in self.views[bound] if key in entry}

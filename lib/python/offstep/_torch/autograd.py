@@ -32,7 +32,8 @@ def is_last_gradient_hook(param: Tensor, handle: RemovableHandle) -> bool:
 
 
 def gradient_hook_count(param: Tensor) -> int:
-    return len(param._post_accumulate_grad_hooks or ())
+    """Of those that run before a gradient is added to `.grad`, and after."""
+    return len(param._backward_hooks or ()) + len(param._post_accumulate_grad_hooks or ())
 
 
 def reconnect_gradient_hooks(param: Tensor) -> None:

@@ -101,7 +101,9 @@ class ProxyTensor(Tensor):
         if func.is_view and isinstance(args[0], ProxyTensor):
             return _view(func, args, kwargs)
         if _is_for_each(func, args):  # so that only one copy exists at a time
-            each = [[[x[i]] if isinstance(x, list) else x for x in args] for i in range(len(args[0]))]
+            each = [
+                [[x[i]] if isinstance(x, list) else x for x in args] for i in range(len(args[0]))
+            ]
             results = [func(*one, **kwargs) for one in each]
             return None if results[0] is None else [result[0] for result in results]
 
