@@ -1,6 +1,5 @@
 """offload_gradients, step_in_backward and GradScaler."""
 
-import copy
 import gc
 import math
 import weakref
@@ -14,7 +13,6 @@ from offstep._torch import cuda
 from support import (
     IN_PLACE,
     PRECISIONS,
-    Twin,
     assert_matches,
     assert_same_bits,
     loss_of,

@@ -217,7 +217,7 @@ def on_three(world, folder):
         train_steps(world, call, optimizer, range(3))
         optimizer.save(folder / stage)
         if stage == "zero2":
-            with pytest.raises(RuntimeError, match="c10d.* cannot be used on a moment"):
+            with pytest.raises(RuntimeError, match=r"c10d.* cannot be used on a moment"):
                 torch.distributed.broadcast(next(iter(optimizer.state.values()))["exp_avg"], 0)
         else:
             dcp.save(optimizer.state_dict(), checkpoint_id=folder / "dcp")

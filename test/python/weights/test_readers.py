@@ -12,7 +12,7 @@ from torch.utils import dlpack
 
 from offstep._torch.dtensor import local_of
 from ranks import EVERY_GPU, TWO, Whole, batch, build, on_ranks, train_steps
-from support import IN_PLACE, assert_same_bits, late_steps, loss_of, noise, python, snapshot, train
+from support import IN_PLACE, assert_same_bits, late_steps, noise, python, snapshot, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:To copy construct", "ignore:.*torch.jit")
 

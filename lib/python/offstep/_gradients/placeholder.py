@@ -25,7 +25,7 @@ class OffloadedGradient(ProxyTensor):
     def is_whole(self) -> bool:
         """Whether it shows the sum as `.grad` does, and is no other view of it."""
         layout = (self.dtype, self.device, self.shape, self.stride())
-        return layout == self.backing.form and self.storage_offset() == 0
+        return layout == self.backing.form and not self.storage_offset()
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         name = f"the gradient of {self.backing.name}, held on the host by offstep"

@@ -145,13 +145,13 @@ class AdamW(torch.optim.Optimizer, Joinable):
         if "state" not in (own := vars(self)):
             raise AttributeError("state")  # a wrapper that subclasses this forwards it
         if session := own.get("_session"):
-            session.lend_state()
+            session.access.lend()
         return cast(defaultdict[Tensor, Any], own["state"])
 
     @state.setter
     def state(self, entries: defaultdict[Tensor, Any]) -> None:
         if session := vars(self).get("_session"):
-            session.lend_state()
+            session.access.lend()
         vars(self)["state"] = entries
 
     @property
@@ -282,7 +282,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         With a process group they are what consolidate_state_dict() has just gathered. int8 moments
         come as bf16 copies, whose edits count until training goes on.
         """
-        self._session.make_state_readable()
+        self._session.access.make_readable()
         gathered = self._session.consolidated
         # torch's helpers are collective, and need every rank's answer to be of one kind.
         if gathered is None or not self.state or called_by_checkpoint_helper():
@@ -377,7 +377,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
             raise TypeError(
                 "offstep: an optimizer with a process_group cannot be copied or pickled"
             )
-        self._session.make_state_readable()
+        self._session.access.make_readable()
         return {**super().__getstate__(), "_options": self._options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

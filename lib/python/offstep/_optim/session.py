@@ -27,6 +27,7 @@ from offstep._gradients.reduced import Reduced
 from offstep._native import abi
 from offstep._native.engine import Engine
 from offstep._native.interrupts import uninterrupted
+from offstep._optim.state_access import StateAccess
 from offstep._options import Options
 from offstep._params.bound import BoundParam, packs_first, require_disjoint
 from offstep._params.checks import memory_order, realign, require_real_device, require_steppable
@@ -78,6 +79,7 @@ class Session:
         self.state = rule(self.engine, self.entries)
         self._updates = Updates(self.engine, self.state.show)
         self._delivery = WeightDelivery(self._updates)
+        self.access = StateAccess(self.engine, self.state, self._updates, weakly(self.wait))
         calls = SessionCalls(
             look_at_parameters=weakly(self.look_at_parameters),
             bind_for_gradient=weakly(self._bind_for_gradient),
@@ -95,8 +97,6 @@ class Session:
         self.step_seconds = 0.0
         self._is_bound_for_backward = False  # since the last step
         self._may_warn_of_memory = True
-        self._is_state_lent = False  # to code that may still hold it
-        self._is_state_current = False
 
     # ---- Binding ----
 
@@ -323,7 +323,7 @@ class Session:
                 self._delivery.wait()  # nothing guards the weights that are still in flight
             raise
         finally:
-            self._is_bound_for_backward = self._is_state_current = False
+            self._is_bound_for_backward = self.access.is_current = False
             self.clip.drop()
             self.gradients.step_ended()
 
@@ -384,41 +384,17 @@ class Session:
     def overlap_forward(self, model: torch.nn.Module) -> None:
         self.engine.require_open()
         if not isinstance(self._delivery, Overlapped):
-            self._delivery = Overlapped(self._updates, self.bound, weakly(self._is_state_held))
+            self._delivery = Overlapped(self._updates, self.bound, self.access.is_held)
         self._delivery.watch(model)
 
     @property
     def overlapped_models(self) -> list[torch.nn.Module]:
         return list(self._delivery.models)
 
-    def _is_state_held(self) -> bool:
-        self._is_state_lent = self._is_state_lent and self.state.is_held_elsewhere()
-        return self._is_state_lent
-
-    def lend_state(self) -> None:
-        """Comes before every use of optimizer.state, and so is quick unless a step has begun."""
-        self._is_state_lent = True
-        if self._updates.in_flight or not self._is_state_current:
-            self._is_state_current = True
-            with contextlib.suppress(RuntimeError):  # the next call that matters raises it again
-                self.make_state_readable()
-
     def wait(self) -> None:
         """Afterwards the user may read or edit any weight or state, on any stream."""
         self._delivery.wait()
         self._updates.wait_for_checksums()
-
-    def make_state_readable(self) -> None:
-        """Waits for the step. Works after a device error too, if that left the state whole."""
-        self.engine.require_open()
-        if self.engine.is_running:
-            with contextlib.suppress(RuntimeError):
-                self._delivery.wait()  # or a reader would see moments that are half written
-            self.engine.call("get_step_counts", None, 0)  # which fails if the state is not whole
-            if self._updates.in_flight:
-                self.state.show()
-            self.state.reattach()
-            self.state.collect_edits()
 
     def before_load(self) -> None:
         self.refuse_in_join("load")

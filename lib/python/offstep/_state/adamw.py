@@ -1,9 +1,8 @@
 """AdamW's hyperparameters, and its state as views of the engine's memory."""
 
-import ctypes
 from collections.abc import Callable, Mapping
 from itertools import starmap
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -12,29 +11,25 @@ from torch import Tensor
 from offstep._native import abi
 from offstep._native.engine import Engine, StateLease
 from offstep._native.interrupts import uninterrupted
-from offstep._options import number
 from offstep._params.bound import BoundParam
-from offstep._params.checks import is_plain
-from offstep._params.index import ParamPosition
-from offstep._params.shards import from_byte_pairs, is_sharded_like, shard_of
+from offstep._params.shards import from_byte_pairs
+from offstep._state.entry import (
+    ARRAYS,
+    MOMENTS,
+    Part,
+    is_held,
+    local_address,
+    own_part,
+    require_loadable,
+    view_of,
+    wrapped,
+)
 from offstep._state.hyperparameters import native_group, normalize
-from offstep._state.int8 import Int8Array, Int8Copies, Int8Moment, address_of
+from offstep._state.int8 import Int8Copies, address_of
 from offstep._state.rule import Entries
 from offstep._torch.autograd import edit_count
-from offstep._torch.dtensor import as_byte_pairs, is_dtensor, local_of, sharded_like
-from offstep._torch.holders import are_referenced_elsewhere, is_viewed_elsewhere, tensors_behind
+from offstep._torch.holders import are_referenced_elsewhere, is_viewed_elsewhere
 from offstep._torch.tensors import without_subclass_hooks
-
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-_ARRAYS = (*_MOMENTS, "master_remainder")
-
-
-class Part(NamedTuple):
-    """The run of a tensor's elements, in their order in memory, whose state this rank holds."""
-
-    first: int
-    length: int
-    is_flat: bool  # it has no shape of its own
 
 
 class _Shown(NamedTuple):
@@ -44,90 +39,6 @@ class _Shown(NamedTuple):
     address_of: Callable[[Tensor], int]
     addresses: list[int]
     edit_counts: dict[str, int]
-
-
-def _local_address(value: Tensor) -> int:
-    return address_of(local_of(value))
-
-
-def require_loadable(
-    entry: Any, position: ParamPosition | BoundParam, part: Part | None = None
-) -> None:
-    """Raises unless this is AdamW's state for the parameter. An empty entry means a fresh start.
-
-    It may be whole, sharded as the parameter is, or the `part` that this rank holds.
-    """
-    subject, param = f"offstep: the state of {position.name}", position.param
-    if not isinstance(entry, Mapping):
-        raise TypeError(f"{subject} must be a dict, not {type(entry).__name__}")
-    if not entry:
-        return
-    for key in ("step", *_MOMENTS[: 2 + position.amsgrad]):
-        if key not in entry:
-            raise ValueError(f"{subject} has no {key!r}")
-    step = number(f"the step count of {position.name}", entry["step"])
-    if not (0 <= step <= 2**53 and step.is_integer()):
-        raise ValueError(f"{subject} has {step} as its step count")
-    for key in entry.keys() & _ARRAYS:
-        value = from_byte_pairs(entry[key], param)
-        dense = isinstance(value, Tensor) and value.layout == torch.strided
-        dense = dense and (is_plain(local_of(value)) or isinstance(local_of(value), Int8Moment))
-        if not dense or value.is_meta or (key in _MOMENTS and not value.is_floating_point()):
-            raise TypeError(f"{subject} needs a dense floating-point tensor as {key!r}")
-        if is_dtensor(value) and not (is_dtensor(param) and is_sharded_like(param, value)):
-            raise ValueError(
-                f"{subject} is sharded in {key!r} as the parameter is not. To reshard, load "
-                "through torch.distributed.checkpoint"
-            )
-        if is_dtensor(param) and not is_dtensor(value) and shard_of(param, position.name).layout:
-            raise ValueError(f"{subject} must be sharded as the parameter is, in {key!r}")
-        is_part = part is not None and part.is_flat and value.shape == (part.length,)
-        if value.shape != param.shape and not is_part:
-            raise ValueError(
-                f"{subject} has shape {tuple(value.shape)} in {key!r}, but the parameter has "
-                f"shape {tuple(position.param.shape)}"
-            )
-
-
-def _view(state: abi.State, key: str, like: Tensor, part: Part, lease: StateLease) -> Tensor:
-    shape, strides = ((part.length,), (1,)) if part.is_flat else (like.shape, like.stride())
-    moments = torch.float32 if state.moment_dtype == abi.FP32 else torch.bfloat16
-    address, dtype = getattr(state, key), moments if key in _MOMENTS else torch.int16
-    if part.length == 0:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    if key in _MOMENTS and state.moment_dtype == abi.INT8:
-        array = Int8Array(address, part.length, key != "exp_avg", lease)
-        return Int8Moment.of(array, shape, strides)
-    buffer: Any = (ctypes.c_char * (part.length * dtype.itemsize)).from_address(address)
-    buffer.lease = lease
-    return torch.frombuffer(buffer, dtype=dtype).as_strided(shape, strides).detach()
-
-
-def _own_part(value: Tensor, bound: BoundParam, part: Part) -> Tensor:
-    if is_dtensor(value) or value.shape != bound.param.shape or not (bound.shard or part.is_flat):
-        return local_of(value)
-    flat = value.permute(bound.order).reshape(-1)[part.first : part.first + part.length]
-    return flat if part.is_flat else flat.view(bound.local.shape)
-
-
-def _wrapped(bound: BoundParam, key: str, view: Tensor) -> Tensor:
-    """A fresh alias, so that assigning to an entry's .data cannot move the engine's view."""
-    wrap = as_byte_pairs if bound.shard and key not in _MOMENTS else sharded_like
-    return wrap(bound.param, view.detach())
-
-
-def _is_held(entry: Mapping[str, Any], views: dict[str, Tensor]) -> bool:
-    keys = [key for key in ("step", *views) if isinstance(entry.get(key), Tensor)]
-    if are_referenced_elsewhere(map(entry.get, keys)):
-        return True
-    if are_referenced_elsewhere(map(local_of, map(entry.get, keys))):
-        return True
-    return any(
-        are_referenced_elsewhere(map(attrgetter("backing"), [views[key]]), owners=2)
-        if isinstance(views[key], Int8Moment)
-        else is_viewed_elsewhere(views[key], tensors_behind(views[key], local_of(entry[key])))
-        for key in views.keys() & keys
-    )
 
 
 class AdamWState:
@@ -185,9 +96,9 @@ class AdamWState:
     def _new_views(
         self, bound: BoundParam, state: abi.State, lease: StateLease
     ) -> dict[str, Tensor]:
-        keys = [key for key in _ARRAYS if getattr(state, key)]
+        keys = [key for key in ARRAYS if getattr(state, key)]
         with without_subclass_hooks():
-            return {key: _view(state, key, bound.local, self.parts[bound], lease) for key in keys}
+            return {key: view_of(state, key, bound.local, self.parts[bound], lease) for key in keys}
 
     @torch.inference_mode(False)
     def reattach(self, params: list[BoundParam] | None = None) -> None:
@@ -200,9 +111,9 @@ class AdamWState:
             entry, shown = self.entries().get(bound.param, {}), self._shown.get(bound)
             # A queue's thread may have moved one in mid-step, so only an edited one is believed.
             for key, view in old.items():
-                is_moved = key in entry and _local_address(entry[key]) == address_of(view)
+                is_moved = key in entry and local_address(entry[key]) == address_of(view)
                 if is_moved and shown and edit_count(view) == shown.edit_counts[key]:
-                    entry[key] = _wrapped(bound, key, new[key])
+                    entry[key] = wrapped(bound, key, new[key])
                     shown.edit_counts[key] = edit_count(new[key])
             self.views[bound] = new
 
@@ -213,7 +124,7 @@ class AdamWState:
         return (
             are_referenced_elsewhere(entries.values())
             or is_viewed_elsewhere(self._steps, known=1 + len(self._shown))
-            or any(_is_held(entries.get(x.param, {}), self.views[x]) for x in self._shown)
+            or any(is_held(entries.get(x.param, {}), self.views[x]) for x in self._shown)
         )
 
     def _read_steps(self) -> None:
@@ -253,7 +164,7 @@ class AdamWState:
         are swapped, is cloned, since that array may be overwritten first."""
         sources = {key: entry[key] for key in self.views[bound] if key in entry}
         for key, value in sources.items():
-            address = _local_address(value) if isinstance(value, Tensor) else 0
+            address = local_address(value) if isinstance(value, Tensor) else 0
             if address in live and address != address_of(self.views[bound][key]):
                 sources[key] = value.clone()
         return {**sources, "step": int(entry["step"])} if entry else {}
@@ -288,10 +199,10 @@ class AdamWState:
         for key, view in self.views[bound].items():
             value = from_byte_pairs(entry.get(key), bound.param)
             # torch's own load casts every tensor to the parameter's type, which ruins a master.
-            if value is None or (key not in _MOMENTS and value.dtype != view.dtype):
+            if value is None or (key not in MOMENTS and value.dtype != view.dtype):
                 view.zero_()
                 continue
-            value = _own_part(value, bound, self.parts[bound])
+            value = own_part(value, bound, self.parts[bound])
             if address_of(value) != address_of(view) or value.stride() != view.stride():
                 view.copy_(value)
         self._engine.call("set_step_count", bound.index, int(entry.get("step", 0)))
@@ -300,13 +211,13 @@ class AdamWState:
         for bound in params:
             views = self.views[bound]
             own = {"step": self._steps[bound.index]}
-            own |= {key: _wrapped(bound, key, view) for key, view in views.items()}
+            own |= {key: wrapped(bound, key, view) for key, view in views.items()}
             entry = entries.setdefault(bound.param, {})
-            for key in _ARRAYS:
+            for key in ARRAYS:
                 entry.pop(key, None)
             entry.update(own)
             is_usual = all(type(value) is Tensor for value in own.values())
-            address = Tensor.data_ptr if is_usual else _local_address
+            address = Tensor.data_ptr if is_usual else local_address
             counts = {key: edit_count(view) for key, view in views.items()}
             addresses = [*map(address, own.values())]
             self._shown[bound] = _Shown(itemgetter(*own), address, addresses, counts)

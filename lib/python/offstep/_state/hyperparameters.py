@@ -51,7 +51,8 @@ def plain(value: Any) -> Any:
 def normalize(group: dict[str, Any]) -> None:
     """So that whatever trains can be saved, and read by torch.load(weights_only=True)."""
     for key in _KEYS:
-        if type(value := group.get(key)) in _PLAIN:
+        value: Any = group.get(key)
+        if type(value) in _PLAIN:
             continue
         if not (type(value) in (tuple, list) and _PLAIN.issuperset(map(type, value))):
             group[key] = plain(value)

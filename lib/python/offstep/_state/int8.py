@@ -50,7 +50,9 @@ class Int8Moment(ProxyTensor):
 
     @classmethod
     def of(cls, array: Int8Array, shape: Any, strides: Any) -> Int8Moment:
-        return cls(array, array.stand_in().as_strided(shape, strides), torch.device("cpu"))
+        layout = array.stand_in().as_strided(shape, strides)
+        moment: Int8Moment = cls(array, layout, torch.device("cpu"))
+        return moment
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Int8Moment({self.loaded()!r})"

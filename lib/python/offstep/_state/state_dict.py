@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from offstep._params.index import positions_in
-from offstep._state.adamw import require_loadable
+from offstep._state.entry import require_loadable
 
 DECOUPLED = "decoupled_weight_decay"
 

@@ -37,7 +37,7 @@ def gradient_hook_count(param: Tensor) -> int:
 
 
 def reconnect_gradient_hooks(param: Tensor) -> None:
-    """swap_tensors leaves the hooks listed, but autograd calls them no more. Not during backward."""
+    """swap_tensors leaves the hooks listed, but autograd no longer calls them. Not in backward."""
     param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
 
 

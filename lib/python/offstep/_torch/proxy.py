@@ -139,7 +139,7 @@ def _view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _is_for_each(func: Any, args: tuple[Any, ...]) -> bool:
-    """Whether the operator is the same for each position in its lists, of which there are several."""
+    """Whether the operator treats each of several positions in its lists alike."""
     shared = (x for x in args if isinstance(x, Tensor))
     is_named_so = func.__name__.startswith("_foreach_")
     return is_named_so and len(args[0]) > 1 and all(x.numel() == 1 for x in shared)

@@ -174,7 +174,7 @@ _overlapped: weakref.WeakSet[Overlapped] = weakref.WeakSet()
 
 
 def _end_all_steps() -> None:
-    """For readers that cannot wait: a forked child, a graph's replay, and code that runs at exit."""
+    """For readers that cannot wait: a forked child, a graph's replay, and exit handlers."""
     for delivery in list(_overlapped):
         with contextlib.suppress(RuntimeError):  # the optimizer's next call raises it again
             delivery.wait()
