@@ -74,6 +74,18 @@ def test_a_loop_that_scales_by_the_token_count_does_too(world, tmp_path):
     matches_torch_across_a_resume({"offload_gradients": True}, tmp_path, by_tokens=True)
 
 
+@on_one
+def test_an_optimizer_that_gets_new_options_still_overlaps(world):
+    model = torch.nn.Linear(200, 200)
+    optimizer = offstep.AdamW(model.parameters())
+    optimizer.overlap_forward(model)
+    accelerator = offstep.attach(Accelerator(cpu=True), offload_gradients=True)
+    prepared, optimizer = accelerator.prepare(model, optimizer)
+    accelerator.backward(prepared(torch.ones(200)).sum())
+    optimizer.step()
+    assert type(model.weight) is not torch.nn.Parameter
+
+
 @on_two
 def test_no_other_optimizer_may_step_gradients_that_nothing_averages(world):
     accelerator = offstep.attach(Accelerator(cpu=True), shard=True)

@@ -6,8 +6,12 @@ import torch.distributed as dist
 import transformers
 
 import offstep
+from ranks import on_ranks
 from tiny import (
+    ONE,
+    ONE_GPU,
     assert_same_run,
+    case,
     every_way,
     examples,
     has_gpus,
@@ -102,6 +106,21 @@ def test_other_kinds_of_model_match_too(world, kind, tmp_path):
     expected = log_of(make(tmp_path))
     trainer = offstep.attach(make(tmp_path), offload_gradients=True, overlap_forward=True)
     assert_same_run(log_of(trainer), expected)
+
+
+@on_ranks(case(ONE), case(ONE_GPU))
+def test_every_large_weight_is_overlapped_in_every_step_and_after_a_save(world, tmp_path):
+    class Look(transformers.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            large = [param for param in model.parameters() if param.numel() >= 16384]
+            pending.append({type(param) is not torch.nn.Parameter for param in large})
+
+    llama(width=128, vocabulary=128).save_pretrained(tmp_path / "model")
+    model, pending = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model"), []
+    trainer = trainer_for(tmp_path, model)
+    trainer.add_callback(Look())
+    offstep.attach(trainer, offload_gradients=True, overlap_forward=True).train()
+    assert pending == [{True}] * 6
 
 
 @on_one

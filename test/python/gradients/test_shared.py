@@ -140,6 +140,8 @@ def test_a_limit_is_only_for_the_gradients_that_it_measured(route, mode, then):
             AFTER_A_CLIP[then](model)
             optimizer.step()
             model.zero_grad()
+            for param in model.parameters():  # which disconnects its hooks
+                torch.utils.swap_tensors(param, nn.Parameter(param.detach().clone()))
 
     against_torch(route, mode, program)
 

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from offstep._gradients.hooks import weakly
 from offstep._params.checks import is_plain
-from offstep._torch.autograd import at_end_of_backward
+from offstep._torch.autograd import at_end_of_backward, reconnect_gradient_hooks
 from offstep._torch.dtensor import is_dtensor
 from offstep._torch.fsdp import is_fsdp_module
 
@@ -50,7 +50,9 @@ class PendingClip:
         for param in params:
             if (gradient := param.grad) is not None:
                 self._gradients[id(param)] = (param, weakref.ref(gradient, on_freed))
-            if id(param) not in self._hooks and param.requires_grad:
+            if id(param) in self._hooks:
+                reconnect_gradient_hooks(param)
+            elif param.requires_grad:
                 hook = unserializable_hook(weakly(self._before_gradient, id(param)))
                 self._hooks[id(param)] = (param, param.register_hook(hook))
         if any(

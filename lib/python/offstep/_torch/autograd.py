@@ -39,6 +39,8 @@ def gradient_hook_count(param: Tensor) -> int:
 def reconnect_gradient_hooks(param: Tensor) -> None:
     """swap_tensors leaves the hooks listed, but autograd no longer calls them. Not in backward."""
     param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+    if param._backward_hooks:
+        param._backward_hooks = param._backward_hooks
 
 
 def compiled_node_classes() -> dict[type, bool]:
