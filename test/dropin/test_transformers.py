@@ -116,7 +116,10 @@ def test_every_large_weight_is_overlapped_in_every_step_and_after_a_save(world, 
             pending.append({type(param) is not torch.nn.Parameter for param in large})
 
     llama(width=128, vocabulary=128).save_pretrained(tmp_path / "model")
-    model, pending = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model"), []
+    model, pending = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", use_kernels=False),
+        [],
+    )
     trainer = trainer_for(tmp_path, model)
     trainer.add_callback(Look())
     offstep.attach(trainer, offload_gradients=True, overlap_forward=True).train()

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from offstep._torch import cuda
 from support import Route
 
 GPU = Route("cuda", "auto")
@@ -19,6 +20,11 @@ def pytest_configure(config):
 def stall():
     """Holds up the current stream for about a tenth of a second."""
     torch.cuda._sleep(150_000_000)
+
+
+def by_address(tensor):
+    """A view that PyTorch does not know of, and that offstep therefore cannot guard."""
+    return cuda.bytes_at(tensor.data_ptr(), tensor.nbytes, tensor.device).view(tensor.dtype)
 
 
 def simulating(**settings):

@@ -119,6 +119,7 @@ class UserActions(RuleBasedStateMachine):
         warnings.simplefilter("ignore")
         self.ours = None
         self.is_stepping = False
+        self.can_swap = True  # autograd keeps part of an interrupted graph, and torch then refuses
         self.limit = None  # of offstep's clip_grad_norm_, with the factor that it stood for
 
     @classmethod
@@ -398,7 +399,9 @@ class UserActions(RuleBasedStateMachine):
     def load(self, from_disk, swaps):
         for side in self.sides:
             side.moments = {}
-            torch.__future__.set_swap_module_params_on_conversion(swaps and not side.views)
+            torch.__future__.set_swap_module_params_on_conversion(
+                swaps and self.can_swap and not side.views
+            )
             try:
                 side.model.load_state_dict(side.saved[0])
             finally:
@@ -414,7 +417,7 @@ class UserActions(RuleBasedStateMachine):
     @rule(seed=seeds, count=st.integers(0, 1500))
     def interrupt_backward(self, seed, count):
         self.zero_all("optimizer", True)
-        before = self.theirs.steps()
+        before, self.can_swap = self.theirs.steps(), False
         self.theirs.model(seed).backward()
         interrupted(count, self.ours.model(seed).backward)
         if self.in_backward:  # each tensor has been stepped once, or not at all

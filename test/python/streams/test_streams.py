@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import offstep
-from gpus import GPU, needs_gpus, simulating, stall
+from gpus import GPU, by_address, needs_gpus, simulating, stall
 from support import assert_same_bits, loss_of, noise, snapshot, train
 
 pytestmark = needs_gpus()
@@ -96,7 +96,7 @@ def test_an_edit_counts_whichever_stream_first_used_the_weights(late):
         optimizer = GPU.adamw(model.parameters(), offload_gradients=True)
         if overlap:
             optimizer.overlap_forward(model)
-        weights = model[2].weight.detach()
+        weights = by_address(model[2].weight)
         train(model, optimizer, 2)
         side.wait_stream(main)
         with torch.cuda.stream(side if late == "reader" else main):

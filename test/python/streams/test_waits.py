@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
-from gpus import GPU, needs_gpus, simulating, stall
+import offstep
+from gpus import GPU, by_address, needs_gpus, simulating, stall
 from offstep._native import engine
-from offstep._torch import cuda
 from offstep._torch.dtensor import sharded_like
 from ranks import EVERY_GPU, Net, Whole, batch, on_ranks, shard
 from support import IN_PLACE, OverwritesItsGradient, late_steps
@@ -51,10 +51,7 @@ class Holder(nn.Module):
     def __init__(self, device):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(COUNT, device=device))
-        weight = self.weight
-        self.view = cuda.bytes_at(weight.data_ptr(), weight.nbytes, weight.device).view(
-            weight.dtype
-        )
+        self.view = by_address(self.weight)
 
     def forward(self):
         return self.view.clone()
@@ -172,9 +169,10 @@ def test_an_edit_through_an_alias_counts_on_any_stream_that_follows_the_step(how
 def test_a_backward_that_steps_waits_at_its_end():
     params = zeros()
     optimizer = GPU.adamw(params, **UNIT_STEP, step_in_backward=True)
+    weights = by_address(params[0])
     with slow_link():
         pull(params, 1)
-        assert values(params[0]) == {-1}
+        assert values(weights) == {-1}
     optimizer.step()
 
 
@@ -191,17 +189,30 @@ def test_a_second_overlapped_step_waits_for_the_first_to_see_edits():
     assert optimizer.stats()["bytes_to_host"] == (1 + 3) * params[0].nbytes
 
 
-def test_closing_completes_an_overlapped_step():
+def test_the_state_waits_for_an_overlapped_step():
     params = zeros()
-    optimizer = GPU.adamw(params, **UNIT_STEP)
+    optimizer = GPU.adamw(params, **UNIT_STEP, **OFFLOAD)
     optimizer.overlap_forward(params)
     pull(params, 1)
+    weights = by_address(params[0])
+    with slow_link():
+        optimizer.step()
+        assert optimizer.state[params[0]]["step"] == 1
+        assert type(params[0]) is nn.Parameter
+        assert values(weights) == {-1}
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_closing_completes_an_overlapped_step(device):
+    params = zeros(2, COUNT // 2, device) if device == "cpu" else zeros(2)
+    optimizer = offstep.AdamW(params, transfer="stream", **UNIT_STEP)
+    optimizer.overlap_forward(params)
+    pull(params, 1, 1)
     optimizer.step()
-    entry = optimizer.state_dict()["state"][0]
     with slow_link():
         optimizer.step()
         optimizer.close()
-        assert (values(params[0]), entry["step"]) == ({-2}, 2)
+        assert values(params[0]) == {-2}
 
 
 def test_packed_weights_are_back_for_every_stream_that_follows_the_step():

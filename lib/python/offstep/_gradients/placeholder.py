@@ -118,7 +118,7 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> N
                 found_inf.fill_(1)
             host_sum.call("scale_sum", factor)
         elif isinstance(gradient, ProxyTensor):
-            unscale_each([copy := gradient.clone()], found_inf, inv_scale)
+            unscale_each([copy := gradient.loaded()], found_inf, inv_scale)
             gradient.copy_(copy)
         else:
             unscale_each([gradient], found_inf, inv_scale)

@@ -407,7 +407,7 @@ class Session:
         try:
             if not self.engine.is_inherited:
                 with contextlib.suppress(RuntimeError):  # a device error has been raised before
-                    self._updates.wait_for_all()  # so that earlier state dicts get its step counts
+                    self._updates.wait_for_all()  # so that packs are unpacked, and steps counted
         finally:
             self._updates.unlock_all()
             self._delivery.close()

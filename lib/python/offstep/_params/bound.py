@@ -65,7 +65,7 @@ class BoundParam:
         if self.shard and gradient is not None:
             gradient = local_gradient(self.param, gradient, self.name)
         if of_any_proxy and isinstance(gradient, ProxyTensor):
-            gradient = gradient.clone()
+            gradient = gradient.loaded()
         return None if gradient is None else self.readable(gradient)
 
     def readable(self, gradient: Tensor) -> Tensor:
