@@ -8,11 +8,13 @@ import textwrap
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
 import offstep
 from offstep._native.engine import Engine
+from offstep._torch.interception import CAN_LOCK
 
 # Tensors on both sides of the size at which they stop being packed and get a checksum.
 SHAPES = [(7,), (130, 257), (3, 5), (1,), (20000,)]
@@ -43,6 +45,7 @@ class Route:
         return nn.Sequential(*layers).to(self.device, dtype)
 
 
+needs_locks = pytest.mark.skipif(not CAN_LOCK, reason="this PyTorch cannot lock a storage")
 IN_PLACE = Route("cpu", "in_place")
 
 

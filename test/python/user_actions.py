@@ -432,8 +432,7 @@ class UserActions(RuleBasedStateMachine):
     def interrupt_step(self, count):
         before = self.theirs.steps()
         interrupted(count, self.ours.optimizer.step)
-        if self.in_backward and any(param.grad is not None for param in self.ours.params):
-            self.let_go()
+        if self.in_backward:
             if (
                 self.ours.optimizer._session.gradients.has_open_step()
                 or self.ours.steps() == before

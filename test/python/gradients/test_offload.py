@@ -151,7 +151,8 @@ def test_only_a_few_buckets_of_gradients_are_ever_on_the_device(route, mode):
     optimizer = route.adamw(params, bucket_bytes=65536, **{mode: True})
     storages, alive = [], []
 
-    def note(gradient):
+    def note(gradients, _):
+        gradient = gradients[0]
         storages.append(
             (
                 torch.multiprocessing.reductions.StorageWeakRef(gradient.untyped_storage()),
@@ -160,10 +161,11 @@ def test_only_a_few_buckets_of_gradients_are_ever_on_the_device(route, mode):
         )
         alive.append(sum(size for storage, size in storages if not storage.expired()))
 
-    for param in params:
-        param.register_hook(note)
     for _ in range(1 if mode == "step_in_backward" else 3):
-        sum((param * 2).sum() for param in params).backward()
+        products = [param * 2 for param in params]
+        for product in products:
+            product.grad_fn.register_hook(note)
+        sum(map(torch.sum, products)).backward()
         assert all(storage.expired() for storage, _ in storages)
     optimizer.step()
     assert 800000 < max(alive) <= 8 * 65536 + 800000

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support import Twin, loss_of, noise, train
+from support import Twin, loss_of, needs_locks, noise, train
 
 
 class KeepsItsWeight(torch.autograd.Function):
@@ -65,6 +65,7 @@ def test_any_other_read_of_a_stepped_weight_is_refused_before_its_result_is_used
     assert [optimizer.state[param]["step"] for param in params] == [1, 2]
 
 
+@needs_locks
 def test_kept_views_hold_back_few_gradients_and_cannot_be_read_too_late(route):
     params = route.params(shapes=[(20000,)] * 6)
     _optimizer = route.adamw(params, step_in_backward=True, bucket_bytes=16000)
@@ -96,7 +97,7 @@ RESTORES = {
 @pytest.mark.parametrize("restore", RESTORES)
 def test_restoring_a_weight_after_backward_is_refused_at_the_first_step(route, restore, overlaps):
     model = route.model()
-    optimizer = route.adamw(model.named_parameters(), step_in_backward=True)
+    optimizer = route.adamw(model.parameters(), step_in_backward=True)
     if overlaps:
         optimizer.overlap_forward(model)
     weight = model[2].weight
@@ -104,7 +105,7 @@ def test_restoring_a_weight_after_backward_is_refused_at_the_first_step(route, r
     weight.data.mul_(1.01)
     loss_of(model, 0).backward()
     RESTORES[restore](weight, view, clean)
-    with pytest.raises(RuntimeError, match=r"'2.weight' was edited between backward and step"):
+    with pytest.raises(RuntimeError, match=r"parameter 2 .* was edited between backward and step"):
         optimizer.step()
     assert weight.equal(clean)
     train(model, optimizer, 1)

@@ -30,6 +30,7 @@ from offstep._torch import (
     tensors,
 )
 from ranks import TWO, Net, batch, on_ranks, shard
+from support import needs_locks
 
 PACKAGE = Path(offstep.__file__).parent
 
@@ -111,7 +112,7 @@ def test_whoever_else_holds_a_tensor_or_its_memory_shows():
     assert holders.are_referenced_elsewhere(owner.values())
 
 
-def test_a_live_tensor_can_be_sent_to_python_and_have_its_memory_locked():
+def test_a_live_tensor_can_be_sent_to_python():
     class Seen(torch.Tensor):
         __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -125,6 +126,11 @@ def test_a_live_tensor_can_be_sent_to_python_and_have_its_memory_locked():
     for on, total in [(False, 2), (True, 7), (False, 2)]:
         interception.intercept(x, on)
         assert x.sum() == total
+
+
+@needs_locks
+def test_a_tensors_memory_can_be_locked_under_all_its_views():
+    x = torch.ones(2)
     view, storage = x.view(-1), interception.lock_memory(x, "locked")
     with pytest.raises(RuntimeError, match="locked"):
         view.sum()

@@ -12,7 +12,16 @@ from torch.utils import dlpack
 
 from offstep._torch.dtensor import local_of
 from ranks import EVERY_GPU, TWO, Whole, batch, build, on_ranks, train_steps
-from support import IN_PLACE, assert_same_bits, late_steps, noise, python, snapshot, train
+from support import (
+    IN_PLACE,
+    assert_same_bits,
+    late_steps,
+    needs_locks,
+    noise,
+    python,
+    snapshot,
+    train,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:To copy construct", "ignore:.*torch.jit")
 
@@ -82,6 +91,7 @@ def test_a_functional_call_waits(route, late):
     with_and_without_overlap(route, program)
 
 
+@needs_locks
 def test_compiled_code_that_asks_for_a_weights_memory_is_refused(route, late):
     model = route.model()
     optimizer = route.adamw(model.parameters(), offload_gradients=True)
@@ -115,7 +125,7 @@ def test_a_kept_view_is_new_after_step_and_the_other_weights_still_overlap(route
 
 def test_only_weights_that_are_held_lose_their_overlap_and_a_long_loss_is_reported(route):
     layers = nn.Sequential(nn.Linear(16, 1100), nn.Linear(1100, 20)).to(route.device)
-    optimizer = route.adamw(layers.named_parameters(), offload_gradients=True)
+    optimizer = route.adamw(layers.parameters(), offload_gradients=True)
     optimizer.overlap_forward(layers)
     train(layers, optimizer, 1)
     saved = (layers.state_dict(), optimizer.state_dict())
@@ -124,7 +134,7 @@ def test_only_weights_that_are_held_lose_their_overlap_and_a_long_loss_is_report
         assert [is_pending(layer.weight) for layer in layers] == expected
         saved = saved[0]["1.weight"] if isinstance(saved, tuple) else None
     saved = layers[1].weight.data
-    with pytest.warns(RuntimeWarning, match="holds a view of parameter '1.weight'") as warned:
+    with pytest.warns(RuntimeWarning, match="holds a view of parameter 2 of") as warned:
         train(layers, optimizer, 45)
     assert len(warned) == 1
 

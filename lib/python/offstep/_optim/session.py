@@ -279,7 +279,7 @@ class Session:
             try:
                 params = self.gradients.collect(request)
                 self._check_gradients(params)
-            except BaseException:
+            except Exception:  # after a Ctrl-C, the next step() goes on from here
                 self._end_open_step(request)
                 raise
             self._before_collective()

@@ -40,7 +40,7 @@ def _python_keys() -> tuple[int, int] | None:
         torch._C._set_neg(plain, False)
         if is_key_set:
             word.value = _word(subclass, offset).value
-            is_confirmed = torch._C._dispatch_keys(plain) == torch._C._dispatch_keys(subclass)
+            is_confirmed = len({str(torch._C._dispatch_keys(x)) for x in (plain, subclass)}) == 1
             bits, word.value = word.value ^ before, before
             return (offset, bits) if is_confirmed and bits else None
     return None
@@ -62,18 +62,18 @@ def is_called_by_parameter_constructor() -> bool:
     return sys._getframe(2).f_code is nn.Parameter.__new__.__code__
 
 
-_CAN_LOCK = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
+CAN_LOCK = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
 
 
 def lock_memory(tensor: Tensor, message: str) -> Any:
     """Makes any use of the memory raise, through any view and from C++ too, where this version of
     PyTorch can. Returns what unlock_memory takes."""
     storage = tensor.untyped_storage()
-    if _CAN_LOCK:
+    if CAN_LOCK:
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)  # type: ignore[attr-defined]
     return storage
 
 
 def unlock_memory(storage: Any) -> None:
-    if _CAN_LOCK:
+    if CAN_LOCK:
         torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # type: ignore[attr-defined]
