@@ -160,12 +160,12 @@ def late_steps():
     call, held = Engine.call, []
 
     def delayed(engine, name, *arguments):
-        if name == "step" and arguments[0].overlap and not arguments[0].gradient_count:
-            held.append(arguments[0])
-            return
         if held and name != "set_stream":
             call(engine, "step", held.pop())
-        call(engine, name, *arguments)
+        if name == "step" and arguments[0].overlap and not arguments[0].gradient_count:
+            held.append(arguments[0])
+        else:
+            call(engine, name, *arguments)
 
     return mock.patch.object(Engine, "call", delayed)
 

@@ -432,12 +432,9 @@ class UserActions(RuleBasedStateMachine):
     def interrupt_step(self, count):
         before = self.theirs.steps()
         interrupted(count, self.ours.optimizer.step)
-        if self.in_backward:
-            if (
-                self.ours.optimizer._session.gradients.has_open_step()
-                or self.ours.steps() == before
-            ):
-                self.ours.optimizer.step()
+        is_open = self.ours.optimizer._session.gradients.has_open_step()
+        if self.in_backward and (is_open or self.ours.steps() == before):
+            self.ours.optimizer.step()
         if self.ours.steps() != before:
             self.step_torch()
         self.is_stepping = False
