@@ -118,6 +118,7 @@ class UserActions(RuleBasedStateMachine):
         self.cleanup.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         self.ours = None
+        self.replaced = set()  # entries that have been given tensors of the user's
         self.is_stepping = False
         self.can_swap = True  # autograd keeps part of an interrupted graph, and torch then refuses
         self.limit = None  # of offstep's clip_grad_norm_, with the factor that it stood for
@@ -368,10 +369,13 @@ class UserActions(RuleBasedStateMachine):
             if not state.get(param):
                 continue
             if way == "keep":
+                if index in self.replaced:
+                    continue  # offstep copies from such a tensor, and does not update it
                 side.moments[index] = state[param]["exp_avg"]
             elif way == "halve":
                 state[param]["exp_avg"].mul_(0.5)
             else:
+                self.replaced.add(index)
                 side.moments.pop(index, None)  # offstep's stays live, and torch's does not
                 if way == "clone":
                     state[param] = {key: value.clone() for key, value in state[param].items()}
@@ -391,6 +395,7 @@ class UserActions(RuleBasedStateMachine):
     def save(self):
         self.zero_all("optimizer", True)
         self.ours.optimizer.save(self.folder)
+        self.replaced.clear()
         for side in self.sides:
             side.saved = copy.deepcopy((side.model.state_dict(), side.optimizer.state_dict()))
 

@@ -63,7 +63,7 @@ def test_whatever_only_reads_a_gradient_gives_torchs_value(streamed, mode, dtype
 def test_a_tensor_stepped_in_place_in_backward_keeps_only_its_gradients_norm():
     (ours, _alive), (theirs, _) = gradient(IN_PLACE, step_in_backward=True), gradient(IN_PLACE)
     torch.testing.assert_close(ours.norm(), theirs.norm())
-    with pytest.raises(RuntimeError, match=r"parameter 2 .* Read the gradient in a hook"):
+    with pytest.raises(RuntimeError, match=r"parameter 2 .* param.register_hook"):
         ours.mean()
 
 

@@ -107,6 +107,19 @@ def test_a_gradient_may_get_the_memory_that_a_weight_has_moved_from(route):
     assert second.grad.unique().tolist() == [2]
 
 
+def test_a_group_is_removed_while_it_has_sums(route):
+    model = route.model()
+    groups = [{"params": list(layer.parameters())} for layer in model[::2]]
+    optimizer = route.adamw(groups, offload_gradients=True)
+    loss_of(model, 0).backward()
+    optimizer.param_groups.pop(0)
+    with pytest.raises(RuntimeError, match=r"such as that of parameter .* zero_grad"):
+        optimizer.step()
+    optimizer.zero_grad()
+    train(model, optimizer, 1)
+    assert [entry["step"] for entry in optimizer.state.values()] == [1] * 4
+
+
 def give_by_hand(model):
     for index, param in enumerate(model.parameters()):
         param.grad = noise(param.shape, index).to(param.device)

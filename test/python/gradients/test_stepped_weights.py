@@ -1,5 +1,7 @@
 """With step_in_backward, weights change earlier than torch's. Nothing may depend on that unseen."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -57,7 +59,9 @@ def test_a_weight_that_backward_has_a_view_of_is_stepped_after_its_last_read(rou
 def test_any_other_read_of_a_stepped_weight_is_refused_before_its_result_is_used(route, use):
     params = route.params(shapes=[(130, 130)] * 2)
     optimizer = route.adamw(params, step_in_backward=True)
-    with pytest.raises(RuntimeError, match=r"backward has read parameter 1 .* offload_gradients"):
+    with pytest.raises(
+        RuntimeError, match=r"parameter 1 .* was read before backward .* offload_gradients"
+    ):
         backward(params, use)
     optimizer.step()
     sum(param.sum() for param in params).backward()
@@ -79,7 +83,7 @@ def test_kept_views_hold_back_few_gradients_and_cannot_be_read_too_late(route):
     x.register_hook(read)
     for param in params[1:]:
         x = x + param
-    with pytest.raises(RuntimeError, match="backward has read parameter 1"):
+    with pytest.raises(RuntimeError, match=r"parameter 1 .* was read before backward"):
         x.sum().backward()
     assert 1 <= sum(kinds) < 5
     _optimizer.step()
@@ -111,6 +115,42 @@ def test_restoring_a_weight_after_backward_is_refused_at_the_first_step(route, r
     train(model, optimizer, 1)
     assert [optimizer.state[param]["step"] for param in model.parameters()] == [2] * 6
     assert (weight - clean).abs().max() < 0.002
+
+
+def replace_gradient(model, optimizer):
+    model.kept = model[2].weight.grad = torch.ones_like(model[2].weight)
+
+
+TOO_LATE = {
+    "gradient": (replace_gradient, r"parameter 2 .* cannot be discarded or replaced"),
+    "moment": (lambda m, o: o.state[m[0].bias]["exp_avg"].zero_(), "state was edited"),
+    "entry": (
+        lambda m, o: o.state[m[0].bias].update(copy.deepcopy(o.state[m[0].bias])),
+        "state was",
+    ),
+}
+
+
+@pytest.mark.parametrize("edit", TOO_LATE)
+def test_an_edit_that_comes_too_late_for_the_step_is_refused(route, edit):
+    model = route.model()
+    optimizer = route.adamw(model.parameters(), step_in_backward=True)
+    train(
+        model, optimizer, 2, after_backward=lambda: optimizer.state[model[0].bias]["exp_avg"].sum()
+    )
+    with pytest.raises(RuntimeError, match=TOO_LATE[edit][1]):
+        train(model, optimizer, 1, after_backward=lambda: TOO_LATE[edit][0](model, optimizer))
+    model.zero_grad()
+    train(model, optimizer, 1)
+    assert [optimizer.state[param]["step"] for param in model.parameters()] == [4] * 6
+
+
+def test_dropping_the_gradients_of_a_backward_that_has_trained_warns(route):
+    model = route.model()
+    optimizer = route.adamw(model.parameters(), step_in_backward=True)
+    loss_of(model, 0).backward()
+    with pytest.warns(RuntimeWarning, match="already trained"):
+        optimizer.zero_grad()
 
 
 def test_the_norm_does_not_step_a_gradient_that_was_given_by_hand(route):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.multiprocessing
 
-from support import IN_PLACE, Twin, assert_same_bits, run, snapshot
+from support import IN_PLACE, Twin, assert_same_bits, needs_locks, python, run, snapshot
 
 
 def send_away(value):
@@ -70,6 +70,31 @@ def test_two_entries_can_change_places(route):
         state[a], state[b] = state[b], state[a]
     twin.step_beside(optimizer, [1])
     twin.check(optimizer)
+
+
+@needs_locks
+def test_a_forked_child_is_refused_the_state_but_can_use_a_copy():
+    printed = python("""
+        import copy, io, os, torch, offstep
+        torch.set_num_threads(1)
+        for moments in ("fp32", "int8"):
+            param = torch.ones(300, requires_grad=True)
+            optimizer = offstep.AdamW([param], moments=moments, offload_gradients=True)
+            param.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            entry, copied = optimizer.state[param], copy.deepcopy(optimizer.state[param])
+            if os.fork() == 0:
+                for use in (entry["exp_avg"].sum, lambda: torch.save(entry, io.BytesIO())):
+                    try:
+                        use()
+                    except RuntimeError as error:
+                        print("does not inherit" in str(error))
+                print(bool(copied["exp_avg"].all()), flush=True)
+                os._exit(0)
+            print(os.wait()[1] == 0, flush=True)
+    """)
+    assert printed.split() == ["True"] * 8
 
 
 ODD = {

@@ -131,10 +131,10 @@ def test_a_live_tensor_can_be_sent_to_python():
 @needs_locks
 def test_a_tensors_memory_can_be_locked_under_all_its_views():
     x = torch.ones(2)
-    view, storage = x.view(-1), interception.lock_memory(x, "locked")
+    view, storage = x.view(-1), interception.lock_storage(x.untyped_storage(), "locked")
     with pytest.raises(RuntimeError, match="locked"):
         view.sum()
-    interception.unlock_memory(storage)
+    interception.unlock_storage(storage)
     assert view.sum() == 2
 
 

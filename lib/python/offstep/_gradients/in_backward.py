@@ -28,6 +28,7 @@ class InBackward(Offloaded):
         self._stepped = SteppedWeights(self._updates)
         # step() sets these gradients to None, even if they have stayed in .grad.
         self._made_by_backward: set[BoundParam] = set()
+        self._sent_from_grad: set[BoundParam] = set()
 
     def _must_postpone(self, bound: BoundParam) -> bool:
         if bound.shard or bound.param.grad is None:
@@ -42,12 +43,16 @@ class InBackward(Offloaded):
         )
 
     def _take_shared(self, bound: BoundParam) -> None:
-        if backward_id() < 0 and bound not in self.sums:  # else step() has only to be finished
+        if not (
+            bound in self._sent_from_grad and bound in self.sums
+        ):  # by a step() that was interrupted
             super()._take_shared(bound)
 
     def _offload(self, bound: BoundParam, keeps_grad: bool = False) -> None:
         was_sent = bound in self.sums
         try:
+            if keeps_grad and not was_sent:
+                self._sent_from_grad.add(bound)
             super()._offload(bound, keeps_grad)
         except BaseException:
             if not was_sent:
@@ -77,7 +82,6 @@ class InBackward(Offloaded):
         if not updates.in_backward:
             updates.in_backward = True
             self._stepped.guard(self._with_sums())  # whatever waited for them has lifted theirs
-            self._watch_for_end_of_backward()
         self._stepped.guard([bound])
 
     def _end_backward(self) -> None:
@@ -88,22 +92,28 @@ class InBackward(Offloaded):
             self._stepped.backward_ended(stepped)
             self._session.hand_over_weights(stepped)
 
-    def _ending_dropped(self) -> None:
-        if not any(self._endings):  # after a backward that raised, views of weights must work
-            self._updates.unlock_all()
+    def forget(self, bound: BoundParam) -> None:
+        if bound in self.sums:
+            raise RuntimeError(
+                f"offstep: with step_in_backward=True, backward has stepped {bound.name} already, "
+                "so its gradient cannot be discarded or replaced. The update stays. step() ends "
+                "that step, even if it raises this. Use offload_gradients=True or, to train with "
+                "another optimizer, close() this one"
+            )
 
     def require_readable(self, bound: BoundParam) -> None:
         if bound not in self._updates.detectors:
             raise RuntimeError(
                 f"offstep: with step_in_backward=True, {bound.name} is stepped in place, and only "
-                "the norm of its gradient is kept. Read the gradient in a hook, or use "
+                "the norm of its gradient is kept. Read it in param.register_hook, or use "
                 "offload_gradients=True"
             )
 
     def overwrite(self, bound: BoundParam, gradient: Tensor) -> None:
         raise RuntimeError(
             f"offstep: with step_in_backward=True, {bound.name} has been stepped already, so its "
-            "gradient cannot be edited. Edit it in a hook, or use offload_gradients=True"
+            "gradient cannot be edited. Edit it in param.register_hook, or use "
+            "offload_gradients=True"
         )
 
     def collect(self, request: abi.StepOptions) -> list[BoundParam]:
@@ -143,6 +153,7 @@ class InBackward(Offloaded):
             for bound in self._made_by_backward:
                 bound.param.grad = None
             self._made_by_backward.clear()
+            self._sent_from_grad.clear()
             self._drop_placeholders()
             if not calls:
                 calls.append(True)

@@ -69,9 +69,9 @@ class GradientMode:
         """Whether some tensors have been stepped already, so that the step can only be ended."""
         return False
 
-    def has_sums(self) -> bool:
-        """Whether the host holds gradients that the user can still see in `.grad`."""
-        return False
+    def with_visible_sums(self) -> list[BoundParam]:
+        """The parameters whose gradients the host holds, and the user can still see in `.grad`."""
+        return []
 
     def watch_parameters(self) -> None:
         """Is called whenever the parameters in the index may have changed."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from offstep._dist.groups import find_ddp
 from offstep._gradients.footprint import CompileWatch
-from offstep._gradients.hooks import GradientHooks, weakly
+from offstep._gradients.hooks import GradientHooks
 from offstep._gradients.host_sum import HostSum
 from offstep._gradients.mode import GradientMode
 from offstep._gradients.placeholder import OffloadedGradient
@@ -54,13 +54,16 @@ class Offloaded(GradientMode):
         self._postponed: dict[BoundParam, int | None] = {}
         self._backward = -1
         # The callbacks that will tell of the end of a backward. Autograd drops them if it raises.
-        self._endings: weakref.WeakSet[Any] = weakref.WeakSet()
+        # A WeakSet would run Python as each one goes, and could swallow a Ctrl-C.
+        self._endings: list[weakref.ref[Any]] = []
         self._turn = threading.RLock()  # autograd has a thread for each GPU
         self._hooks = GradientHooks(self._on_gradient, self._on_first_forward)
         self._compile_watch = CompileWatch(self.name)
         self._has_looked_for_ddp = False
 
     def _on_gradient(self, param: Tensor) -> None:
+        if self.engine.is_inherited:  # a forked worker may differentiate, but cannot train
+            return
         if param.is_cuda and cuda.is_capturing():
             if not isinstance(local_of(param.grad), OffloadedGradient):
                 param.grad = None  # its kernels were recorded, and never ran
@@ -160,12 +163,14 @@ class Offloaded(GradientMode):
         if backward_id() != self._backward:
             self._backward = backward_id()
             callback = functools.partial(self._after_backward)
-            self._endings.add(callback)
-            weakref.finalize(callback, weakly(self._ending_dropped)).atexit = False
+            self._expect(callback)
             at_end_of_backward(callback)
 
-    def _ending_dropped(self) -> None:
-        """Is called when a backward has ended, or has raised."""
+    def _expect(self, ending: Any) -> None:
+        self._endings = [*(x for x in self._endings if x()), weakref.ref(ending)]
+
+    def _is_backward_running(self) -> bool:
+        return any(ending() for ending in self._endings)
 
     def _after_backward(self) -> None:
         if (node := next_node_of_outer_backward()) is None:
@@ -179,7 +184,7 @@ class Offloaded(GradientMode):
             handle.remove()
             self._watch_for_end_of_backward()
 
-        self._endings.add(resume)
+        self._expect(resume)
         handle = node.register_prehook(resume)
 
     def _end_backward(self) -> None:
@@ -216,8 +221,8 @@ class Offloaded(GradientMode):
     def _with_sums(self) -> list[BoundParam]:
         return [bound for bound in self._bound.values() if bound in self.sums]
 
-    def has_sums(self) -> bool:
-        return any(map(self._is_in_grad, self.sums))
+    def with_visible_sums(self) -> list[BoundParam]:
+        return list(filter(self._is_in_grad, self.sums))
 
     def notice_dropped(self) -> None:
         for bound in self._with_sums():

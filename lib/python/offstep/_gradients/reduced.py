@@ -37,7 +37,7 @@ class Reduced(Offloaded):
         rank. So these gradients then stay on the device until backward ends."""
         if self._in_round or self._is_taking_all or backward_id() < 0:
             return False
-        if not (self._is_deferred and self._endings):
+        if not (self._is_deferred and self._is_backward_running()):
             self._deferred_addends.clear()  # of a backward that raised
             has_both = any(x.shard for x in self._bound.values()) and bool(self._sliced())
             self._is_deferred = has_both or any(x.is_reducing() for x in _all_reduced)
@@ -46,7 +46,7 @@ class Reduced(Offloaded):
         return self._is_deferred
 
     def is_reducing(self) -> bool:
-        return self._in_round and bool(self._endings)
+        return self._in_round and self._is_backward_running()
 
     def _sliced(self) -> list[BoundParam]:
         return [bound for bound in self._bound.values() if bound.sliced]
@@ -109,8 +109,8 @@ class Reduced(Offloaded):
         if bound.sliced:
             raise RuntimeError(
                 f"offstep: each rank holds only a slice of the gradient of {bound.name}, so it can "
-                "only be measured by its 2-norm, scaled, zeroed or replaced. To read it, use a "
-                "hook, or leave out offload_gradients. offstep averages it, so drop any "
+                "only be measured by its 2-norm, scaled, zeroed or replaced. To read it, use "
+                "param.register_hook, or leave out offload_gradients. offstep averages it, so drop any "
                 "all-reduce of your own"
             )
 

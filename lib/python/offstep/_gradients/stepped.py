@@ -13,7 +13,7 @@ from offstep._weights.updates import Updates
 
 def _late_read(bound: BoundParam) -> str:
     return (
-        f"offstep: backward has read {bound.name} after its gradient had arrived, and with "
+        f"offstep: {bound.name} was read before backward had ended, but with "
         "step_in_backward=True it had been stepped by then. A hook may have read it, or a "
         "checkpoint that uses it detached or would give it a second gradient. Call step() to end "
         "this step, and use offload_gradients=True"

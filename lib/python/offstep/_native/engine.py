@@ -150,6 +150,7 @@ class StateLease:
     """Keeps the state's memory mapped for as long as any tensor views it."""
 
     def __init__(self, engine: Engine) -> None:
+        self.owner = os.getpid()  # a forked child does not get that memory
         handle = engine.ask(ctypes.c_void_p, "lease_state")
         weakref.finalize(self, abi.library.offstep_release_state, handle).atexit = False
 

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import math
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, cast
@@ -125,7 +126,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         if session := self.__dict__.get("_session"):
             if (options, process_group) == (self._options, session.process_group):
                 return
-            if session.gradients.has_sums():
+            if session.gradients.with_visible_sums():
                 raise RuntimeError(
                     f"offstep: {session.gradients.name}=True holds gradients, which new options "
                     "would lose. Call step() or zero_grad() first"
@@ -236,6 +237,14 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
+        if self._session.gradients.has_open_step():
+            warnings.warn(
+                "offstep: with step_in_backward=True, the last backward has already trained the "
+                "model, and zero_grad() cannot undo that. For gradients alone, use "
+                "torch.autograd.grad",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         self._session.clip.drop()
         self._session.look_at_parameters()
 

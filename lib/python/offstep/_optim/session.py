@@ -79,7 +79,6 @@ class Session:
         self.state = rule(self.engine, self.entries)
         self._updates = Updates(self.engine, self.state.show)
         self._delivery = WeightDelivery(self._updates)
-        self.access = StateAccess(self.engine, self.state, self._updates, weakly(self.wait))
         calls = SessionCalls(
             look_at_parameters=weakly(self.look_at_parameters),
             bind_for_gradient=weakly(self._bind_for_gradient),
@@ -89,6 +88,7 @@ class Session:
         )
         parts = (options, self.engine, self._index, self.bound, self._updates, calls)
         self.gradients = _gradient_mode(options, self._slices)(*parts)
+        self.access = StateAccess(self.state, self.gradients, self._updates, weakly(self.wait))
         self.replicas = ReplicaChecks(self.engine, self._slices, options.reduce_gradients)
 
         self.on_collective: Callable[[], None] | None = None  # set inside a Join
@@ -228,11 +228,13 @@ class Session:
 
     def _restart_engine(self, collectives: Collectives | None) -> None:
         entries = self.entries()
-        if self.gradients.has_sums():
-            raise RuntimeError(
-                f"offstep: a parameter's type, device, layout or group changed while "
-                f"{self.gradients.name}=True held gradients for it. Call zero_grad() first"
-            )
+        for bound in self.gradients.with_visible_sums():
+            if id(bound.param) in self._index.positions:  # zero_grad() reaches no other
+                raise RuntimeError(
+                    f"offstep: a parameter's type, device, layout or group changed while "
+                    f"{self.gradients.name}=True held gradients, such as that of {bound.name}. "
+                    "Call zero_grad() first"
+                )
         has_peers = self.collectives is not None and self.collectives.size > 1
         for bound in self.bound.values():
             is_cut = has_peers and bound.sliced and entries.get(bound.param)
@@ -279,6 +281,7 @@ class Session:
             try:
                 params = self.gradients.collect(request)
                 self._check_gradients(params)
+                self.access.require_unedited_in_open_step()
             except Exception:  # after a Ctrl-C, the next step() goes on from here
                 self._end_open_step(request)
                 raise
@@ -323,7 +326,8 @@ class Session:
                 self._delivery.wait()  # nothing guards the weights that are still in flight
             raise
         finally:
-            self._is_bound_for_backward = self.access.is_current = False
+            self._is_bound_for_backward = False
+            self.access.step_ended()
             self.clip.drop()
             self.gradients.step_ended()
 

@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Callable
 
-from offstep._native.engine import Engine
+from offstep._gradients.mode import GradientMode
 from offstep._state.rule import RuleState
+from offstep._torch.autograd import backward_id
 from offstep._weights.updates import Updates
 
 
@@ -12,19 +13,34 @@ class StateAccess:
     """Waits for the step before the state is used, and knows if anyone has kept part of it."""
 
     def __init__(
-        self, engine: Engine, state: RuleState, updates: Updates, wait: Callable[[], None]
+        self, state: RuleState, gradients: GradientMode, updates: Updates, wait: Callable[[], None]
     ) -> None:
-        self._engine, self._state, self._updates, self._wait = engine, state, updates, wait
+        self._state, self._gradients, self._updates, self._wait = state, gradients, updates, wait
+        self._engine = gradients.engine
         self._is_lent = False
-        self.is_current = False  # since the last step
+        self.step_ended()
+
+    def step_ended(self) -> None:
+        self._is_current = False
+        self._when_lent: object = None  # the state's fingerprint, if backward had stepped it
 
     def lend(self) -> None:
         """Comes before every use of optimizer.state, and so is quick unless a step has begun."""
         self._is_lent = True
-        if self._updates.in_flight or not self.is_current:
-            self.is_current = True
+        if self._updates.in_flight or not self._is_current:
+            self._is_current = True
             with contextlib.suppress(RuntimeError):  # the next call that matters raises it again
                 self.make_readable()
+        if self._when_lent is None and backward_id() < 0 and self._gradients.has_open_step():
+            self._when_lent = self._state.fingerprint()
+
+    def require_unedited_in_open_step(self) -> None:
+        if self._when_lent is not None and self._when_lent != self._state.fingerprint():
+            raise RuntimeError(
+                "offstep: optimizer.state was edited between backward and step(), but with "
+                "step_in_backward=True, backward had used it already. This step has now ended, "
+                "with the edit kept. Edit the state after step(), or use offload_gradients=True"
+            )
 
     def is_held(self) -> bool:
         """Costs nothing in a loop that never asks for the state."""

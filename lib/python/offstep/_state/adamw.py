@@ -28,6 +28,7 @@ from offstep._state.hyperparameters import native_group, normalize
 from offstep._state.int8 import Int8Copies, address_of
 from offstep._state.rule import Entries
 from offstep._torch.autograd import edit_count
+from offstep._torch.dtensor import local_of
 from offstep._torch.holders import are_referenced_elsewhere, is_viewed_elsewhere
 from offstep._torch.tensors import without_subclass_hooks
 
@@ -126,6 +127,11 @@ class AdamWState:
             or is_viewed_elsewhere(self._steps, known=1 + len(self._shown))
             or any(is_held(entries.get(x.param, {}), self.views[x]) for x in self._shown)
         )
+
+    def fingerprint(self) -> object:
+        entries = self.entries()
+        values = (entries.get(x.param, {}).get(key) for x in self._shown for key in self.views[x])
+        return [(id(x), isinstance(x, Tensor) and edit_count(local_of(x))) for x in values]
 
     def _read_steps(self) -> None:
         exact = self._exact_steps

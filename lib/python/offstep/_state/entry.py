@@ -15,6 +15,7 @@ from offstep._params.bound import BoundParam
 from offstep._params.checks import is_plain
 from offstep._params.index import ParamPosition
 from offstep._params.shards import from_byte_pairs, is_sharded_like, shard_of
+from offstep._state.forks import hide_from_children
 from offstep._state.int8 import Int8Array, Int8Moment, address_of
 from offstep._torch.dtensor import as_byte_pairs, is_dtensor, local_of, sharded_like
 from offstep._torch.holders import are_referenced_elsewhere, is_viewed_elsewhere, tensors_behind
@@ -85,7 +86,8 @@ def view_of(state: abi.State, key: str, like: Tensor, part: Part, lease: StateLe
         return Int8Moment.of(array, shape, strides)
     buffer: Any = (ctypes.c_char * (part.length * dtype.itemsize)).from_address(address)
     buffer.lease = lease
-    return torch.frombuffer(buffer, dtype=dtype).as_strided(shape, strides).detach()
+    view = torch.frombuffer(buffer, dtype=dtype).as_strided(shape, strides)
+    return hide_from_children(view.detach())
 
 
 def own_part(value: Tensor, bound: BoundParam, part: Part) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from offstep._native import abi
+from offstep._state.forks import NOT_INHERITED
 from offstep._torch.autograd import edit_count
 from offstep._torch.dtensor import local_of, sharded_like
 from offstep._torch.proxy import ProxyTensor
@@ -30,6 +32,8 @@ class Int8Array(NamedTuple):
         return torch.empty(self.length, dtype=torch.bfloat16, device="meta")
 
     def load(self) -> Tensor:
+        if self.lease.owner != os.getpid():
+            raise RuntimeError(NOT_INHERITED)
         values = torch.empty(self.length, dtype=torch.bfloat16, device="cpu")
         abi.check(abi.library.offstep_decode_int8(*self[:3], values.data_ptr()))
         return values

@@ -35,6 +35,9 @@ class RuleState(Protocol):
     def is_held_elsewhere(self) -> bool:
         """Whether other code could read the state without asking the optimizer for it."""
 
+    def fingerprint(self) -> object:
+        """Changes when an entry is replaced, removed or edited, other than through `.data`."""
+
     def take_over(self, entries: Entries) -> None:
         """Copies in each entry that the user has put there, or reset."""
 

@@ -65,15 +65,14 @@ def is_called_by_parameter_constructor() -> bool:
 CAN_LOCK = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
 
 
-def lock_memory(tensor: Tensor, message: str) -> Any:
+def lock_storage(storage: Any, message: str) -> Any:
     """Makes any use of the memory raise, through any view and from C++ too, where this version of
-    PyTorch can. Returns what unlock_memory takes."""
-    storage = tensor.untyped_storage()
+    PyTorch can. Returns the storage."""
     if CAN_LOCK:
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)  # type: ignore[attr-defined]
     return storage
 
 
-def unlock_memory(storage: Any) -> None:
+def unlock_storage(storage: Any) -> None:
     if CAN_LOCK:
         torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ from offstep._native.engine import Engine
 from offstep._native.interrupts import uninterrupted
 from offstep._params.bound import BoundParam, packs_first
 from offstep._torch import cuda
-from offstep._torch.interception import lock_memory, unlock_memory
+from offstep._torch.interception import lock_storage, unlock_storage
 from offstep._torch.tensors import unobserved
 from offstep._weights.edits import EditDetector, find_edited
 
@@ -51,11 +51,12 @@ class Updates:
 
     def lock(self, bound: BoundParam, message: str) -> None:
         """Until this parameter has been waited for, any use of its memory raises the message."""
-        uninterrupted(lambda: self._locked.update({bound: lock_memory(bound.local, message)}))
+        storage = bound.local.untyped_storage()
+        uninterrupted(lambda: self._locked.update({bound: lock_storage(storage, message)}))
 
     def _unlock(self, bound: BoundParam) -> None:
         if bound in self._locked:
-            unlock_memory(self._locked[bound])
+            unlock_storage(self._locked[bound])
             del self._locked[bound]
 
     def unlock_all(self) -> None:
