@@ -103,6 +103,7 @@ UNCLEAR = {
         {"a.safetensors": layers("encoder"), "b.safetensors": layers("decoder")},
         "/a.safetensors or /b.safetensors",
     ),
+    "two of Accelerate's": (MODEL | {"model_1.safetensors": WHOLE}, "or /model_1.safetensors"),
     "slices": ({f"consolidated.0{k}.safetensors": WHOLE for k in (0, 1)}, "slices"),
     "a missing shard": (FIRST_SHARD | CONSOLIDATED, "or pass /consolidated.safetensors"),
     "a missing indexed shard": (FIRST_SHARD | INDEX, "model-00002-of-00002"),

@@ -189,6 +189,12 @@ Weights weights_in(const Path& folder) {
   std::vector<Path> below = subfolders_with_weights(folder);
   // Whatever is at the top of a Diffusers pipeline is an extra.
   if (exists(folder / "model_index.json") && !below.empty()) return weights_below(folder, below);
+  // This is how Accelerate saves a run's second model, which may be trained or only a reference.
+  if (const Path second = folder / "model_1.safetensors";
+      exists(second) && exists(folder / "model.safetensors")) {
+    refuse(folder, "it holds several models. Pass the one that you train: ",
+           one_of(std::vector{folder / "model.safetensors", second}));
+  }
   for (const char* name : {"model.safetensors", "diffusion_pytorch_model.safetensors"}) {
     if (is_regular_file(folder / name)) return Weights(weight_set_of(folder / name));
   }

@@ -43,9 +43,8 @@ class InBackward(Offloaded):
         )
 
     def _take_shared(self, bound: BoundParam) -> None:
-        if not (
-            bound in self._sent_from_grad and bound in self.sums
-        ):  # by a step() that was interrupted
+        # A step() that was interrupted may have sent it.
+        if not (bound in self._sent_from_grad and bound in self.sums):
             super()._take_shared(bound)
 
     def _offload(self, bound: BoundParam, keeps_grad: bool = False) -> None:

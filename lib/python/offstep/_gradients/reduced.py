@@ -110,8 +110,8 @@ class Reduced(Offloaded):
             raise RuntimeError(
                 f"offstep: each rank holds only a slice of the gradient of {bound.name}, so it can "
                 "only be measured by its 2-norm, scaled, zeroed or replaced. To read it, use "
-                "param.register_hook, or leave out offload_gradients. offstep averages it, so drop any "
-                "all-reduce of your own"
+                "param.register_hook, or leave out offload_gradients. offstep averages it, so "
+                "drop any all-reduce of your own"
             )
 
     def add(self, bound: BoundParam, gradient: Tensor) -> None:
