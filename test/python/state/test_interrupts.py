@@ -62,7 +62,7 @@ def test_an_interrupted_load_leaves_the_old_state_or_the_new(route, steps_before
 @pytest.mark.parametrize("transfer", ["in_place", "stream"])
 def test_an_interrupt_never_has_a_tensor_stepped_twice_in_backward(call, transfer):
     def attempt(count):
-        params = [torch.zeros(shape, requires_grad=True) for shape in SHAPES]
+        params = [torch.zeros(size, requires_grad=True) for size in (20000, 3)]
         options = {"lr": 1, "weight_decay": 0, "transfer": transfer, "threads": 1}
         optimizer = offstep.AdamW(params, step_in_backward=True, **options)
 
