@@ -92,9 +92,10 @@ def test_a_functional_call_waits(route, late):
 
 
 @needs_locks
-def test_compiled_code_that_asks_for_a_weights_memory_is_refused(route, late):
+@pytest.mark.parametrize("mode", ["offload_gradients", "step_in_backward"])
+def test_compiled_code_that_asks_for_a_weights_memory_is_refused(route, mode, late):
     model = route.model()
-    optimizer = route.adamw(model.parameters(), offload_gradients=True)
+    optimizer = route.adamw(model.parameters(), **{mode: True})
     optimizer.overlap_forward(model)
     train(model, optimizer, 1)
     with pytest.raises(RuntimeError, match=r"memory of parameter 2 .*detach"):

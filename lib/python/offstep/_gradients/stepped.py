@@ -74,7 +74,8 @@ class SteppedWeights:
 
     def stop_watching(self) -> list[BoundParam]:
         """Returns the weights that have been edited since backward."""
-        self._updates.unlock_all()  # of a backward that raised
+        if not self._has_backward_ended:  # it raised
+            self._updates.unlock_all()
         self._guards.lift_all()
         self._mark_written()
         before, self._checksums = self._checksums, {}
