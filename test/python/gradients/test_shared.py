@@ -129,11 +129,22 @@ def backward(model):
     loss_of(model, 1).backward()
 
 
+def halve(model):
+    for param in model.parameters():
+        param.grad = param.grad / 2
+
+
 AFTER_A_CLIP = {
     "dropped": lambda model: (model.zero_grad(), backward(model)),
     "zeroed": lambda model: (model.zero_grad(set_to_none=False), backward(model)),
     "partly dropped": lambda model: (model[0].zero_grad(), backward(model)),
     "dropped and given by hand": lambda model: (model.zero_grad(), give_by_hand(model)),
+    "dropped but for a loop's variable": lambda model: (
+        model[4].bias.grad,
+        model.zero_grad(),
+        give_by_hand(model),
+    ),
+    "halved and added to": lambda model: (halve(model), backward(model)),
     "added to": backward,
     "partly added to": lambda model: model[2].weight.sum().backward(),
 }
@@ -150,9 +161,10 @@ def test_a_limit_is_only_for_the_gradients_that_it_measured(route, mode, then):
                 optimizer.clip_grad_norm_(0.01)
             else:
                 nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-            AFTER_A_CLIP[then](model)
+            _held = AFTER_A_CLIP[then](model)
             optimizer.step()
             model.zero_grad()
+            del _held
             for param in model.parameters():  # which disconnects its hooks
                 torch.utils.swap_tensors(param, nn.Parameter(param.detach().clone()))
 
@@ -194,3 +206,44 @@ def test_offloading_goes_on_after_tensors_are_swapped_or_unfrozen(route, mode, h
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert torch.Tensor not in seen[3:]
+
+
+def test_a_model_can_be_converted_by_swapping_while_a_limit_waits(route):
+    def program(model, optimizer):
+        backward(model)
+        if hasattr(optimizer, "clip_grad_norm_"):
+            optimizer.clip_grad_norm_(0.01)
+        else:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        model.float()
+        optimizer.step()
+
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        against_torch(route, "foreach", program)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+@pytest.mark.parametrize("hooks", ["none", "the clip's", "one that looks", "one that keeps"])
+def test_gradients_of_concatenated_weights_leave_unless_one_is_kept(route, hooks):
+    params = route.params(shapes=[(130, 130)] * 3)
+    optimizer = route.adamw(params, offload_gradients=True)
+    kept = []
+
+    def keep(param):
+        kept.append(param.grad.detach())
+
+    if hooks.startswith("one"):
+        for param in params:
+            param.register_post_accumulate_grad_hook(keep if "keeps" in hooks else lambda _: None)
+    for _ in range(2):
+        torch.cat([torch.cat(params)] * 2).square().sum().backward()
+        for param in params:
+            torch.testing.assert_close(param.grad.clone(), 4 * param.detach())
+        has_left = [type(param.grad) is not torch.Tensor for param in params]
+        assert has_left == [hooks != "one that keeps"] * 3
+        if hooks == "the clip's":
+            optimizer.clip_grad_norm_(1.0)
+        optimizer.step()
+        optimizer.zero_grad()

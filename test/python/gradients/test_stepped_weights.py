@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from support import Twin, loss_of, needs_locks, noise, train
+from support import Twin, assert_matches, loss_of, needs_locks, noise, train
 
 
 class KeepsItsWeight(torch.autograd.Function):
@@ -164,3 +164,58 @@ def test_the_norm_does_not_step_a_gradient_that_was_given_by_hand(route):
     twin.step()
     optimizer.step()
     twin.check(optimizer)
+
+
+def three_steps(route, program):
+    """Compares step_in_backward with torch. Only torch's loop calls zero_grad()."""
+    params = route.params(shapes=[(130, 130), (130,), (130, 130), (130,)])
+    twin = Twin(params, lr=0.01, eps=1e-3)
+    optimizer = route.adamw(params, lr=0.01, eps=1e-3, step_in_backward=True)
+    for _ in range(3):
+        for tensors, stepper in [(params, optimizer), (twin.copies, twin.optimizer)]:
+            program(tensors, noise((2, 130, 130), 0).to(tensors[0].device))
+            stepper.step()
+        twin.optimizer.zero_grad()
+    assert_matches(optimizer, params, twin.optimizer, twin.copies, atol=1e-4)
+
+
+@pytest.mark.parametrize("stops_early", [True, False])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, weight, bias: x.tanh() @ weight / 10 + bias,
+        lambda x, weight, bias: nn.functional.linear(x.tanh().transpose(1, 2) / 10, weight, bias),
+        lambda x, weight, bias: bias.view(1, -1) + x.tanh() @ weight / 10,
+    ],
+)
+def test_a_bias_may_get_its_gradient_before_its_checkpoint_is_recomputed(route, layer, stops_early):
+    def program(params, x):
+        with set_checkpoint_early_stop(stops_early):
+            for weight, bias in (params[:2], params[2:]):
+                x = checkpoint(lambda x, w=weight, b=bias: layer(x, w, b), x, use_reentrant=False)
+        x.square().mean().backward()
+
+    three_steps(route, program)
+
+
+def test_a_summed_gradient_that_a_hook_keeps_is_dropped_by_its_step(route):
+    kept = {}
+
+    def program(params, x):
+        hook = params[0].register_post_accumulate_grad_hook
+        if id(params[0]) not in kept:
+            hook(lambda param: kept.update({id(param): param.grad}))
+        ((x @ params[0]).square().mean() + sum(p.square().mean() for p in params)).backward()
+
+    three_steps(route, program)
+
+
+def test_an_edit_is_noticed_though_backward_ended_with_a_look_at_the_state(route):
+    (param,) = route.params(shapes=[(130, 130)])
+    optimizer = route.adamw([param], step_in_backward=True)
+    x = torch.ones(130, device=route.device, requires_grad=True)
+    x.register_hook(lambda _: optimizer.state.get(None))
+    (x * 1 @ param).sum().backward()
+    param.data.add_(1)
+    with pytest.raises(RuntimeError, match="was edited between backward and step"):
+        optimizer.step()

@@ -135,3 +135,18 @@ def test_hyperparameters_of_any_type_that_trains_are_saved(key, value, where, tm
 def test_a_state_dict_must_be_a_dict():
     with pytest.raises(TypeError, match="must be a dict, not a str"):
         IN_PLACE.adamw(IN_PLACE.params()).load_state_dict("optimizer.pt")
+
+
+def test_hyperparameters_in_arrays_may_be_edited_in_place_and_are_saved_as_numbers():
+    params = IN_PLACE.params()
+    optimizer, twin = IN_PLACE.adamw(params), Twin(params)
+    lr, betas = np.array(0.1), np.array([0.9, 0.99])
+    optimizer.param_groups[0].update(lr=lr, betas=betas)
+    for step in range(3):
+        twin.optimizer.param_groups[0].update(lr=float(lr), betas=tuple(betas.tolist()))
+        twin.step_beside(optimizer, [step])
+        saved = optimizer.state_dict()["param_groups"][0]
+        assert (type(saved["lr"]), type(saved["betas"])) == (float, tuple)
+        lr *= 0.5
+        betas[0] -= 0.1
+    twin.check(optimizer)

@@ -79,7 +79,7 @@ def test_a_hook_can_tell_backwards_apart_and_run_at_their_ends():
     assert autograd.is_last_gradient_hook(param, handle)
     param.register_post_accumulate_grad_hook(hook)
     assert not autograd.is_last_gradient_hook(param, handle)
-    assert autograd.gradient_hook_count(param) == 2
+    assert len(autograd.gradient_hooks(param)) == 2
 
 
 def test_gradient_hooks_can_be_reconnected_after_a_swap():

@@ -4,12 +4,15 @@ import concurrent.futures
 import copy
 import os
 import pickle
+import threading
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.utils import dlpack
 
+from offstep._native.engine import Engine
 from offstep._torch.dtensor import local_of
 from ranks import EVERY_GPU, TWO, Whole, batch, build, on_ranks, train_steps
 from support import (
@@ -253,3 +256,42 @@ def test_any_use_of_a_shard_waits_and_fsdp_still_overlaps(world):
         )
         kept = model.state_dict()["layers.2.weight"] if step == 1 else None
     assert model(batch(0, 0).to(world.device)).isfinite()
+
+
+@pytest.mark.parametrize("mode", ["maximize", "offload_gradients", "step_in_backward"])
+@pytest.mark.parametrize("reader", ["a thread", "a signal handler"])
+def test_a_reader_that_comes_as_an_update_starts_loses_none_of_it(route, mode, reader):
+    def trained(is_read):
+        model = route.model()
+        optimizer = route.adamw(model.parameters(), lr=0.01, **{mode: True})
+        optimizer.overlap_forward(model)
+        call, threads = Engine.call, []
+
+        def read_first(engine, name, *arguments):
+            if is_read and reader == "a thread" and name in ("step", "gradient_ready"):
+                threads.append(threading.Thread(target=lambda: len(optimizer.state)))
+                threads[-1].start()
+                threads[-1].join(0.02)
+            elif is_read and name == "step":
+                len(optimizer.state)
+            call(engine, name, *arguments)
+
+        with mock.patch.object(Engine, "call", read_first):
+            train(model, optimizer, 3)
+        for thread in threads:
+            thread.join()
+        return snapshot(optimizer)
+
+    assert_same_bits(trained(True), trained(False))
+
+
+def test_a_weight_on_its_way_can_be_taken_as_a_subclass(route):
+    class Labelled(torch.Tensor):
+        pass
+
+    def program(model, optimizer):
+        with late_steps():
+            train(model, optimizer, 1)
+            return model[2].weight.as_subclass(Labelled).tolist()
+
+    with_and_without_overlap(route, program)

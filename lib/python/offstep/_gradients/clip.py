@@ -18,6 +18,10 @@ from offstep._torch.dtensor import is_dtensor
 from offstep._torch.fsdp import is_fsdp_module
 
 
+def _is_in_grad(param: Tensor, gradient: weakref.ref[Tensor]) -> bool:
+    return param.grad is not None and param.grad is gradient()
+
+
 class PendingClip:
     """Keeps a limit for as long as the gradients that it was for.
 
@@ -46,6 +50,8 @@ class PendingClip:
         self._limit, self._factor = limit, limit / (norm + 1e-6) if norm < math.inf else math.nan
         if limit == math.inf:
             return
+        if torch.__future__.get_swap_module_params_on_conversion():
+            return self._apply_at_once(params)  # torch swaps no tensor that has a weak reference
         on_freed = weakly(self._on_freed)
         for param in params:
             if (gradient := param.grad) is not None:
@@ -55,9 +61,8 @@ class PendingClip:
             elif param.requires_grad:
                 hook = unserializable_hook(weakly(self._before_gradient, id(param)))
                 self._hooks[id(param)] = (param, param.register_hook(hook))
-        if any(
-            is_dtensor(param) for param, _ in self._gradients.values()
-        ):  # FSDP runs no such hook
+        # FSDP runs no such hook.
+        if any(is_dtensor(param) for param, _ in self._gradients.values()):
             register = nn.modules.module.register_module_forward_pre_hook
             self._forward_hook = register(weakly(self._before_forward))
 
@@ -65,17 +70,21 @@ class PendingClip:
         """The limit for the gradients as they are now. Infinity only asks for the norm."""
         if self._is_applied:
             self._scale(list(self._gradients))
-        elif self._gradients and not self._are_edited and self._are_all_freed():
+        elif self._gradients and self._are_dropped():
             self.drop()
         return self._limit
 
-    def _are_all_freed(self) -> bool:
-        return all(gradient() is None for _, gradient in self._gradients.values())
+    def _are_dropped(self) -> bool:
+        """A loop's variable may still hold some."""
+        pairs = self._gradients.values()
+        if self._are_edited or any(_is_in_grad(*pair) for pair in pairs):
+            return False
+        return any(gradient() is None for _, gradient in pairs)
 
     def _on_freed(self, freed: Any) -> None:
         """Tells `p.grad = f(p.grad)`, an edit, from zero_grad() and new gradients. Only a
         parameter whose gradient was freed earlier can be asked, as this one's is half gone."""
-        for param, gradient in self._gradients.values():
+        for param, gradient in () if self._is_applied else self._gradients.values():
             if gradient is not freed and gradient() is None:
                 self._are_edited |= param.grad is not None
                 return
@@ -103,9 +112,18 @@ class PendingClip:
         for key in keys:
             if key in self._gradients:
                 param, gradient = self._gradients.pop(key)
-                if self._factor < 1 and param.grad is not None and param.grad is gradient():
-                    with torch.no_grad():
-                        param.grad.mul_(self._factor)
+                if self._are_edited or _is_in_grad(param, gradient):
+                    self._scale_gradient(param)
+
+    def _scale_gradient(self, param: Tensor) -> None:
+        if self._factor < 1 and param.grad is not None:
+            with torch.no_grad():
+                param.grad.mul_(self._factor)
+
+    def _apply_at_once(self, params: Iterable[Tensor]) -> None:
+        self._apply([])
+        for param in params:
+            self._scale_gradient(param)
 
     def close(self) -> None:
         self.drop()

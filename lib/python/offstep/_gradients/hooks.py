@@ -24,6 +24,7 @@ def weakly(method: Any, *first: Any) -> Callable[..., Any]:
             return None
         return function(alive, *first, *arguments)
 
+    call.is_offsteps = True  # type: ignore[attr-defined]
     return call
 
 

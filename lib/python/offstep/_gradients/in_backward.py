@@ -7,14 +7,22 @@ import torch
 from torch import Tensor
 
 from offstep._gradients.offloaded import Offloaded
-from offstep._gradients.sharing import is_fresh
+from offstep._gradients.sharing import has_others_hooks, is_fresh
 from offstep._gradients.stepped import SteppedWeights
 from offstep._native import abi
 from offstep._native.interrupts import uninterrupted
 from offstep._params.bound import BoundParam
+from offstep._params.checks import is_plain
 from offstep._torch.autograd import backward_id, mark_written
-from offstep._torch.holders import is_viewed_elsewhere
+from offstep._torch.holders import is_view, is_viewed_elsewhere
 from offstep._torch.tensors import without_subclass_hooks
+
+_MOST_BIAS_ELEMENTS = (1 << 14) - 1
+
+
+def _is_like_a_bias(bound: BoundParam) -> bool:
+    shape = bound.form.shape
+    return max(shape, default=1) == shape.numel() <= _MOST_BIAS_ELEMENTS
 
 
 class InBackward(Offloaded):
@@ -29,17 +37,36 @@ class InBackward(Offloaded):
         # step() sets these gradients to None, even if they have stayed in .grad.
         self._made_by_backward: set[BoundParam] = set()
         self._sent_from_grad: set[BoundParam] = set()
+        self._latest: BoundParam | None = None
+        self._has_stepped_in_backward = False
+
+    def _arrived(self, bound: BoundParam) -> None:
+        self._latest = bound
+        super()._arrived(bound)
 
     def _must_postpone(self, bound: BoundParam) -> bool:
         if bound.shard or bound.param.grad is None:
             return False
-        if is_fresh(bound.param.grad):
+        if self._is_made_by_backward(bound.param):
             self._made_by_backward.add(bound)
+        # Adding a bias saves nothing, so its gradient can come before its checkpoint is recomputed.
+        if bound is self._latest and backward_id() >= 0 and _is_like_a_bias(bound):
+            return True
         # Backward may have saved a view of the weight, such as .data, to read later. But the view
         # may as well be a state dict's, so only a few gradients wait for that.
         return super()._must_postpone(bound) or (
             is_viewed_elsewhere(bound.local)
-            and sum(x.local.nbytes for x in self._postponed) <= self._most_held_bytes
+            and sum(x.local.nbytes for x in self._postponed if x is not bound)
+            <= self._most_held_bytes
+        )
+
+    @staticmethod
+    def _is_made_by_backward(param: Tensor) -> bool:
+        """One that autograd has summed in place looks like a buffer of the user's. Only a hook can
+        have kept it, though, and it is no view."""
+        gradient: Any = param.grad
+        return is_fresh(gradient) or (
+            is_plain(gradient) and not is_view(gradient) and has_others_hooks(param)
         )
 
     def _take_shared(self, bound: BoundParam) -> None:
@@ -79,14 +106,14 @@ class InBackward(Offloaded):
         if not in_backward:
             return mark_written([bound.param])
         if not updates.in_backward:
-            updates.in_backward = True
+            updates.in_backward = self._has_stepped_in_backward = True
             self._stepped.guard(self._with_sums())  # whatever waited for them has lifted theirs
         self._stepped.guard([bound])
 
     def _end_backward(self) -> None:
         super()._end_backward()
-        if self._updates.in_backward:
-            self._updates.in_backward = False
+        if self._has_stepped_in_backward:
+            self._updates.in_backward = self._has_stepped_in_backward = False
             stepped = self._with_sums()
             self._stepped.backward_ended(stepped)
             self._session.hand_over_weights(stepped)
@@ -143,6 +170,7 @@ class InBackward(Offloaded):
 
     def begin_update(self, params: list[BoundParam]) -> list[BoundParam]:
         self._stepped.stop_watching()
+        self._has_stepped_in_backward = False
         return self._with_sums()
 
     def run_step(self, request: abi.StepOptions) -> None:
@@ -163,11 +191,15 @@ class InBackward(Offloaded):
         calls: list[bool] = []
         uninterrupted(end)
 
+    def step_started(self, params: list[BoundParam]) -> None:
+        """Each update began with its gradient. A second checksum would take in edits since."""
+
     def _engine_has_sums(self) -> bool:
         states = (self.engine.ask(abi.State, "get_state", x.index) for x in self._bound.values())
         return any(state.has_sum for state in states)
 
     def clear(self) -> None:
         self._stepped.clear()
+        self._latest = None
         self._made_by_backward.clear()
         super().clear()

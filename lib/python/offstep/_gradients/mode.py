@@ -62,6 +62,11 @@ class GradientMode:
     def run_step(self, request: abi.StepOptions) -> None:
         self.engine.call("step", request)
 
+    def step_started(self, params: list[BoundParam]) -> None:
+        """A signal handler may have waited since begin_update(), and found nothing to wait for."""
+        if not self._updates.in_flight:
+            self._updates.begin(params)
+
     def step_ended(self) -> None:
         pass
 

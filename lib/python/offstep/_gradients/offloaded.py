@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections import deque
 from typing import Any
@@ -16,7 +15,7 @@ from offstep._gradients.hooks import GradientHooks
 from offstep._gradients.host_sum import HostSum
 from offstep._gradients.mode import GradientMode
 from offstep._gradients.placeholder import OffloadedGradient
-from offstep._gradients.sharing import is_shared, is_unseen
+from offstep._gradients.sharing import is_shared, is_unseen, parts_of_one_gradient
 from offstep._native import abi
 from offstep._params.bound import BoundParam
 from offstep._params.checks import address_of_gradient
@@ -56,7 +55,7 @@ class Offloaded(GradientMode):
         # The callbacks that will tell of the end of a backward. Autograd drops them if it raises.
         # A WeakSet would run Python as each one goes, and could swallow a Ctrl-C.
         self._endings: list[weakref.ref[Any]] = []
-        self._turn = threading.RLock()  # autograd has a thread for each GPU
+        self._turn = self._updates.turn  # autograd has a thread for each GPU
         self._hooks = GradientHooks(self._on_gradient, self._on_first_forward)
         self._compile_watch = CompileWatch(self.name)
         self._has_looked_for_ddp = False
@@ -79,16 +78,21 @@ class Offloaded(GradientMode):
         if bound in self.sums and self._is_in_grad(bound):
             return
         if self._postponed:  # autograd's own references to the last gradient are gone by now
-            last, stream = self._postponed.popitem()
-            if last is not bound and (stream != _stream(last) or self._must_postpone(last)):
-                self._postponed[last] = stream
-            elif last is not bound:
-                self._take(last, is_ours=True)
+            last = next(reversed(self._postponed))
+            if last is not bound and self._postponed[last] == _stream(last):
+                self._take_if_ours(last)
         if self._must_postpone(bound):
             self._postponed[bound] = _stream(bound)
             self._watch_for_end_of_backward()
         else:
             self._take(bound, is_ours=True)
+
+    def _take_if_ours(self, bound: BoundParam) -> None:
+        if not self._must_postpone(bound):
+            self._take(bound, is_ours=True)
+        elif not torch.is_grad_enabled():
+            for part in parts_of_one_gradient(bound, self._postponed):
+                self._take(part, is_ours=True)
 
     def _must_postpone(self, bound: BoundParam) -> bool:
         if bound.shard or backward_id() < 0 or bound.param.grad is None:
@@ -176,7 +180,9 @@ class Offloaded(GradientMode):
         if (node := next_node_of_outer_backward()) is None:
             with self._turn:
                 for bound in list(self._postponed):
-                    self._take(bound)
+                    parts = parts_of_one_gradient(bound, self._postponed)
+                    for part in parts or [bound]:
+                        self._take(part, is_ours=bool(parts))
                 return self._end_backward()
 
         # Only a reentrant checkpoint's backward has ended. Meet the outer one at its next node.

@@ -1,10 +1,13 @@
 """Tells whether a gradient is offstep's alone, so that a placeholder may take its place."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from offstep._params.bound import BoundParam
-from offstep._torch.autograd import edit_count, gradient_hook_count
+from offstep._params.checks import is_plain
+from offstep._torch.autograd import edit_count, gradient_hooks
 from offstep._torch.dtensor import local_of
 from offstep._torch.holders import is_gradient_referenced_elsewhere, is_viewed_elsewhere
 from offstep._torch.proxy import ProxyTensor
@@ -15,6 +18,10 @@ def is_fresh(gradient: Tensor) -> bool:
     return not isinstance(gradient, ProxyTensor) and edit_count(gradient) == 0
 
 
+def has_others_hooks(param: Tensor) -> bool:
+    return not all(getattr(hook, "is_offsteps", False) for hook in gradient_hooks(param))
+
+
 def is_unseen(bound: BoundParam) -> bool:
     """In its hook: whether the gradient comes straight from autograd, as all ordinary ones do.
 
@@ -23,7 +30,7 @@ def is_unseen(bound: BoundParam) -> bool:
     param: torch.Tensor = bound.param
     if bound.shard or param.grad is None:
         return True
-    return is_fresh(param.grad) and gradient_hook_count(param) == 1
+    return is_fresh(param.grad) and not has_others_hooks(param)
 
 
 def is_shared(bound: BoundParam) -> bool:
@@ -37,3 +44,24 @@ def is_shared(bound: BoundParam) -> bool:
         return False
     # Memory that cannot be resized is another library's, such as NumPy's.
     return is_viewed_elsewhere(gradient) or not gradient.untyped_storage().resizable()
+
+
+def _storage(bound: BoundParam) -> int | None:
+    gradient = bound.param.grad
+    if gradient is None or not is_plain(gradient) or gradient.layout is not torch.strided:
+        return None
+    storage = gradient.untyped_storage()
+    is_part = gradient.nbytes < storage.nbytes() and storage.resizable()
+    return storage.data_ptr() if is_part and not gradient.requires_grad else None
+
+
+def parts_of_one_gradient(bound: BoundParam, among: Iterable[BoundParam]) -> list[BoundParam]:
+    """Backward splits the gradient of weights that were concatenated into views of one tensor.
+    Gives all whose `.grad` is such a view beside this one's, unless other code can reach them."""
+    if (storage := _storage(bound)) is None:
+        return []
+    parts = [x for x in among if _storage(x) == storage]
+    if any(is_gradient_referenced_elsewhere(x.param) for x in parts):
+        return []
+    gradient = local_of(bound.param.grad)
+    return [] if is_viewed_elsewhere(gradient, known=len(parts)) else parts

@@ -7,7 +7,7 @@ from offstep._params.checksum import checksum, differing
 from offstep._torch.autograd import backward_id, mark_written
 from offstep._torch.holders import is_viewed_elsewhere
 from offstep._torch.tensors import unobserved, without_subclass_hooks
-from offstep._weights.guards import Guards, can_guard
+from offstep._weights.guards import Guards, Use, can_guard
 from offstep._weights.updates import Updates
 
 
@@ -28,7 +28,7 @@ class SteppedWeights:
 
     def __init__(self, updates: Updates) -> None:
         self._updates = updates
-        self._guards = Guards(self._on_use)
+        self._guards = Guards(self._on_use, updates.turn)
         self._unmarked: dict[BoundParam, None] = {}
         self._checksums: dict[BoundParam, Tensor] = {}
         self._has_backward_ended = False
@@ -55,7 +55,7 @@ class SteppedWeights:
                 if bound.shard and can_guard(bound):
                     self._guards.put(bound)
                 elif bound not in self._guards or is_viewed_elsewhere(bound.local):
-                    self._on_use(bound, False)
+                    self._on_use(bound, Use.POSSIBLE)
 
     def _mark_written(self) -> None:
         """Not during backward, where autograd's own error would not name the cause."""
@@ -63,14 +63,17 @@ class SteppedWeights:
             mark_written([bound.param for bound in self._unmarked])
         self._unmarked.clear()
 
-    def _on_use(self, bound: BoundParam, makes_alias: bool) -> None:
+    def _on_use(self, bound: BoundParam, use: Use) -> bool:
         if self._updates.in_backward and backward_id() >= 0:
+            if use is Use.POSSIBLE:  # a checkpoint stops recomputing once it has what it saved
+                return False
             raise RuntimeError(_late_read(bound))
         self._updates.wait_for(bound)
         if self._unmarked and backward_id() < 0:
             self._mark_written()
         if self._has_backward_ended and bound not in self._checksums:
             self._checksums[bound] = unobserved(lambda: checksum(bound.local))
+        return True
 
     def stop_watching(self) -> list[BoundParam]:
         """Returns the weights that have been edited since backward."""
@@ -79,6 +82,8 @@ class SteppedWeights:
         self._guards.lift_all()
         self._mark_written()
         before, self._checksums = self._checksums, {}
+        for bound in before:
+            self._updates.wait_for(bound)  # which unlocks it
         pairs = unobserved(lambda: [(old, checksum(x.local)) for x, old in before.items()])
         return [bound for bound, differs in zip(before, differing(pairs), strict=True) if differs]
 

@@ -311,14 +311,15 @@ class AdamW(torch.optim.Optimizer, Joinable):
                 if self._options.moments == "int8"
                 else self.state
             )
-        for group in self.param_groups:
-            normalize(group)
         own, live = vars(self._session.optimizer), self.state
         try:
             own["state"] = defaultdict(dict, gathered)
-            return super().state_dict()
+            saved = super().state_dict()
         finally:
             own["state"] = live
+        for group in saved.get("param_groups", ()):
+            normalize(group, is_live=False)
+        return saved
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """On every rank: gathers the state, so that rank `to` can call state_dict()."""

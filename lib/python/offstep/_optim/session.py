@@ -77,7 +77,7 @@ class Session:
             "state", {}
         )
         self.state = rule(self.engine, self.entries)
-        self._updates = Updates(self.engine, self.state.show)
+        self._updates = Updates(self.engine, weakly(self._show_state))
         self._delivery = WeightDelivery(self._updates)
         calls = SessionCalls(
             look_at_parameters=weakly(self.look_at_parameters),
@@ -276,7 +276,7 @@ class Session:
             request.skip_nonfinite = self.options.skip_nonfinite
         if found_inf:
             request.skip_nonfinite, request.grad_norm = True, math.inf
-        with outside_autograd():
+        with self._updates.turn, outside_autograd():
             self._bind_for_step()
             try:
                 params = self.gradients.collect(request)
@@ -320,6 +320,7 @@ class Session:
         self._announce_streams()
         try:
             self.gradients.run_step(request)
+            self.gradients.step_started(params)
             self._hand_over(params)
         except BaseException:
             with contextlib.suppress(RuntimeError):
@@ -330,6 +331,9 @@ class Session:
             self.access.step_ended()
             self.clip.drop()
             self.gradients.step_ended()
+
+    def _show_state(self) -> None:
+        self.access.show()
 
     def _hand_over(self, params: list[BoundParam]) -> None:
         self._delivery.hand_over(params)
@@ -347,7 +351,7 @@ class Session:
     def norm(self) -> float:
         request = abi.StepOptions(measure_norm=True)
         self.clip.limit()  # which ends a clip that a backward has begun to apply
-        with outside_autograd():
+        with self._updates.turn, outside_autograd():
             self._bind_for_step()
             of_the_rest = self.gradients.collect_for_norm(request)
         if request.grad_norm >= 0:
@@ -364,7 +368,7 @@ class Session:
         self.consolidated = None
         self.clip.drop()
         self.bind_for_training()
-        with outside_autograd():
+        with self._updates.turn, outside_autograd():
             self.gradients.begin_update(list(self.bound.values()))
             self._announce_streams()
             followed: int = self.engine.ask(ctypes.c_int32, "join", divide_by_active_ranks)
@@ -403,7 +407,8 @@ class Session:
     def before_load(self) -> None:
         self.refuse_in_join("load")
         self.consolidated = None
-        self._end_open_step(abi.StepOptions())
+        with self._updates.turn:
+            self._end_open_step(abi.StepOptions())
 
     def close(self) -> None:
         if sys.is_finalizing():  # modules are being emptied, so only the threads can be stopped

@@ -32,6 +32,15 @@ class StateAccess:
             with contextlib.suppress(RuntimeError):  # the next call that matters raises it again
                 self.make_readable()
         if self._when_lent is None and backward_id() < 0 and self._gradients.has_open_step():
+            with self._updates.turn:
+                if self._gradients.has_open_step():
+                    self._when_lent = self._state.fingerprint()
+
+    def show(self) -> None:
+        """Brings optimizer.state up to date, which is no edit of the user's."""
+        is_unedited = self._when_lent is not None and self._when_lent == self._state.fingerprint()
+        self._state.show()
+        if is_unedited:
             self._when_lent = self._state.fingerprint()
 
     def require_unedited_in_open_step(self) -> None:
@@ -50,11 +59,13 @@ class StateAccess:
     def make_readable(self) -> None:
         """Works after a device error too, if that left the state whole."""
         self._engine.require_open()
-        if self._engine.is_running:
+        if not self._engine.is_running:
+            return
+        with self._updates.turn:
             with contextlib.suppress(RuntimeError):
                 self._wait()  # or a reader would see moments that are half written
             self._engine.call("get_step_counts", None, 0)  # which fails if the state is not whole
             if self._updates.in_flight:
-                self._state.show()
+                self.show()
             self._state.reattach()
             self._state.collect_edits()

@@ -48,11 +48,16 @@ def plain(value: Any) -> Any:
     return float(value) if hasattr(value, "__float__") else value
 
 
-def normalize(group: dict[str, Any]) -> None:
-    """So that whatever trains can be saved, and read by torch.load(weights_only=True)."""
+def normalize(group: dict[str, Any], is_live: bool = True) -> None:
+    """So that whatever trains can be saved, and read by torch.load(weights_only=True). A live group
+    keeps its arrays, since their owner may go on editing them in place."""
     for key in _KEYS:
         value: Any = group.get(key)
-        if type(value) in _PLAIN:
+        if type(value) in _PLAIN or (is_live and _is_array(value)):
             continue
         if not (type(value) in (tuple, list) and _PLAIN.issuperset(map(type, value))):
             group[key] = plain(value)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "__setitem__")

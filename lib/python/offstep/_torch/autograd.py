@@ -31,9 +31,10 @@ def is_last_gradient_hook(param: Tensor, handle: RemovableHandle) -> bool:
     return handle.id == next(reversed(param._post_accumulate_grad_hooks or ()), None)
 
 
-def gradient_hook_count(param: Tensor) -> int:
-    """Of those that run before a gradient is added to `.grad`, and after."""
-    return len(param._backward_hooks or ()) + len(param._post_accumulate_grad_hooks or ())
+def gradient_hooks(param: Tensor) -> list[Any]:
+    """Those that run before a gradient is added to `.grad`, and after."""
+    before, after = param._backward_hooks or {}, param._post_accumulate_grad_hooks or {}
+    return [*before.values(), *after.values()]
 
 
 def reconnect_gradient_hooks(param: Tensor) -> None:

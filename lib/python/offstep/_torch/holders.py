@@ -18,6 +18,10 @@ def tensors_behind(*tensors: Tensor) -> int:
     return len({id(x) for x in [*tensors, *(view._base for view in tensors)] if x is not None})
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def is_viewed_elsewhere(tensor: Tensor, known: int = 1) -> bool:
     """Whether the memory has more than `known` tensors, or is shared with another process."""
     storage = tensor.untyped_storage()

@@ -4,6 +4,10 @@ A guarded tensor has a class that intercepts torch functions, and the dispatcher
 whatever goes round them. Views of the tensor that exist already are not guarded.
 """
 
+from __future__ import annotations
+
+import enum
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -28,17 +32,28 @@ _METADATA = frozenset({
     "nelement", "ndimension", "grad_fn", "__hash__", "__len__",
 })  # fmt: skip
 
-_guards_of: dict[int, dict["Guards", BoundParam]] = {}  # by the id of the local tensor
-_turn = threading.RLock()  # any thread may use a weight
+_guards_of: dict[int, dict[Guards, BoundParam]] = {}  # by the id of the local tensor
+_changing = threading.RLock()  # held while a tensor changes class, and never around another lock
+os.register_at_fork(
+    before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_changing.release
+)
 
 
-def announce_use(value: Any, makes_alias: bool = False) -> None:
-    """Calls back, and lifts, all the guards on this value."""
+class Use(enum.Flag):
+    """What is about to be done with a weight."""
+
+    POSSIBLE = 0  # a module or a function has it, but may raise before reading it
+    CERTAIN = enum.auto()  # an operator has it
+    ALIAS = enum.auto()
+
+
+def announce_use(value: Any, use: Use = Use.POSSIBLE) -> None:
+    """Calls back the owners of all the guards on this value."""
     if guards := _guards_of.get(id(local_of(value))):
-        with _turn:
-            for owner, bound in list(guards.items()):
-                owner.on_use(bound, makes_alias)
-                owner.lift(bound)
+        for owner, bound in list(guards.items()):
+            with owner.turn:
+                if bound in owner and owner.on_use(bound, use):
+                    owner.lift(bound)
 
 
 class _Guarded(Tensor):
@@ -55,14 +70,16 @@ class _Guarded(Tensor):
         if name in _METADATA:
             with without_subclass_hooks():
                 return func(*args, **kwargs or {})
-        return _call_unguarded(func, args, kwargs or {}, name in ("data", "detach"))
+        use = Use.ALIAS if name in ("data", "detach") else Use.POSSIBLE
+        return _call_unguarded(func, args, kwargs or {}, use)
 
     @classmethod
     @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return _call_unguarded(func, args, kwargs or {}, func.is_view)
+        use = Use.CERTAIN | Use.ALIAS if func.is_view else Use.CERTAIN
+        return _call_unguarded(func, args, kwargs or {}, use)
 
     # zero_grad() comes here for every tensor, and __torch_function__ is several times slower.
     @property
@@ -79,6 +96,10 @@ class _Guarded(Tensor):
     def grad(self) -> None:
         self.grad = None
 
+    def as_subclass(self, cls: Any) -> Any:
+        announce_use(self, Use.CERTAIN | Use.ALIAS)  # its alias must not come from Python
+        return Tensor.as_subclass(self, cls)
+
     def detach(self) -> Any:
         alias = Tensor.detach(self)
         return nn.Parameter(alias) if is_called_by_parameter_constructor() else alias
@@ -87,11 +108,11 @@ class _Guarded(Tensor):
 _GRAD: Any = Tensor.grad
 
 
-def _call_unguarded(func: Any, args: Any, kwargs: dict[str, Any], makes_alias: bool) -> Any:
+def _call_unguarded(func: Any, args: Any, kwargs: dict[str, Any], use: Use) -> Any:
     values = leaves_of((args, kwargs))
     for value in values:
-        announce_use(value, makes_alias)
-    if any(isinstance(value, _Guarded) for value in values):  # a copy that took only the class
+        announce_use(value, use)
+    if any(isinstance(value, _Guarded) for value in values):  # a guard stays, or this is a copy
         with without_subclass_hooks():
             return func(*args, **kwargs)
     return func(*args, **kwargs)
@@ -119,13 +140,11 @@ def can_guard(bound: BoundParam) -> bool:
 
 
 class Guards:
-    """One owner's guards. Each lasts until the first use of its weight, unless `on_use` raises.
+    """One owner's guards. Each lasts until `on_use`, which is called with `turn` held, returns
+    True. It must do that, or raise, for a use that is certain."""
 
-    `on_use` is also told whether that use makes an alias of the weight.
-    """
-
-    def __init__(self, on_use: Callable[[BoundParam, bool], None]) -> None:
-        self.on_use = on_use
+    def __init__(self, on_use: Callable[[BoundParam, Use], bool], turn: threading.RLock) -> None:
+        self.on_use, self.turn = on_use, turn
         self._tensors: dict[BoundParam, Tensor] = {}
 
     def __contains__(self, bound: BoundParam) -> bool:
@@ -139,7 +158,7 @@ class Guards:
             intercept(tensor, True)
 
         tensor = bound.local
-        with without_subclass_hooks():
+        with _changing, without_subclass_hooks():
             uninterrupted(put)
 
     def lift(self, bound: BoundParam) -> None:
@@ -151,7 +170,7 @@ class Guards:
             _guards_of.get(id(tensor), {}).pop(self, None)
             self._tensors.pop(bound, None)
 
-        with _turn, without_subclass_hooks():
+        with _changing, without_subclass_hooks():
             if bound in self._tensors:
                 tensor = self._tensors[bound]
                 uninterrupted(lift)

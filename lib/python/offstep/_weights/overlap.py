@@ -8,6 +8,7 @@ for: weights that have other views, and state that someone holds.
 import atexit
 import contextlib
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -24,23 +25,23 @@ from offstep._torch.holders import is_viewed_elsewhere
 from offstep._torch.modules import own_parameters, runs_as_one
 from offstep._torch.tensors import never_compiled, without_subclass_hooks
 from offstep._weights.delivery import WeightDelivery
-from offstep._weights.guards import Guards, announce_use, can_guard
+from offstep._weights.guards import Guards, Use, announce_use, can_guard
 from offstep._weights.updates import Updates
 
 _STEPS_BEFORE_WARNING = 20  # what is held only for a few steps costs little
 _captured = WeakIdKeyDictionary()  # parameters that a CUDA graph reads, with no hook to wait
 
 
-def _await_each(params: Iterable[Tensor | None], makes_alias: bool = False) -> None:
+def _await_each(params: Iterable[Tensor | None], use: Use = Use.POSSIBLE) -> None:
     is_capturing = cuda.is_capturing()
     for param in params:
-        announce_use(param, makes_alias)
+        announce_use(param, use)
         if is_capturing and param is not None:
             _captured[param] = True
 
 
 def _await_for_state_dict(module: nn.Module, *_: Any) -> None:
-    _await_each(module.parameters(), makes_alias=True)
+    _await_each(module.parameters(), Use.ALIAS)
 
 
 @never_compiled
@@ -76,10 +77,10 @@ class Overlapped(WeightDelivery):
         self, updates: Updates, bound: dict[int, BoundParam], is_state_held: Callable[[], bool]
     ) -> None:
         super().__init__(updates)
-        self._bound, self._is_state_held = bound, is_state_held
+        self._bound, self._is_state_held, self.turn = bound, is_state_held, updates.turn
         self._handles: list[RemovableHandle] = []
         self._seen: set[nn.Module] = set()
-        self._guards = Guards(self._use)
+        self._guards = Guards(self._use, updates.turn)
         self._used: list[BoundParam] = []  # in the order that forward asked for them
         self._order: list[BoundParam] = []
         self._fsdp = UnshardGuards(announce_use)
@@ -149,17 +150,19 @@ class Overlapped(WeightDelivery):
                 stacklevel=2,
             )
 
-    def _use(self, bound: BoundParam, makes_alias: bool) -> None:
+    def _use(self, bound: BoundParam, use: Use) -> bool:
         self._updates.wait_for(bound)
-        if makes_alias:  # through which the weights may be edited, on any stream
+        if Use.ALIAS in use:  # through which the weights may be edited, on any stream
             self._updates.wait_for_checksums()
         if cuda.is_capturing():
             _captured[bound.param] = True
         self._used.append(bound)
+        return True
 
     def wait(self) -> None:
-        super().wait()
-        self._guards.lift_all()
+        with self.turn:
+            super().wait()
+            self._guards.lift_all()
 
     def close(self) -> None:
         _overlapped.discard(self)
@@ -180,5 +183,20 @@ def _end_all_steps() -> None:
             delivery.wait()
 
 
-os.register_at_fork(before=_end_all_steps)
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """No other thread may start a step either, until the child has its copy of the weights."""
+    _forking.turns = contextlib.ExitStack()
+    for delivery in list(_overlapped):
+        _forking.turns.enter_context(delivery.turn)
+    _end_all_steps()
+
+
+def _after_fork() -> None:
+    _forking.turns.close()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 atexit.register(_end_all_steps)

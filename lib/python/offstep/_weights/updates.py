@@ -20,7 +20,8 @@ class Updates:
 
     def __init__(self, engine: Engine, on_step_ended: Callable[[], None]) -> None:
         self._engine, self._on_step_ended = engine, on_step_ended
-        self._turn = threading.RLock()  # any thread may wait for a weight
+        # Any thread may wait. Whoever starts updates holds this from begin() until they are guarded.
+        self.turn = threading.RLock()
         self._locked: dict[BoundParam, Any] = {}
         self.clear()
 
@@ -69,7 +70,7 @@ class Updates:
 
     def wait_for(self, bound: BoundParam) -> None:
         """Keeps a reader of this parameter from seeing weights that are old, or half written."""
-        with self._turn:
+        with self.turn:
             self._unlock(bound)
             detector = self.detectors.get(bound)
             if detector is None:
@@ -82,7 +83,7 @@ class Updates:
 
     def wait_for_all(self) -> None:
         """Does the same for every parameter, and for readers of the state."""
-        with self._turn:
+        with self.turn:
             self.unlock_all()
             if self.in_flight:
                 self._engine.call("wait")
