@@ -1,7 +1,7 @@
 """What the guards against silent faults cost an ordinary loop, as a share of its step.
 
 That share is far below the noise in a step's time, so this times the guards' own functions, inside
-a real loop over SmolLM2-135M's tensors. The timer's cost counts against the guards.
+a real loop over a real model's tensors. The timer's cost counts against the guards.
 """
 
 import argparse
@@ -39,6 +39,15 @@ LOOPS: dict[str, dict[str, Any]] = {
 }
 
 
+def llama_3_2_1b() -> list[int]:
+    width, inner, key_width, vocabulary = 2048, 8192, 512, 128256
+    layer = 2 * [width, width * width, width * key_width] + 3 * [width * inner]
+    return [vocabulary * width, *16 * layer, width]
+
+
+MODELS = {"SmolLM2-135M": smollm2_135m(0), "Llama-3.2-1B": llama_3_2_1b()}
+
+
 class Timer:
     """Adds up this thread's CPU time in some functions, of which one may call another."""
 
@@ -71,9 +80,9 @@ class Layer(nn.Module):
         return x + self.weight[0]
 
 
-def iterate(name: str, timer: Timer, rounds: int) -> tuple[float, float]:
+def iterate(name: str, sizes: list[int], timer: Timer, rounds: int) -> tuple[float, float]:
     """The median seconds of step(), and of the guards in one iteration."""
-    model = nn.Sequential(*map(Layer, smollm2_135m(0)))
+    model = nn.Sequential(*map(Layer, sizes))
     optimizer = offstep.AdamW(model.parameters(), transfer="stream", **LOOPS[name])
     if "overlap_forward" in name:
         optimizer.overlap_forward(model)
@@ -94,14 +103,16 @@ def iterate(name: str, timer: Timer, rounds: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev bench guards", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    rounds, timer = max(1, parser.parse_args().rounds), Timer()
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--model", choices=MODELS, default="SmolLM2-135M")
+    arguments, timer = parser.parse_args(), Timer()
+    sizes, rounds = MODELS[arguments.model], max(1, arguments.rounds)
     for owner, names in GUARDS.items():
         for name in names:
             setattr(owner, name, timer.around(vars(owner)[name]))
-    found = {name: iterate(name, timer, rounds) for name in LOOPS}
+    found = {name: iterate(name, sizes, timer, rounds) for name in LOOPS}
     step = found["default mode"][0]
-    print(f"A streamed step of {len(smollm2_135m(0))} tensors takes {step * 1e3:.1f} ms.\n")
+    print(f"A streamed step of {len(sizes)} tensors takes {step * 1e3:.1f} ms.\n")
     print("| Loop | Guards, ms an iteration | Share of that step |\n|---|---|---|")
     for name, (_, seconds) in found.items():
         print(f"| {name} | {seconds * 1e3:.2f} | {seconds / step:.2%} |")

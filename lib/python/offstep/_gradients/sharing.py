@@ -19,7 +19,8 @@ def is_fresh(gradient: Tensor) -> bool:
 
 
 def has_others_hooks(param: Tensor) -> bool:
-    return not all(getattr(hook, "is_offsteps", False) for hook in gradient_hooks(param))
+    hooks = gradient_hooks(param)  # one of which has called
+    return len(hooks) > 1 and not all(hasattr(hook, "is_offsteps") for hook in hooks)
 
 
 def is_unseen(bound: BoundParam) -> bool:
@@ -27,10 +28,9 @@ def is_unseen(bound: BoundParam) -> bool:
 
     FSDP keeps references of its own while it calls the hook, so nothing can be told of a shard's.
     """
-    param: torch.Tensor = bound.param
-    if bound.shard or param.grad is None:
+    if bound.shard or (gradient := bound.param.grad) is None:
         return True
-    return is_fresh(param.grad) and not has_others_hooks(param)
+    return is_fresh(gradient) and not has_others_hooks(bound.param)
 
 
 def is_shared(bound: BoundParam) -> bool:

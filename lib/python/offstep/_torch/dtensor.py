@@ -1,18 +1,24 @@
 """The local tensor inside a DTensor. The public ways copy it, or move it to the mesh's device."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def is_dtensor(tensor: Any) -> bool:
+@functools.lru_cache(maxsize=64)  # a class is slow to say that it lacks an attribute
+def _is_dtensor_class(kind: Any) -> bool:
     """Answers without importing DTensor, which is slow, and has moved between versions."""
-    return "_local_tensor" in getattr(type(tensor), "__slots__", ())
+    return "_local_tensor" in getattr(kind, "__slots__", ())
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return _is_dtensor_class(type(tensor))
 
 
 def local_of(tensor: Any) -> Tensor:
-    local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    local: Tensor = tensor._local_tensor if _is_dtensor_class(type(tensor)) else tensor
     return local
 
 

@@ -20,7 +20,7 @@ class Updates:
 
     def __init__(self, engine: Engine, on_step_ended: Callable[[], None]) -> None:
         self._engine, self._on_step_ended = engine, on_step_ended
-        # Any thread may wait. Whoever starts updates holds this from begin() until they are guarded.
+        # Any thread may wait. Whoever starts updates holds this until it has guarded them.
         self.turn = threading.RLock()
         self._locked: dict[BoundParam, Any] = {}
         self.clear()
