@@ -96,6 +96,29 @@ void CommStream::follow(void* caller_stream) {
   });
 }
 
+void CommStream::reserve_sources(std::size_t count) {
+  guarded([&] {
+    while (parts_->sources.size() < count)
+      parts_->sources.push_back({parts_->device->make_event(), parts_->device->make_event()});
+  });
+}
+
+void CommStream::mark_written(std::size_t source, void* caller_stream) {
+  guarded([&] { parts_->sources.at(source).written->record_on_caller(caller_stream); });
+}
+
+void CommStream::follow_writer(std::size_t source) {
+  guarded([&] { parts_->stream->wait(*parts_->sources.at(source).written); });
+}
+
+void CommStream::mark_read(std::size_t source) {
+  guarded([&] { parts_->stream->record(*parts_->sources.at(source).read); });
+}
+
+void CommStream::await_read(std::size_t source) {
+  guarded([&] { await([&] { return parts_->sources.at(source).read->is_reached(); }); });
+}
+
 void CommStream::copy(std::byte* to, const std::byte* from, std::int64_t bytes) {
   guarded([&] { parts_->stream->copy(to, from, bytes); });
 }

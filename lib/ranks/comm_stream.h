@@ -3,6 +3,7 @@
 #include <array>
 #include <exception>
 #include <span>
+#include <vector>
 
 #include "lib/device/device.h"
 #include "lib/host/slab.h"
@@ -15,8 +16,8 @@ namespace offstep::ranks {
 //
 // The stream may write a slot from the first copy into it until finish(). After a reduction, the
 // pipeline reads own_row(), so the slot must not be used again until those pieces have finished.
-// Only finish() and drain() wait for other ranks, with a time limit. Nothing is built on a
-// collective's result before then, so a failed collective's output is never used.
+// Only finish(), drain() and await_read() wait for other ranks, with a time limit. Nothing is built
+// on a collective's result before it is finished, so a failed collective's output is never used.
 class CommStream {
  public:
   static constexpr int kSlots = 5;
@@ -58,6 +59,14 @@ class CommStream {
   void start(Collective::Kind kind, int slot, const CommLayout& layout);
   void start_broadcast(std::byte* memory, std::int64_t bytes, int root);
 
+  // A source is memory of the caller's that the stream copies from, and has a number below `count`.
+  // With these the stream waits for one source, and not for all that the caller has queued since.
+  void reserve_sources(std::size_t count);
+  void mark_written(std::size_t source, void* caller_stream);  // by what it has queued so far
+  void follow_writer(std::size_t source);
+  void mark_read(std::size_t source);  // by what this stream has queued so far
+  void await_read(std::size_t source);
+
   void finish(int slot);  // waits for its collective, so that its result may be read
   void drain();           // waits for all that is queued, so that no source is still being read
 
@@ -88,6 +97,10 @@ class CommStream {
     std::optional<Collective> collective;
     std::unique_ptr<device::Event> ended;
   };
+  // When a source has been written by the caller, and when it has been read here.
+  struct SourceEvents {
+    std::unique_ptr<device::Event> written, read;
+  };
   // Everything that must be leaked if a collective cannot be stopped, since it may still use it.
   struct Parts {
     std::unique_ptr<device::Device> device;
@@ -97,6 +110,7 @@ class CommStream {
     std::unique_ptr<device::Stream> up, down;
     std::unique_ptr<device::Event> mark;
     std::array<PendingCollective, kMaxPending> pending;
+    std::vector<SourceEvents> sources;
     std::unique_ptr<device::Stream> stream;
   };
 
