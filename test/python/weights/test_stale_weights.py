@@ -1,9 +1,11 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 import offstep
-from offstep._params.checksum import checksum
+from offstep._params.checksum import checksum, differing
 from support import (
     IN_PLACE,
     PRECISIONS,
@@ -97,17 +99,52 @@ def test_an_edit_survives_steps_that_pass_the_tensor_by(streamed):
 
 @pytest.mark.parametrize("offset", range(4))
 def test_the_checksum_notices_any_one_bit_and_any_swap(route, offset):
-    values = torch.arange(1, 400, dtype=torch.int16, device=route.device)[offset:]
+    """With each offset, some words are left over from the square."""
+    values = torch.arange(1, 393, dtype=torch.int16, device=route.device)[
+        offset : 388 + offset // 2
+    ]
     clean = checksum(values)
     generator = torch.Generator().manual_seed(offset)
     for at, other in enumerate(torch.randperm(len(values), generator=generator).tolist()):
         bit = -(1 << 15) if at % 16 == 15 else 1 << at % 16
         values[at] ^= bit
-        assert not torch.equal(checksum(values), clean)
+        flipped = checksum(values)
         values[at] ^= bit
         values[[at, other]] = values[[other, at]]
-        assert torch.equal(checksum(values), clean) == (at == other)
+        pairs = [(clean, flipped), (clean, clean), (clean, checksum(values))]
+        assert differing(pairs) == [True, False, at != other]
         values[[at, other]] = values[[other, at]]
+
+
+@pytest.mark.parametrize("word_count", range(1, 24))
+def test_the_checksum_notices_a_swap_of_any_two_words(word_count):
+    """Such a swap leaves every sum that has both words, or neither, as it was."""
+    words = torch.arange(word_count)
+    for pair in itertools.combinations(range(word_count), 2):
+        swapped = words.clone()
+        swapped[list(pair)] = words[list(pair[::-1])]
+        assert differing([(checksum(words), checksum(swapped))]) == [True]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_only_the_edited_ones_among_tensors_of_one_shape_are_fetched(streamed, overlap):
+    """On a GPU they are summed in two stacks, and with overlap also one by one."""
+    params = streamed.params(shapes=[(131, 134)] * 9)
+    twin, optimizer = Twin(params), streamed.adamw(params, bucket_bytes=5 * params[0].nbytes)
+    if overlap:
+        optimizer.overlap_forward(nn.ParameterList(params))
+    twin.step_beside(optimizer, [0])
+    for step, edited in enumerate([[], [0], [3, 8], []], 1):
+        for param in params:
+            param.sum()
+        for position in edited:
+            for param in (params[position], twin.copies[position]):
+                param.data[[0, -1]] = param.data[[-1, 0]]
+        before = optimizer.stats()["bytes_to_host"]
+        twin.step_beside(optimizer, [step])
+        optimizer.wait()
+        assert optimizer.stats()["bytes_to_host"] - before == (9 + len(edited)) * params[0].nbytes
+    twin.check(optimizer)
 
 
 def test_the_optimizer_binds_to_what_is_there_when_training_starts(route):

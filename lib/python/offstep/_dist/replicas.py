@@ -1,5 +1,6 @@
 """Checks, when training starts, that what every rank should have alike is alike."""
 
+import array
 import warnings
 import zlib
 from collections.abc import Iterable
@@ -15,6 +16,11 @@ from offstep._params.checks import require_steppable
 from offstep._params.checksum import checksum
 from offstep._params.index import ParamPosition
 from offstep._torch.dtensor import is_dtensor
+
+
+def _digest(weights: Tensor) -> int:
+    words = [word for part in checksum(weights) for word in part.tolist()]
+    return zlib.crc32(array.array("q", words))
 
 
 class ReplicaChecks:
@@ -47,7 +53,7 @@ class ReplicaChecks:
         whole = [x for x in params if not is_dtensor(x.param)]
         for x in whole:
             require_steppable(x.param, x.name)
-        digests = [(x.name, zlib.crc32(bytes(checksum(x.param).tolist()))) for x in whole]
+        digests = [(x.name, _digest(x.param)) for x in whole]
         return self._first_unlike(ranks, [*digests], 0)
 
     def doubt_weights(self) -> None:

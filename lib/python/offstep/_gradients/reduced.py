@@ -12,7 +12,7 @@ from offstep._gradients.offloaded import Offloaded
 from offstep._native import abi
 from offstep._params.bound import BoundParam
 from offstep._params.checks import is_plain
-from offstep._params.checksum import checksum, differing
+from offstep._params.checksum import Checksum, checksum, differing
 from offstep._torch.autograd import at_end_of_backward, backward_id
 
 
@@ -29,7 +29,7 @@ class Reduced(Offloaded):
         self._is_deferred = False  # this backward's round, until the backward ends
         self._deferred_addends: dict[BoundParam, Tensor] = {}  # for sums that exist already
         # Gradients that other code still holds, though sums have replaced them, with checksums.
-        self._shared: dict[BoundParam, tuple[Tensor, Tensor]] = {}
+        self._shared: dict[BoundParam, tuple[Tensor, Checksum]] = {}
         _all_reduced.add(self)
 
     def _must_defer(self) -> bool:

@@ -1,9 +1,7 @@
 """Watches weights from their step in backward until step(), when torch would still have the old."""
 
-from torch import Tensor
-
 from offstep._params.bound import BoundParam
-from offstep._params.checksum import checksum, differing
+from offstep._params.checksum import Checksum, checksum, differing
 from offstep._torch.autograd import backward_id, mark_written
 from offstep._torch.holders import is_viewed_elsewhere
 from offstep._torch.tensors import unobserved, without_subclass_hooks
@@ -30,7 +28,7 @@ class SteppedWeights:
         self._updates = updates
         self._guards = Guards(self._on_use, updates.turn)
         self._unmarked: dict[BoundParam, None] = {}
-        self._checksums: dict[BoundParam, Tensor] = {}
+        self._checksums: dict[BoundParam, Checksum] = {}
         self._has_backward_ended = False
 
     def guard(self, params: list[BoundParam]) -> None:

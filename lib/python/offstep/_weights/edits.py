@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from offstep._params.bound import BoundParam
-from offstep._params.checksum import checksum, differing
+from offstep._params.checksum import Checksum, checksums, differing
 from offstep._torch.tensors import copy_each
 
 # Below this, a copy or a kernel launch costs more than the bytes that it moves. The engine lays
@@ -20,23 +20,24 @@ class EditDetector:
     def __init__(self, params: list[BoundParam]) -> None:
         self.params = params
         self.stepping: list[BoundParam] = []  # those of them that the current step updates
-        self.last_checksum: Tensor | None = None
+        self.last_checksum: Checksum | None = None
 
-    def checksum(self) -> Tensor | None:
+    def watched(self) -> Tensor | None:
+        """The tensor whose checksum tells."""
         return None
 
     def before_step(self) -> None:
         pass
 
     def after_step(self) -> None:
-        self.last_checksum = self.checksum()
+        pass
 
 
 class _Checksummed(EditDetector):
     """Compares a large tensor's checksum before a step with the one taken after the last."""
 
-    def checksum(self) -> Tensor | None:
-        return checksum(self.params[0].local)
+    def watched(self) -> Tensor | None:
+        return self.params[0].local
 
 
 class _Pack(EditDetector):
@@ -54,15 +55,14 @@ class _Pack(EditDetector):
             bound.packed_gradient = None if gradients is None else gradients.as_strided(*view)
             offset += bound.param.numel()
 
-    def checksum(self) -> Tensor | None:
-        return checksum(self._weights)
+    def watched(self) -> Tensor | None:
+        return self._weights
 
     def before_step(self) -> None:
         copy_each(self._packed(), [bound.param for bound in self.stepping])
 
     def after_step(self) -> None:
         copy_each([bound.param for bound in self.stepping], self._packed())
-        super().after_step()
 
     def _packed(self) -> list[Tensor]:
         return [x.packed_weights for x in self.stepping if x.packed_weights is not None]
@@ -86,17 +86,27 @@ def make_detectors(
     return detectors
 
 
-def find_edited(stepping: dict[EditDetector, list[BoundParam]]) -> list[BoundParam]:
+def _checksums(detectors: list[EditDetector], scratch_bytes: int) -> dict[EditDetector, Checksum]:
+    watched = {x: tensor for x in detectors if (tensor := x.watched()) is not None}
+    return dict(zip(watched, checksums(list(watched.values()), scratch_bytes), strict=True))
+
+
+def find_edited(
+    stepping: dict[EditDetector, list[BoundParam]], scratch_bytes: int
+) -> list[BoundParam]:
     """Readies the detectors for a step of these parameters, and returns all that were edited."""
-    edited, compared, pairs = [], [], []
     for detector, members in stepping.items():
         detector.stepping = members
         detector.before_step()
-        old = detector.last_checksum
-        if old is None or (new := detector.checksum()) is None:
-            edited.append(detector)
-        else:
-            compared.append(detector)
-            pairs.append((old, new))
-    edited += [x for x, differs in zip(compared, differing(pairs), strict=True) if differs]
-    return [bound for detector in edited for bound in detector.params]
+    old = {x: x.last_checksum for x in stepping if x.last_checksum is not None}
+    new = _checksums(list(old), scratch_bytes)
+    differs = dict(zip(new, differing([(old[x], new[x]) for x in new]), strict=True))
+    return [bound for x in stepping if differs.get(x, True) for bound in x.params]
+
+
+def note_stepped(detectors: list[EditDetector], scratch_bytes: int) -> None:
+    """Is called once these detectors' weights are back from a step."""
+    for detector in detectors:
+        detector.after_step()
+    for detector, found in _checksums(detectors, scratch_bytes).items():
+        detector.last_checksum = found

@@ -1,6 +1,7 @@
 """Follows weights from just before the engine steps them until they are back."""
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from offstep._params.bound import BoundParam, packs_first
 from offstep._torch import cuda
 from offstep._torch.interception import lock_storage, unlock_storage
 from offstep._torch.tensors import unobserved
-from offstep._weights.edits import EditDetector, find_edited
+from offstep._weights.edits import EditDetector, find_edited, note_stepped
 
 
 class Updates:
@@ -35,12 +36,18 @@ class Updates:
         self._returning: dict[EditDetector, Any] = {}  # with the stream that each step was on
         self._checksum_streams: set[Any] = set()
 
+    @functools.cached_property
+    def _scratch_bytes(self) -> int:
+        """The device memory that taking checksums may borrow."""
+        return int(self._engine.stats()["bucket_bytes"])
+
     def notice_edits(self, params: list[BoundParam]) -> None:
         """Has the engine fetch edited weights again. Otherwise the step would undo the edits."""
         stepping: dict[EditDetector, list[BoundParam]] = {}
         for bound in filter(self.detectors.__contains__, params):
             stepping.setdefault(self.detectors[bound], []).append(bound)
-        for bound in find_edited(stepping):  # giving the same address marks the host's copy stale
+        for bound in find_edited(stepping, self._scratch_bytes):
+            # Giving the same address marks the host's copy stale.
             self._engine.call("set_weights", bound.index, bound.weights_address)
 
     def begin(self, params: list[BoundParam]) -> None:
@@ -79,7 +86,7 @@ class Updates:
                 for member in detector.stepping:
                     self._unlock(member)
                     self._engine.call("before_use", member.index)
-                self._arrived(detector)
+                self._arrived([detector])
 
     def wait_for_all(self) -> None:
         """Does the same for every parameter, and for readers of the state."""
@@ -87,8 +94,8 @@ class Updates:
             self.unlock_all()
             if self.in_flight:
                 self._engine.call("wait")
-                for detector in list(self._returning):
-                    self._arrived(detector)
+                for stream in set(self._returning.values()):
+                    self._arrived([x for x, own in self._returning.items() if own == stream])
                 self._on_step_ended()
                 self.in_flight = self.in_backward = False
 
@@ -98,17 +105,18 @@ class Updates:
         while self._checksum_streams and not cuda.is_capturing():
             self._checksum_streams.pop().synchronize()
 
-    def _arrived(self, detector: EditDetector) -> None:
-        """Runs at the weights' first use, which may be on any stream."""
-        stream = self._returning[detector]
+    def _arrived(self, detectors: list[EditDetector]) -> None:
+        """Runs at the weights' first use, which may be on any stream. They were stepped on one."""
+        stream = self._returning[detectors[0]]
         # A graph would record the checksum, and not take it. A GPU's packs arrive within step().
         is_capturing = stream is not None and cuda.is_capturing()
         if not is_capturing:
             # On the reader's stream, the checksum could come after an edit on the step's.
             with cuda.ahead_of_current_stream(stream):
-                unobserved(detector.after_step)
+                unobserved(lambda: note_stepped(detectors, self._scratch_bytes))
             if stream is not None:
                 self._checksum_streams.add(stream)
-        if self.in_backward or is_capturing:
-            detector.last_checksum = None
-        del self._returning[detector]
+        for detector in detectors:
+            if self.in_backward or is_capturing:
+                detector.last_checksum = None
+            del self._returning[detector]
