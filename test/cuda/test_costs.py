@@ -1,6 +1,8 @@
 """What a user of a GPU pays for an iteration, as counts: bytes, launches and waits."""
 
+import functools
 import gc
+import math
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ WIDTH = 128  # so each matrix is just too large to be packed
 MATRIX_BYTES = 4 * WIDTH * WIDTH
 OFFLOAD, IN_BACKWARD = {"offload_gradients": True}, {"step_in_backward": True}
 CLIP = {"max_grad_norm": 0.1}
+UNSTACKED = {"bucket_bytes": MATRIX_BYTES}  # as if the matrices were a large model's
 
 
 def layers(count):
@@ -50,11 +53,17 @@ def added_cost(model, options, overlap=False, clip=lambda params: None):
 def test_waits_are_constant_and_only_a_large_tensors_checksums_add_launches(
     options, waits, overlap
 ):
-    few, many = (added_cost(layers(count), options, overlap) for count in (2, 8))
+    few, many = (added_cost(layers(count), options | UNSTACKED, overlap) for count in (2, 8))
     assert few[1] == many[1] == waits
-    # A layer has one large tensor, which gets two checksums of three kernels, and three small ones.
-    assert many[0] - few[0] == 6 * (8 - 2)
-    assert few[0] - 6 * 2 <= 18
+    # A layer has one large tensor, which gets two checksums of two kernels, and three small ones.
+    assert many[0] - few[0] == 4 * (8 - 2)
+    assert few[0] - 4 * 2 <= 18
+
+
+@pytest.mark.parametrize("options", [{}, OFFLOAD, IN_BACKWARD], ids=str)
+def test_tensors_of_one_shape_that_fit_in_a_bucket_share_their_checksums_kernels(options):
+    few, many = (added_cost(layers(count), options) for count in (4, 12))
+    assert many == few
 
 
 @pytest.mark.parametrize("options", [{}, CLIP, OFFLOAD, IN_BACKWARD], ids=str)
@@ -66,15 +75,59 @@ def test_small_tensors_add_no_launch_and_no_wait(options):
     assert many == few
 
 
-def test_torchs_own_clipping_of_offloaded_gradients_does_not_wait_for_each():
-    few, many = (
-        added_cost(
-            layers(count), OFFLOAD, clip=lambda params: nn.utils.clip_grad_norm_(params, 0.1)
-        )
-        for count in (2, 8)
-    )
-    assert few[1] == many[1] == 3
-    assert many[0] - few[0] == 6 * (8 - 2)
+class Block(nn.Module):
+    """Has the seven matrices and two norms of a Llama's layer, in two types."""
+
+    def __init__(self):
+        super().__init__()
+        linear = (nn.Linear(WIDTH, WIDTH, bias=False, dtype=torch.bfloat16) for _ in range(7))
+        self.matrices = nn.Sequential(*linear)
+        self.gains = nn.ParameterList(torch.ones(WIDTH) for _ in range(2))
+
+    def forward(self, x):
+        return x + self.matrices((x * self.gains[0]).bfloat16()) * self.gains[1]
+
+
+def blocks(count):
+    return nn.Sequential(*(Block() for _ in range(count))).cuda()
+
+
+def clip_by(way, limit):
+    if way == "accelerate":  # and so Transformers' Trainer
+        from accelerate import Accelerator
+
+        return functools.partial(Accelerator().clip_grad_norm_, max_norm=limit)
+    return functools.partial(nn.utils.clip_grad_norm_, max_norm=limit, foreach=way)
+
+
+@pytest.mark.parametrize("way", [None, True, False, "accelerate"])
+@pytest.mark.parametrize(
+    ("options", "limit"), [({}, 0.1), (OFFLOAD, 0.1), (IN_BACKWARD, math.inf)], ids=str
+)
+def test_torchs_clip_and_the_step_wait_four_times_and_launch_little(options, limit, way):
+    few, many = (added_cost(blocks(x), options, clip=clip_by(way, limit)) for x in (3, 6))
+    assert few[1] == many[1] <= 4
+    assert few[0] <= 3.5 * 9 * 3
+    assert many[0] <= 3.5 * 9 * 6
+
+
+@pytest.mark.parametrize("way", [None, False, "accelerate"])
+@pytest.mark.parametrize("options", [{}, OFFLOAD], ids=str)
+def test_so_do_they_with_tensors_that_are_too_large_to_stack(options, way):
+    clip = clip_by(way, 0.1)
+    few, many = (added_cost(blocks(x), options | UNSTACKED, True, clip) for x in (1, 3))
+    assert few[1] == many[1] <= 4
+    # Without foreach, torch asks for each gradient's norm, and scales each that is on the GPU.
+    asked = 0 if way is not False else 1 if options else 2
+    assert (many[0] - few[0]) / (9 * 2) - asked <= 3.5
+
+
+def test_finding_out_which_weights_were_edited_takes_one_more_wait():
+    def edit(params):
+        for param in params:
+            param.data.add_(1)
+
+    assert [added_cost(layers(count), {}, clip=edit)[1] for count in (2, 8)] == [2, 2]
 
 
 @pytest.mark.parametrize("options", [OFFLOAD, IN_BACKWARD], ids=str)

@@ -146,3 +146,26 @@ def test_a_model_is_compiled_while_its_gradients_are_on_the_host(route):
         train(torch.compile(model, backend="aot_eager", fullgraph=True), optimizer, 2)
         results.append(list(model.parameters()))
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("foreach", [None, False])
+def test_torchs_clip_takes_placeholders_of_two_types_among_plain_gradients(route, foreach):
+    found = []
+    for offloads in (True, False):
+        params = route.params() + route.params(torch.float16)
+        _optimizer = route.adamw(params[1:-1], offload_gradients=offloads)
+        sum((param.square() / 64).sum(dtype=torch.float32) for param in params).backward()
+        norms = [nn.utils.clip_grad_norm_(params, x, foreach=foreach) for x in (2.0, 0.5)]
+        found.append((norms, [param.grad.clone() for param in params]))
+    torch.testing.assert_close(*found, rtol=3e-3, atol=1e-6)
+
+
+def test_a_factor_that_is_edited_between_two_gradients_is_read_again(route):
+    params = route.params(shapes=[(3,), (3,)])
+    _optimizer = route.adamw(params, offload_gradients=True)
+    sum(map(torch.sum, params)).backward()
+    factor = torch.ones((), device=route.device)
+    for param in params:
+        factor.data.mul_(2)
+        param.grad.mul_(factor)
+    assert [param.grad.tolist() for param in params] == [[2] * 3, [4] * 3]

@@ -270,6 +270,25 @@ def test_the_checkpoint_helpers_step_is_told_from_the_users():
     assert calls == [True, False]
 
 
+def test_torchs_clip_scales_every_gradient_by_one_new_tensor():
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.mul_:
+                calls.append((args[1], args[1].item(), optim.called_by_torchs_clip()))
+            return func(*args, **kwargs or {})
+
+    layer, calls = nn.Linear(2, 2), []
+    layer(torch.ones(2)).sum().backward()
+    with Watch():
+        for limit in (0.1, 0.05):
+            nn.utils.clip_grad_norm_(layer.parameters(), limit, foreach=False)
+        layer.bias.grad.mul_(torch.ones(()))
+    factors, values, is_torchs = zip(*calls, strict=True)
+    assert factors[0] is factors[1] is not factors[2] is factors[3]
+    assert values[0] == values[1] != values[2] == values[3]
+    assert is_torchs == (True, True, True, True, False)
+
+
 @on_ranks(TWO)
 def test_a_group_and_a_join_can_be_asked_about_themselves(world):
     group, cpu = dist.group.WORLD, torch.device("cpu")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from offstep._gradients.host_sum import HostSum
 from offstep._torch import cuda
+from offstep._torch.optim import called_by_torchs_clip
 from offstep._torch.proxy import ProxyTensor
-from offstep._torch.tensors import allow_in_foreach, leaves_of, unscale_each
+from offstep._torch.tensors import allow_in_foreach, leaves_of, norm_each, scale_each, unscale_each
 
 
 class OffloadedGradient(ProxyTensor):
@@ -65,8 +67,30 @@ def _sum_of(tensor: Any) -> HostSum | None:
     return tensor.backing if is_sum else None
 
 
+class _ClipFactor:
+    """Reading a number from a GPU waits for it, and torch's clip_grad_norm_ may multiply each
+    gradient in turn by the same one. Other code could edit its factor unseen between two uses."""
+
+    _last: tuple[weakref.ref[Tensor], float] | None = None
+
+    @classmethod
+    def read(cls, factor: Tensor) -> float:
+        if (last := cls._last) is None or last[0]() is not factor:
+            cls._last = last = (weakref.ref(factor), float(factor))
+        return last[1]
+
+
 def _scalar(value: Any) -> float | None:
-    return None if isinstance(value, Tensor) and value.numel() != 1 else float(value)
+    if not isinstance(value, Tensor):
+        return float(value)
+    if value.numel() != 1:
+        return None
+    return _ClipFactor.read(value) if value.is_cuda and called_by_torchs_clip() else float(value)
+
+
+def _on_device(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """torch.tensor(device=...) would wait for the GPU. CUDA reads unpinned memory at the call."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def _add(target: Tensor, other: Any, alpha: float = 1) -> Any:
@@ -107,7 +131,7 @@ def _norm(
     dtype = options.pop("dtype", None) or source.dtype
     if not (host_sum := _sum_of(source)) or order not in (2, None) or dim or keepdim or options:
         return NotImplemented
-    return torch.tensor(host_sum.norm(), dtype=dtype, device=source.device)
+    return _on_device(host_sum.norm(), dtype, source.device)
 
 
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
@@ -142,14 +166,28 @@ def _scale_each(operation: Callable[..., Tensor]) -> Callable[..., None]:
     return apply
 
 
+def _multiply_each(tensors: list[Tensor], factor: Any) -> None:
+    """Gradients that have stayed on the device still take one kernel between them."""
+    plain = [x for x in tensors if not isinstance(x, ProxyTensor)]
+    if plain and not isinstance(factor, list | ProxyTensor):
+        scale_each(plain, factor)
+        tensors = [x for x in tensors if isinstance(x, ProxyTensor)]
+    _scale_each(Tensor.mul_)(tensors, factor)
+
+
 def _norm_of_each(tensors: list[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> Any:
-    """The norms go to the device in one copy, since each copy would wait for the GPU."""
-    alike = len({(tensor.device, tensor.dtype) for tensor in tensors}) == 1
-    sums = list(filter(None, map(_sum_of, tensors)))
-    if not (alike and order == 2 and len(sums) == len(tensors)):
-        return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
-    norms = [host_sum.norm() for host_sum in sums]
-    return torch.tensor(norms, dtype=dtype or tensors[0].dtype, device=tensors[0].device).unbind()
+    """The sums' norms go to the device in one copy, and plain tensors' take one kernel."""
+    plain = [x for x in tensors if not isinstance(x, ProxyTensor)]
+    norms = dict(zip(map(id, plain), norm_each(plain, order, dtype) if plain else (), strict=True))
+    alike: dict[tuple[torch.dtype, torch.device], dict[int, float]] = {}
+    for x in tensors:
+        if order == 2 and (host_sum := _sum_of(x)):
+            alike.setdefault((dtype or x.dtype, x.device), {})[id(x)] = host_sum.norm()
+        elif id(x) not in norms:
+            norms[id(x)] = torch.linalg.vector_norm(x, order, dtype=dtype)
+    for kind, found in alike.items():
+        norms.update(zip(found, _on_device(list(found.values()), *kind).unbind(), strict=True))
+    return [norms[id(x)] for x in tensors]
 
 
 # By name, so that an operator which PyTorch renames takes the slow way, and breaks no import.
@@ -164,7 +202,7 @@ _ON_THE_HOST: dict[str, Callable[..., Any]] = {
     "record_stream": lambda *_: None,
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     "_foreach_add_": _for_each(Tensor.add_),
-    "_foreach_mul_": _scale_each(Tensor.mul_),
+    "_foreach_mul_": _multiply_each,
     "_foreach_div_": _scale_each(Tensor.div_),
     "_foreach_zero_": _for_each(Tensor.zero_),
     "_foreach_norm": _norm_of_each,

@@ -35,9 +35,16 @@ def load_hooks(optimizer: Any) -> tuple[list[Any], list[Any]]:
     )
 
 
+def _is_called_by(module: str) -> bool:
+    stack = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__") == module for frame, _ in stack)
+
+
 def called_by_checkpoint_helper() -> bool:
     """torch.distributed.checkpoint steps an optimizer to see its state, and does not say so."""
-    return any(
-        frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
+    return _is_called_by("torch.distributed.checkpoint.state_dict")
+
+
+def called_by_torchs_clip() -> bool:
+    """It makes a new tensor for its factor, and does not edit it while it scales the gradients."""
+    return _is_called_by("torch.nn.utils.clip_grad")

@@ -17,7 +17,7 @@ without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 # These walk an operator's nested arguments, as every tensor subclass in PyTorch itself does.
 leaves_of, map_leaves = _pytree.tree_leaves, _pytree.tree_map_only
 # Each of these takes one kernel launch for a whole list, and has no public form.
-copy_each, norm_each = torch._foreach_copy_, torch._foreach_norm
+copy_each, norm_each, scale_each = torch._foreach_copy_, torch._foreach_norm, torch._foreach_mul_
 unscale_each = torch._amp_foreach_non_finite_check_and_unscale_
 
 
