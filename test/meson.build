@@ -34,8 +34,9 @@ endif
 if get_option('cuda')
   # Named like the driver, so that programs linked to it hand it to offstep's dlopen.
   cuda_double = shared_library('cuda',
-    'cuda_double/capture.cpp', 'cuda_double/contexts.cpp',
-    'cuda_double/memory.cpp', 'cuda_double/streams.cpp',
+    'cuda_double/bandwidth.cpp', 'cuda_double/capture.cpp', 'cuda_double/clock.cpp',
+    'cuda_double/contexts.cpp', 'cuda_double/memory.cpp', 'cuda_double/streams.cpp',
+    'cuda_double/traffic.cpp',
     soversion: '1', dependencies: [cuda_header, dependency('threads')], kwargs: quiet)
   nccl_double = shared_library('nccl', 'cuda_double/nccl.cpp', soversion: '2',
     link_with: cuda_double, dependencies: cuda_header, kwargs: quiet)
@@ -52,7 +53,8 @@ if get_option('cuda')
   with_trainer = quiet + {'dependencies': on_cuda, 'link_with': [trainer, caller]}
 
   programs += executable('pipeline_tests', 'cpp/support/double_main.cpp', 'cpp/gpu/double_test.cpp',
-                         'cpp/gpu/nccl_double_test.cpp', 'cpp/host/thread_limit_test.cpp',
+                         'cpp/gpu/nccl_double_test.cpp', 'cpp/gpu/bandwidth_test.cpp',
+                         'cpp/host/thread_limit_test.cpp',
                          link_whole: api_cases,
                          kwargs: with_trainer + {'link_with': [trainer, caller, nccl_double]})
   if get_option('b_sanitize') == 'none'

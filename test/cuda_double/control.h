@@ -15,6 +15,9 @@ struct Settings {
   std::uint64_t seed = 0;
   int most_delay_microseconds = 300;  // each operation of a stream first waits up to this long
   double link_bytes_per_second = 0;   // each way; 0 is as fast as memcpy
+  double host_bytes_per_second = 0;   // shared by copies and metered passes; 0 is no limit
+  double gpu_bytes_per_second = 0;    // of a GPU's own memory; 0 is no limit
+  double peer_bytes_per_second = 0;   // that a collective sends to other ranks; 0 is no limit
   bool moves_data = true;             // false: asynchronous copies take time but, like DMA, no CPU
 
   int device_count = 3;

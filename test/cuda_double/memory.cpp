@@ -55,12 +55,15 @@ Span pinned(const Call& call, const void* pointer, std::size_t bytes) {
 void queue_copy(const Call& call, CUstream stream, const Span& to, const Span& from,
                 std::size_t bytes) {
   const Settings& settings = state().settings;
-  call.stream(stream).push({
-      .work = [to = to.data, from = from.data,
-               moved = settings.moves_data ? bytes : 0] { std::memcpy(to, from, moved); },
-      .seconds = link_seconds(bytes),
-      .uses = {to.region, from.region},
-  });
+  Operation copy = timed_copy(to, from, bytes);
+  copy.work = [to = to.data, from = from.data, moved = settings.moves_data ? bytes : 0] {
+    std::memcpy(to, from, moved);
+  };
+  copy.uses = {to.region, from.region};
+  // A test that slows only the link wants offstep's copies within a GPU to be slow too.
+  if (to.is_on_device() && from.is_on_device() && settings.gpu_bytes_per_second == 0)
+    copy.seconds = seconds_at(settings.link_bytes_per_second, bytes);
+  call.stream(stream).push(std::move(copy));
 }
 
 void release(const Call& call, Regions& regions, std::uintptr_t address) {
@@ -130,9 +133,18 @@ std::size_t bytes_in(const Regions& regions, CUcontext context) {
   return bytes;
 }
 
-double link_seconds(std::size_t bytes) {
-  const double rate = state().settings.link_bytes_per_second;
-  return rate > 0 ? static_cast<double>(bytes) / rate : 0;
+double seconds_at(double bytes_per_second, std::size_t bytes) {
+  return bytes_per_second > 0 ? static_cast<double>(bytes) / bytes_per_second : 0;
+}
+
+Operation timed_copy(const Span& to, const Span& from, std::size_t bytes) {
+  const Settings& settings = state().settings;
+  if (to.is_on_device() == from.is_on_device())
+    return {.seconds =
+                to.is_on_device() ? seconds_at(settings.gpu_bytes_per_second, 2 * bytes) : 0};
+  if (settings.host_bytes_per_second == 0)
+    return {.seconds = seconds_at(settings.link_bytes_per_second, bytes)};
+  return {.crossing = {from.is_on_device() ? to.data : from.data, bytes, from.is_on_device()}};
 }
 
 Span on_device(const Call& call, CUdeviceptr address, std::size_t bytes) {

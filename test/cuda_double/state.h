@@ -15,12 +15,13 @@
 #include <random>
 #include <thread>
 
+#include "test/cuda_double/clock.h"
 #include "test/cuda_double/control.h"
+#include "test/cuda_double/traffic.h"
 
 namespace cuda_double {
 
 using Lock = std::unique_lock<std::mutex>;
-using Clock = std::chrono::steady_clock;
 
 // Device memory, or pinned host memory.
 struct Region {
@@ -43,9 +44,11 @@ inline Mark make_mark() {
 struct Operation {
   std::function<void()> work = {};  // runs without the lock, unless the context is lost
   double seconds = 0;               // how long it takes, at least
+  Crossing crossing = {};           // for which it waits its turn at the host's memory
   Mark awaits = {};
   Mark reaches = {};
   std::vector<std::shared_ptr<Region>> uses = {};
+  Clock::time_point queued_at = {};
 };
 
 }  // namespace cuda_double
@@ -178,12 +181,17 @@ CUresult driver_call(const char* name, Body body) {
 struct Span {
   std::shared_ptr<Region> region;
   std::byte* data;
+
+  bool is_on_device() const { return region && region->contents; }
 };
 // Where the contents of this device memory are. It must be of one allocation, and the current GPU.
 Span on_device(const Call& call, CUdeviceptr address, std::size_t bytes);
 
 std::size_t bytes_in(const Regions& regions, CUcontext context = nullptr);  // null: in all
-double link_seconds(std::size_t bytes);
+// A rate of 0 takes no time.
+double seconds_at(double bytes_per_second, std::size_t bytes);
+// An operation that takes as long as this copy does, and as yet has no work.
+Operation timed_copy(const Span& to, const Span& from, std::size_t bytes);
 
 // Why this thread's last call was refused.
 std::string& last_complaint();

@@ -1,4 +1,5 @@
 // Streams, each a thread with seeded random delays, and events.
+#include <algorithm>
 #include <utility>
 
 #include "test/cuda_double/state.h"
@@ -26,6 +27,7 @@ CUstream_st::~CUstream_st() {
 void CUstream_st::push(Operation operation) {
   if (capture) return capture->operations.push_back(std::move(operation));
   ++unfinished_;
+  operation.queued_at = Clock::now();
   for (const auto& region : operation.uses) ++region->copies_in_flight;
   queue_.push_back(std::move(operation));
   wake_.notify_one();
@@ -50,22 +52,25 @@ void CUstream_st::run() {
   Lock lock(state().mutex);
   Clock::time_point busy_until = Clock::now();
   while (true) {
-    // Work that was already waiting starts when the last ended, however late this thread woke.
-    const bool idled = queue_.empty() || (queue_.front().awaits && !*queue_.front().awaits);
     wake_.wait(lock, [&] { return closing_ || !queue_.empty(); });
     if (queue_.empty()) return;
     const Operation operation = std::move(queue_.front());
     queue_.pop_front();
     if (operation.awaits) state().progress.wait(lock, [&] { return *operation.awaits; });
-    if (idled) busy_until = Clock::now();
+    // Work starts as soon as it could have, however late this thread woke.
+    busy_until = std::max(busy_until, operation.queued_at);
+    if (operation.awaits) busy_until = std::max(busy_until, operation.awaits->value_or(busy_until));
 
     if (operation.work && !context->lost) {
       const auto delay = next_delay();
       lock.unlock();
       std::this_thread::sleep_for(delay);
-      busy_until += std::chrono::duration_cast<Clock::duration>(
-          std::chrono::duration<double>(operation.seconds));
-      std::this_thread::sleep_until(busy_until);
+      busy_until += Clock::duration_of(operation.seconds);
+      Clock::sleep_until(busy_until);
+      if (operation.crossing.bytes > 0) {
+        cuda_double::cross_link(context->ordinal, operation.crossing);
+        busy_until = Clock::now();
+      }
       operation.work();  // last, so that whoever does not wait for a slow copy misses all of it
       lock.lock();
     }

@@ -19,8 +19,9 @@ foreach library, source : {'cuda': 'cu13/include/cuda.h', 'cudart': 'cu13/lib/li
 endforeach
 
 cuda = shared_library('cuda', stubs['cuda'],
-  '../cuda_double/capture.cpp', '../cuda_double/contexts.cpp', '../cuda_double/memory.cpp',
-  '../cuda_double/streams.cpp', 'libcuda/process.cpp', 'libcuda/queries.cpp', 'libcuda/settings.cpp',
+  '../cuda_double/bandwidth.cpp', '../cuda_double/capture.cpp', '../cuda_double/clock.cpp',
+  '../cuda_double/contexts.cpp', '../cuda_double/memory.cpp', '../cuda_double/streams.cpp',
+  '../cuda_double/traffic.cpp', 'libcuda/process.cpp', 'libcuda/queries.cpp', 'libcuda/settings.cpp',
   soversion: '1', dependencies: common)
 
 cudart = shared_library('cudart', stubs['cudart'],

@@ -25,6 +25,9 @@ std::map<std::string, Setting>& settings() {
       {"SEED", {0, 0, 1e15, true}},
       {"DELAY_US", {100, 0, 1e7, true}},
       {"LINK_GBPS", {0, 0, 1e6}},
+      {"HOST_GBPS", {0, 0, 1e6}},
+      {"GPU_GBPS", {0, 0, 1e6}},
+      {"PEER_GBPS", {0, 0, 1e6}},
       {"MEMORY_GB", {24, 0, 256}},
       {"PIN_LIMIT_GB", {1e6, 0, 1e6}},
   };
@@ -54,6 +57,9 @@ void apply_settings() {
   to.seed = static_cast<std::uint64_t>(get("SEED"));
   to.most_delay_microseconds = static_cast<int>(get("DELAY_US"));
   to.link_bytes_per_second = get("LINK_GBPS") * 1e9;
+  to.host_bytes_per_second = get("HOST_GBPS") * 1e9;
+  to.gpu_bytes_per_second = get("GPU_GBPS") * 1e9;
+  to.peer_bytes_per_second = get("PEER_GBPS") * 1e9;
   to.device_bytes = static_cast<std::size_t>(get("MEMORY_GB") * 1e9);
   to.most_pinned_bytes = static_cast<std::size_t>(get("PIN_LIMIT_GB") * 1e9);
   if (!simgpu::has_context(state())) read_visible_devices();

@@ -9,7 +9,9 @@ using namespace simgpu;
 
 namespace {
 
-std::string unreported_failure;  // guarded by the double's lock
+// Both are guarded by the double's lock.
+std::string unreported_failure;
+double kernel_seconds = 0;
 
 template <class Function>
 Function* from_python(const char* name) {
@@ -45,10 +47,28 @@ void* simgpu_contents(const void* pointer, std::size_t bytes) {
   return span.region && span.region->contents ? span.data : nullptr;
 }
 
-cudaError_t simgpu_launch(cudaStream_t stream, void (*kernel)(std::int64_t), std::int64_t ticket) {
+// The kernel reads and writes this many bytes of the GPU's memory.
+cudaError_t simgpu_launch(cudaStream_t handle, void (*kernel)(std::int64_t), std::int64_t ticket,
+                          std::size_t bytes) {
   return runtime_call("a kernel", [&](Call& call) {
-    stream_of(call, stream).push({.work = [=] { kernel(ticket); }});
+    const double seconds = cuda_double::seconds_at(state().settings.gpu_bytes_per_second, bytes);
+    kernel_seconds += seconds;
+    CUstream_st& stream = stream_of(call, handle);
+    const auto work = [=, is_timed = state().settings.gpu_bytes_per_second > 0] {
+      const cuda_double::ClockScope stopped(is_timed);
+      kernel(ticket);
+    };
+    stream.push({.work = work, .seconds = seconds});
+    // Another stream is not another GPU, so its kernels take their time from the default stream.
+    if (seconds > 0 && !stream.capture && &stream != &call.stream(nullptr))
+      call.stream(nullptr).push({.work = [] {}, .seconds = seconds});
   });
+}
+
+// Where kernels are timed, the clock stops while Python prepares one. Returns its earlier state.
+bool simgpu_stop_clock(bool stopped) {
+  const cuda_double::Lock lock(state().mutex);
+  return cuda_double::Clock::set_stopped(stopped && state().settings.gpu_bytes_per_second > 0);
 }
 
 // A kernel that takes this long, and no CPU.
@@ -82,6 +102,15 @@ void simgpu_kernel_failed(const char* why) {
 
 std::int64_t simgpu_host_waits() {
   return host_waits;
+}
+
+double simgpu_kernel_seconds() {
+  const cuda_double::Lock lock(state().mutex);
+  return kernel_seconds;
+}
+
+std::int64_t simgpu_host_bytes() {
+  return cuda_double::host_traffic_bytes();
 }
 
 std::int64_t simgpu_copies() {

@@ -15,10 +15,6 @@ std::uintptr_t number_of(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer);
 }
 
-bool is_on_device(const Span& span) {
-  return span.region && span.region->contents;
-}
-
 // As in CUDA, freeing waits for the GPU that the memory belongs to.
 cudaError_t wait_and_erase(const char* name, cuda_double::Regions& regions, void* pointer) {
   return waiting_call(name, [&](Call& call) {
@@ -97,9 +93,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* answer, const void* 
     const Span span = span_at(call, pointer, 0);
     *answer = {};
     answer->device = span.region ? span.region->context->ordinal : cudaInvalidDeviceId;
-    answer->type = is_on_device(span) ? cudaMemoryTypeDevice
-                   : span.region      ? cudaMemoryTypeHost
-                                      : cudaMemoryTypeUnregistered;
+    answer->type = span.is_on_device() ? cudaMemoryTypeDevice
+                   : span.region       ? cudaMemoryTypeHost
+                                       : cudaMemoryTypeUnregistered;
   });
 }
 
@@ -114,10 +110,9 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
     const auto staged =
         from.region ? nullptr
                     : std::make_shared<std::vector<std::byte>>(from.data, from.data + bytes);
-    stream.push({
-        .work = [=] { std::memmove(to.data, staged ? staged->data() : from.data, bytes); },
-        .seconds = is_on_device(to) == is_on_device(from) ? 0 : cuda_double::link_seconds(bytes),
-    });
+    cuda_double::Operation copy = timed_copy(to, from, bytes);
+    copy.work = [=] { std::memmove(to.data, staged ? staged->data() : from.data, bytes); };
+    stream.push(std::move(copy));
     if (!to.region) stream.drain(call.lock);
   });
 }

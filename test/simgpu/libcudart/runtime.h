@@ -47,6 +47,7 @@ class WithoutGil {
 template <class Body>
 cudaError_t waiting_call(const char* name, Body body) {
   const WithoutGil released;
+  const cuda_double::ClockScope running(false);
   return runtime_call(name, body);
 }
 

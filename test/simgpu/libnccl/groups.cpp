@@ -31,13 +31,24 @@ void carry_out(ncclComm& comm, const std::vector<Transfer>& transfers) {
   state().violations.emplace_back("the ranks' NCCL calls differ in order, count or type");
 }
 
+double seconds_to_send(const ncclComm& comm, const std::vector<Transfer>& transfers) {
+  std::size_t bytes = 0;
+  for (const Transfer& transfer : transfers) {
+    for (const Message& message : transfer.sends)
+      bytes += message.peer != comm.rank ? message.bytes.size() : 0;
+  }
+  return cuda_double::seconds_at(state().settings.peer_bytes_per_second, bytes);
+}
+
 void flush_group() {
   for (auto& [place, transfers] : std::exchange(grouped, {})) {
     const auto& [comm, stream] = place;
     ++state().collectives_in_flight[comm->context->ordinal];
     const cuda_double::Mark before = std::exchange(comm->last_work, cuda_double::make_mark());
+    const double seconds = seconds_to_send(*comm, transfers);
     stream->push({
         .work = [comm = comm, transfers = std::move(transfers)] { carry_out(*comm, transfers); },
+        .seconds = seconds,
         .awaits = before,
         .reaches = comm->last_work,
     });

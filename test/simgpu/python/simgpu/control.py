@@ -54,3 +54,13 @@ def counting() -> Iterator[Cost]:
     cost.kernels = streams.launched - kernels
     cost.copies = native.copies() - copies
     cost.host_waits = native.host_waits() - host_waits
+
+
+def kernel_seconds() -> float:
+    """The time that the bytes of all kernels launched so far take, at SIMGPU_GPU_GBPS."""
+    return float(native.kernel_seconds())
+
+
+def host_bytes() -> int:
+    """All that has shared SIMGPU_HOST_GBPS so far, offstep's copies included."""
+    return int(native.host_bytes())

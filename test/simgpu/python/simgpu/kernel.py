@@ -14,6 +14,7 @@ from simgpu import native, streams
 from simgpu.launch import Arguments, Outcome, allocate_results, resize_arguments
 from simgpu.on_cpu import Compute, computation_of, takes_generator
 from simgpu.tensors import CPU, alias, leaves_of, scratch_like
+from simgpu.traffic import moved_bytes
 
 _C = torch._C
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -48,6 +49,13 @@ class Kernel:
         return not _DATA_DEPENDENT.isdisjoint(self._op.tags)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        was_stopped = native.stop_clock(True)
+        try:
+            return self._call(args, kwargs)
+        finally:
+            native.stop_clock(was_stopped)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
             leaves = leaves_of([args, list(kwargs.values())])
             if self._family.startswith("_foreach_") and not _suits_one_kernel(args):
@@ -88,7 +96,8 @@ class Kernel:
             # Zeros may be at fault. If the arguments are, the true values fail too.
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 zeros = Arguments(args, kwargs, scratch_like)
-                self._outcomes[key], _ = zeros.observe(compute, seed)
+                self._outcomes[key], results = zeros.observe(compute, seed)
+                self._outcomes[key].moved_bytes = moved_bytes(self._op, args, kwargs, results)
         if (outcome := self._outcomes.get(key)) is None:
             native.check(native.drain(stream))
             return self._run_now(device, tensors, Arguments(args, kwargs, alias), seed)
@@ -97,7 +106,10 @@ class Kernel:
         arguments = Arguments(args, kwargs, alias)
         results, store = allocate_results(outcome, tensors, device)
         is_capturing = _C._cuda_isCurrentStreamCapturing()
-        streams.enqueue(stream, lambda: store(arguments.pass_to(compute, seed)), is_capturing)
+        moved = outcome.moved_bytes
+        streams.enqueue(
+            stream, lambda: store(arguments.pass_to(compute, seed)), is_capturing, moved
+        )
         return results
 
     def _run_now(

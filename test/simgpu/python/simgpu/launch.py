@@ -27,6 +27,7 @@ class Outcome:
 
     results: Any  # as the operator returns them, with a Layout for each tensor
     resized: list[Layout]  # those of the arguments whose shape the call changes
+    moved_bytes: int = 0  # of the GPU's memory
 
 
 class Arguments:

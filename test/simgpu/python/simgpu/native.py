@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,16 @@ set_setting = _declare(_driver, "simgpu_set", c_char_p, c_char_p, c_char_p)
 get_setting = _declare(_driver, "simgpu_get", c_double, c_char_p)
 take_violations = _declare(_driver, "simgpu_take_violations", c_char_p)
 contents = _declare(_runtime, "simgpu_contents", c_void_p, c_void_p, c_size_t)
-launch = _declare(_runtime, "simgpu_launch", c_int, c_void_p, Entry, c_int64)
+launch = _declare(_runtime, "simgpu_launch", c_int, c_void_p, Entry, c_int64, c_size_t)
+stop_clock = _declare(_runtime, "simgpu_stop_clock", c_bool, c_bool)
 occupy = _declare(_runtime, "simgpu_occupy", c_int, c_void_p, c_double)
 drain = _declare(_runtime, "simgpu_drain", c_int, c_void_p)
 drain_all = _declare(_runtime, "simgpu_drain_all", None)
 kernel_failed = _declare(_runtime, "simgpu_kernel_failed", None, c_char_p)
 host_waits = _declare(_runtime, "simgpu_host_waits", c_int64)
 copies = _declare(_runtime, "simgpu_copies", c_int64)
+kernel_seconds = _declare(_runtime, "simgpu_kernel_seconds", c_double)
+host_bytes = _declare(_runtime, "simgpu_host_bytes", c_int64)
 synchronize = _declare(_runtime, "cudaStreamSynchronize", c_int, c_void_p)
 give_up_collectives_in = _declare(_nccl, "simgpu_give_up_collectives_in", None, c_double)
 _error_text = _declare(_runtime, "cudaGetErrorString", c_char_p, c_int)

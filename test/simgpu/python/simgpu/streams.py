@@ -61,7 +61,7 @@ def _run(ticket: int) -> None:
 _entry = native.Entry(_run)
 
 
-def enqueue(stream: int, work: Work, is_capturing: bool) -> None:
+def enqueue(stream: int, work: Work, is_capturing: bool, moved_bytes: int) -> None:
     """Runs `work` after all that is on the stream already."""
     if _is_closed:
         native.check(native.drain(stream))
@@ -69,7 +69,7 @@ def enqueue(stream: int, work: Work, is_capturing: bool) -> None:
         return
     ticket = next(_tickets)
     (_captured if is_capturing else _queued)[ticket] = work
-    native.check(native.launch(stream, _entry, ticket))
+    native.check(native.launch(stream, _entry, ticket, moved_bytes))
 
 
 def close() -> None:
