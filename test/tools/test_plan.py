@@ -68,7 +68,9 @@ def test_ranks_divide_memory_and_micro_batches_multiply_the_work_to_hide():
     assert row["seconds_to_hide"] == pytest.approx(
         row["step_seconds"] + 3 * row["backward_seconds"]
     )
-    assert not any("step_in_backward" in mode for _, mode in four)
+    assert [mode for name, mode in four if name == "default" and "step_in_backward" in mode] == [
+        "FSDP2, step_in_backward"
+    ]
 
 
 def test_a_slow_link_sets_the_time():

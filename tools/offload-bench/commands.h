@@ -16,7 +16,15 @@ struct PlanArguments {
   std::string model;  // a count, or a path
   int ranks = 1;
   int accumulation = 1;
-  double link_gigabytes = 0;  // a second; 0: measure it, or assume it
+  std::int64_t tokens = 2048;
+  bool recomputes = false;
+  std::int64_t gpu_gradient_bytes = 0;
+  // These rates are for a second. The GPU's defaults are like an RTX 4090's.
+  double teraflops = 140;
+  double gpu_gigabytes = 850;
+  double link_gigabytes = 0;  // 0: measure it, or assume it
+  double host_gigabytes = 0;  // 0: measure it
+  double peer_gigabytes = 0;  // 0: the link's
 };
 
 void run_step(const Workload& workload, const StepArguments& arguments, bool json);

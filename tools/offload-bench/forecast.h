@@ -1,6 +1,7 @@
 // What training a model would take. Memory is by the engine's own arithmetic. Pure.
 #pragma once
 
+#include "tools/offload-bench/iteration.h"
 #include "tools/offload-bench/model_files.h"
 #include "tools/offload-bench/workload.h"
 
@@ -11,6 +12,9 @@ struct Job {
   ModelSizes sizes;
   int ranks;  // all on this machine
   int accumulation;
+  std::int64_t tokens;              // in each rank's micro-batch
+  bool recomputes;                  // activation checkpointing
+  std::int64_t gpu_gradient_bytes;  // 0 for the default
 };
 
 // How fast the whole machine works, in one precision.
@@ -18,6 +22,9 @@ struct Rates {
   double params_per_second;  // of the update alone
   double memory_bytes_per_second;
   double link_bytes_per_second;  // each way, for each GPU
+  double peer_bytes_per_second;  // that each GPU sends to the others
+  double gpu_bytes_per_second;   // of each GPU's own memory
+  double flops_per_second;       // of each GPU
 };
 
 // One way to handle gradients, with the name that the plan's table gives it.
@@ -36,6 +43,10 @@ struct Forecast {
   double step_seconds;
   double backward_seconds;  // the work that gradients make in each backward
   double seconds_to_hide;   // the compute that a whole iteration needs, for all of that to overlap
+  double compute_seconds;   // of forward and backward, in a whole iteration
+  // The iteration over its compute: as expected, and the least that the bandwidths allow.
+  double iteration_ratio, least_ratio;
+  const char* bound;
 };
 
 Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMode& mode,

@@ -110,9 +110,23 @@ int run(int argc, char** argv) {
       ->check(between(1, 65536));
   plan.add_option("--accumulation", planning.accumulation, "Micro-batches a step (default: 1)")
       ->check(between(1, 100000));
-  plan.add_option("--link", planning.link_gigabytes,
-                  "GB/s each way (default: measured, or with no GPU 25)")
-      ->check(between(0.01, 100000, false));
+  plan.add_option("--tokens", planning.tokens, "In each GPU's micro-batch (default: 2048)")
+      ->check(between(1, 1e9));
+  plan.add_flag("--recompute", planning.recomputes, "Backward repeats forward (checkpointing)");
+  plan.add_option("--gpu-gradient-bytes", planning.gpu_gradient_bytes,
+                  "As in offstep.AdamW, such as 40GB")
+      ->transform(CLI::AsSizeValue(true).description(""))
+      ->check(between(0, 1e15));
+  const auto add_rate = [&](const char* flag, double& rate, const char* help) {
+    plan.add_option(flag, rate, help)->check(between(0.01, 100000, false));
+  };
+  add_rate("--tflops", planning.teraflops, "TFLOP/s that each GPU achieves (default: 140)");
+  add_rate("--gpu-bandwidth", planning.gpu_gigabytes, "GB/s of a GPU's memory (default: 850)");
+  add_rate("--host-bandwidth", planning.host_gigabytes, "GB/s of host memory (default: measured)");
+  add_rate("--peer-bandwidth", planning.peer_gigabytes,
+           "GB/s that a GPU sends to the others (default: the link's)");
+  add_rate("--link", planning.link_gigabytes,
+           "GB/s each way (default: measured, or with no GPU 25)");
 
   bool json = false;
   for (CLI::App* command : {&step, &tune, &plan}) command->add_flag("--json", json, "Print JSON");

@@ -14,8 +14,10 @@ std::optional<std::int64_t> parse_count(const std::string& word);
 // The sizes of a model's tensors, in elements.
 struct ModelSizes {
   std::vector<std::int64_t> tensors;
-  std::int64_t tied = 0;    // the embedding, if the output layer shares it
-  std::string source = {};  // the files that were counted, if any
+  std::int64_t tied = 0;       // the embedding, if the output layer shares it
+  std::int64_t embedding = 0;  // the input's, tied or not
+  std::int64_t head = 0;       // the output layer, unless it is tied
+  std::string source = {};     // the files that were counted, if any
 };
 
 // Of the parameters in a safetensors file, or in a model folder. Reads no weights.

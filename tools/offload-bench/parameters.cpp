@@ -74,6 +74,20 @@ NamedSizes::const_iterator find_largest(const NamedSizes& sizes, Words endings) 
   return largest;
 }
 
+NamedSizes::const_iterator find_embedding(const NamedSizes& sizes) {
+  return find_largest(sizes, {"embed_tokens.weight", "wte.weight", "word_embeddings.weight",
+                              "shared.weight", "tok_embeddings.weight", "embed_in.weight"});
+}
+
+// The layer that has the embedding's size, and gives the logits.
+NamedSizes::const_iterator find_output(const NamedSizes& sizes) {
+  const auto embedding = find_embedding(sizes);
+  const auto output = find_largest(sizes, {"lm_head.weight", "embed_out.weight", "output.weight"});
+  const bool matches =
+      embedding != sizes.end() && output != sizes.end() && output->second == embedding->second;
+  return matches ? output : sizes.end();
+}
+
 std::optional<bool> tie_in(const nlohmann::json& config) {
   for (const char* place : {"/tie_word_embeddings", "/text_config/tie_word_embeddings"}) {
     const nlohmann::json::json_pointer key(place);
@@ -89,12 +103,10 @@ std::int64_t merge_tied_embedding(NamedSizes& sizes, const nlohmann::json& confi
       return other.second == count && other.first.ends_with("coder.embed_tokens.weight");
     });
   }
-  const auto embedding =
-      find_largest(sizes, {"embed_tokens.weight", "wte.weight", "word_embeddings.weight",
-                           "shared.weight", "tok_embeddings.weight", "embed_in.weight"});
+  const auto embedding = find_embedding(sizes);
   if (embedding == sizes.end()) return 0;
-  const auto output = find_largest(sizes, {"lm_head.weight", "embed_out.weight", "output.weight"});
-  const bool has_output = output != sizes.end() && output->second == embedding->second;
+  const auto output = find_output(sizes);
+  const bool has_output = output != sizes.end();
   if (!tie_in(config).value_or(!has_output)) return 0;
   if (has_output) sizes.erase(output);
   return embedding->second;
@@ -129,6 +141,9 @@ ModelSizes parameters_in(const StoredTensors& tensors, const nlohmann::json& con
   }
   if (sizes.empty()) refuse(path, "it has no parameters");
   ModelSizes model{{}, merge_tied_embedding(sizes, config)};
+  if (const auto found = find_embedding(sizes); found != sizes.end())
+    model.embedding = found->second;
+  if (const auto found = find_output(sizes); found != sizes.end()) model.head = found->second;
   model.tensors.reserve(sizes.size());
   for (const auto& [name, count] : sizes) model.tensors.push_back(count);
   return model;

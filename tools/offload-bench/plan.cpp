@@ -1,5 +1,6 @@
 // Measures this machine's rates and limits, and prints the forecast for every precision and mode.
 #include <filesystem>
+#include <limits>
 #include <numeric>
 
 #include "lib/host/limits.h"
@@ -21,7 +22,7 @@ constexpr int kAssumedTensors = 16;
 struct Machine {
   std::optional<FreeMemory> free = host::free_memory();
   std::optional<std::int64_t> gpu_bytes = first_gpu_bytes();
-  double link_bytes_per_second = kAssumedLinkBytes;
+  Rates rates;  // those of the host are 0 if they are to be measured
   const char* link_source = "assumed";
 };
 
@@ -40,7 +41,7 @@ ModelSizes sizes_of(const std::string& model) {
   if (const auto count = parse_count(model); count && !std::filesystem::is_directory(model)) {
     std::vector<std::int64_t> sizes(kAssumedTensors, *count / kAssumedTensors);
     sizes.front() += *count % kAssumedTensors;
-    return {sizes};
+    return {.tensors = sizes, .embedding = sizes.back(), .head = sizes.back()};
   }
   if (!std::filesystem::exists(model)) {
     fail(Fault::invalid_argument,
@@ -52,6 +53,8 @@ ModelSizes sizes_of(const std::string& model) {
 }
 
 Rates measure_rates(const NamedPrecision& precision, std::int64_t params, const Machine& machine) {
+  Rates rates = machine.rates;
+  if (rates.memory_bytes_per_second > 0) return rates;
   Workload sample{std::min(params, kSampleParams), precision.dtype, kHost,
                   precision.applied_to({})};
   while (machine.free && sample.params > 1 && sample.host_bytes() > machine.free->bytes / 2)
@@ -67,8 +70,9 @@ Rates measure_rates(const NamedPrecision& precision, std::int64_t params, const 
   }
   const std::int64_t bytes =
       update_bytes(choose_precision(sample.spec(), sample.options), sample.dtype, sample.params);
-  return {static_cast<double>(sample.params) / median(steps),
-          static_cast<double>(bytes) / median(roofs), machine.link_bytes_per_second};
+  rates.params_per_second = static_cast<double>(sample.params) / median(steps);
+  rates.memory_bytes_per_second = static_cast<double>(bytes) / median(roofs);
+  return rates;
 }
 
 std::vector<Row> rows_for(const Job& job, std::int64_t params, const Machine& machine) {
@@ -100,7 +104,10 @@ Json json_of(const Row& row) {
           {"fits", row.fits()},
           {"step_seconds", row.forecast.step_seconds},
           {"backward_seconds", row.forecast.backward_seconds},
-          {"seconds_to_hide", row.forecast.seconds_to_hide}};
+          {"seconds_to_hide", row.forecast.seconds_to_hide},
+          {"iteration_ratio", row.forecast.iteration_ratio},
+          {"least_ratio", row.forecast.least_ratio},
+          {"bound", row.forecast.bound}};
 }
 
 void print_plan_json(const Job& job, std::int64_t params, const Machine& machine,
@@ -110,9 +117,11 @@ void print_plan_json(const Job& job, std::int64_t params, const Machine& machine
   json.update({{"params", params},
                {"ranks", job.ranks},
                {"accumulation", job.accumulation},
+               {"tokens", job.tokens},
+               {"compute_seconds", rows.front().forecast.compute_seconds},
                {"free_host_bytes", machine.free ? Json(machine.free->bytes) : Json()},
                {"total_gpu_bytes", machine.gpu_bytes ? Json(*machine.gpu_bytes) : Json()},
-               {"link_bytes_per_second", machine.link_bytes_per_second},
+               {"link_bytes_per_second", machine.rates.link_bytes_per_second},
                {"link_source", machine.link_source}});
   for (const Row& row : rows) json["options"].push_back(json_of(row));
   print_json(json);
@@ -148,18 +157,22 @@ void print_verdict(const Job& job, const Machine& machine, const std::vector<Row
 void print_plan(const Job& job, std::int64_t params, const Machine& machine,
                 const std::vector<Row>& rows) {
   if (!job.sizes.source.empty()) std::puts(text("Counted ", job.sizes.source).c_str());
-  std::puts(text(count_text(params), " parameters on ", job.ranks,
-                 job.ranks == 1 ? " GPU" : " GPUs of this machine", ", with ", job.accumulation,
-                 job.accumulation == 1 ? " micro-batch" : " micro-batches", " a step\n", "Host: ",
-                 machine.free
-                     ? text(bytes_text(machine.free->bytes), " free in ", machine.free->holder)
-                     : "unknown",
-                 ". GPU: ", machine.gpu_bytes ? bytes_text(*machine.gpu_bytes) : "none found",
-                 ". Link: ", std::setprecision(3), machine.link_bytes_per_second / 1e9, " GB/s, ",
-                 machine.link_source, ".\n")
-                .c_str());
-  const char* layout = "%-28s %9s %9s %9s %9s %9s  %s\n";
-  std::printf(layout, "", "host", "GPU", "step", "backward", "to hide", "fits");
+  std::puts(
+      text(count_text(params), " parameters on ", job.ranks,
+           job.ranks == 1 ? " GPU" : " GPUs of this machine", ", with ", job.accumulation,
+           job.accumulation == 1 ? " micro-batch" : " micro-batches", " of ", job.tokens,
+           " tokens a step\n", "Host: ",
+           machine.free ? text(bytes_text(machine.free->bytes), " free in ", machine.free->holder)
+                        : "unknown",
+           ". GPU: ", machine.gpu_bytes ? bytes_text(*machine.gpu_bytes) : "none found",
+           ". Link: ", std::setprecision(3), machine.rates.link_bytes_per_second / 1e9, " GB/s, ",
+           machine.link_source, ".\nForward and backward take ",
+           time_text(rows.front().forecast.compute_seconds), " an iteration, at an assumed ",
+           std::setprecision(6), machine.rates.flops_per_second / 1e12, " TFLOP/s (--tflops).\n")
+          .c_str());
+  const char* layout = "%-28s %9s %9s %9s %9s %9s %9s  %-11s  %s\n";
+  std::printf(layout, "", "host", "GPU", "step", "backward", "to hide", "iteration", "bound",
+              "fits");
   for (const Row& row : rows) {
     if (&row == rows.data() || row.precision != (&row - 1)->precision)
       std::puts(row.precision->name);
@@ -167,6 +180,8 @@ void print_plan(const Job& job, std::int64_t params, const Machine& machine,
     std::printf(layout, text("  ", row.mode.name).c_str(), bytes_text(found.host_bytes).c_str(),
                 bytes_text(found.gpu_bytes).c_str(), time_text(found.step_seconds).c_str(),
                 time_text(found.backward_seconds).c_str(), time_text(found.seconds_to_hide).c_str(),
+                text(std::fixed, std::setprecision(2), found.iteration_ratio, 'x').c_str(),
+                found.bound,
                 row.fits()      ? "yes"
                 : row.fits_host ? "no: GPU"
                 : row.fits_gpu  ? "no: host"
@@ -178,7 +193,10 @@ void print_plan(const Job& job, std::int64_t params, const Machine& machine,
       "GPU's. Times are estimates, from a short run here. \"backward\" is the work on each "
       "micro-batch's\n"
       "gradients, and \"to hide\" the compute that an iteration needs for all the work to "
-      "overlap.\n");
+      "overlap.\n"
+      "\"iteration\" is an iteration's time over that of forward and backward, with "
+      "overlap_forward\n"
+      "where gradients are offloaded, and \"bound\" is what the GPU mostly waits for.\n");
   print_verdict(job, machine, rows);
   if (params < 1000) std::puts(text("For billions of parameters, write ", params, "B.").c_str());
 }
@@ -186,16 +204,25 @@ void print_plan(const Job& job, std::int64_t params, const Machine& machine,
 }  // namespace
 
 void run_plan(const PlanArguments& arguments, bool json) {
-  const Job job{sizes_of(arguments.model), arguments.ranks, arguments.accumulation};
+  const Job job{sizes_of(arguments.model), arguments.ranks,      arguments.accumulation,
+                arguments.tokens,          arguments.recomputes, arguments.gpu_gradient_bytes};
   const std::int64_t params = std::reduce(job.sizes.tensors.begin(), job.sizes.tensors.end());
-  Machine machine;
+  // A host whose bandwidth is given is taken to have cores enough to use it.
+  Machine machine{.rates = {.params_per_second = std::numeric_limits<double>::infinity(),
+                            .memory_bytes_per_second = arguments.host_gigabytes * 1e9,
+                            .link_bytes_per_second = kAssumedLinkBytes,
+                            .peer_bytes_per_second = arguments.peer_gigabytes * 1e9,
+                            .gpu_bytes_per_second = arguments.gpu_gigabytes * 1e9,
+                            .flops_per_second = arguments.teraflops * 1e12}};
+  Rates& rates = machine.rates;
   if (arguments.link_gigabytes > 0) {
-    machine.link_bytes_per_second = arguments.link_gigabytes * 1e9;
+    rates.link_bytes_per_second = arguments.link_gigabytes * 1e9;
     machine.link_source = "given";
   } else if (machine.gpu_bytes) {
-    machine.link_bytes_per_second = measure_link(0).both;
+    rates.link_bytes_per_second = measure_link(0).both;
     machine.link_source = "measured";
   }
+  if (rates.peer_bytes_per_second == 0) rates.peer_bytes_per_second = rates.link_bytes_per_second;
   (json ? print_plan_json : print_plan)(job, params, machine, rows_for(job, params, machine));
 }
 

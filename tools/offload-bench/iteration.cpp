@@ -1,0 +1,108 @@
+#include "tools/offload-bench/iteration.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <string_view>
+#include <vector>
+
+namespace offstep::bench {
+namespace {
+
+// One pass over all the parameters, whose stages overlap each other.
+struct Pass {
+  double host_bytes;       // for each parameter
+  double link_share = 1;   // of the parameters, that cross the link in its busier direction
+  double collectives = 0;  // of the whole model
+  bool updates = false;
+
+  Delay through(const Traffic& traffic) const {
+    return std::ranges::max({Delay{host_bytes * traffic.host_seconds_per_byte, "host_memory"},
+                             Delay{link_share * traffic.link_seconds, "link"},
+                             Delay{collectives * traffic.collective_seconds, "collectives"},
+                             Delay{updates ? traffic.core_seconds : 0, "cores"}},
+                            {}, &Delay::seconds);
+  }
+};
+
+// A pass runs beside `compute_seconds` of the GPU's work, and the head's share of that work runs
+// alone, before the pass can start or after it has ended. The embedding's part of the pass cannot
+// overlap at all.
+Delay beside(double compute_seconds, const Compute& compute, Delay pass) {
+  return {std::max(compute.embedding_share * pass.seconds,
+                   pass.seconds - (1 - compute.head_share) * compute_seconds),
+          pass.bound};
+}
+
+// The same, for a backward that another micro-batch follows, whose forward hides the embedding.
+Delay before_a_forward(const Compute& compute, Delay pass) {
+  const double hidden = std::min(compute.forward_seconds, compute.embedding_share * pass.seconds);
+  return {beside(compute.backward_seconds, compute, pass).seconds - hidden, pass.bound};
+}
+
+std::vector<Delay> delays_of(const Compute& compute, const Traffic& traffic,
+                             const ParameterBytes& bytes, const Schedule& schedule) {
+  // Without FSDP2, offstep runs the collectives, and the step ends before forward begins.
+  const double collectives = traffic.collective_seconds > 0 && !schedule.fsdp ? 1 : 0;
+  const double copy = bytes.gradient;
+  if (!schedule.mode.arrives_in_backward)
+    return {Pass{bytes.update + 2 * copy, 1, 2 * collectives, true}.through(traffic)};
+
+  // A gradient lands and is read. If it does not land in its sum, that is read and written too.
+  const double added = 2 * copy + 2 * bytes.sum;
+  const double first = bytes.sum == copy ? 2 * copy : added;
+  const int earlier = schedule.micro_batches - 1;
+  const double on_host = earlier > 0 ? 1 - schedule.gpu_sum_share : 0;
+  std::vector<Delay> delays;
+  for (int batch = 0; batch < earlier; ++batch) {
+    const Pass pass{on_host * (batch == 0 ? first : added), on_host, collectives};
+    delays.push_back(before_a_forward(compute, pass.through(traffic)));
+  }
+  if (schedule.mode.steps_on_arrival) {
+    // The update reads a sum in place of the gradient, so with a sum the gradient is one more read.
+    const Pass pass{bytes.update + 2 * copy + on_host * copy, 1, 2 * collectives, true};
+    const double both = compute.backward_seconds + compute.forward_seconds;
+    delays.push_back(beside(both, compute, pass.through(traffic)));
+    return delays;
+  }
+  const Pass last{std::lerp(first, added, on_host), 1, collectives};
+  delays.push_back(beside(compute.backward_seconds, compute, last.through(traffic)));
+  const Delay update = Pass{bytes.update + copy, 1, collectives, true}.through(traffic);
+  delays.push_back(collectives > 0 ? update : beside(compute.forward_seconds, compute, update));
+  return delays;
+}
+
+}  // namespace
+
+Delay iteration_delay(const Compute& compute, const Traffic& traffic, const ParameterBytes& bytes,
+                      const Schedule& schedule) {
+  // FSDP2 gathers the weights for forward and for backward, and reduces the gradients.
+  Compute slowed = compute;
+  if (schedule.fsdp) {
+    slowed.forward_seconds = std::max(compute.forward_seconds, traffic.collective_seconds);
+    slowed.backward_seconds = std::max(compute.backward_seconds, 2 * traffic.collective_seconds);
+  }
+  double total = schedule.micro_batches * ((slowed.forward_seconds - compute.forward_seconds) +
+                                           (slowed.backward_seconds - compute.backward_seconds));
+  std::map<std::string_view, double> by_bound = {{"collectives", total}};
+  for (const Delay& delay : delays_of(slowed, traffic, bytes, schedule)) {
+    by_bound[delay.bound] += delay.seconds;
+    total += delay.seconds;
+  }
+  const auto most = std::ranges::max_element(by_bound, {}, [](const auto& x) { return x.second; });
+  constexpr double kNegligible = 0.05;  // of the compute
+  const double busy = schedule.micro_batches * (compute.forward_seconds + compute.backward_seconds);
+  return {total, total < kNegligible * busy ? "none" : most->first.data()};
+}
+
+double extra_gpu_bytes(const ParameterBytes& bytes, const Schedule& schedule) {
+  // Weights have a checksum taken after a step and before the next, each by rows and by columns.
+  const double checksums = 4 * bytes.gradient;
+  const double norm = bytes.gradient;
+  if (!schedule.mode.arrives_in_backward)
+    return checksums + norm + (schedule.micro_batches - 1) * 3 * bytes.gradient;
+  const double sums = schedule.micro_batches * (bytes.gradient + 2 * sizeof(float));
+  return checksums + (schedule.mode.steps_on_arrival ? norm : 0) + schedule.gpu_sum_share * sums;
+}
+
+}  // namespace offstep::bench
