@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import iterations
 import suites
 import timings
 from report import Report
@@ -25,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
         action="store_true",
         help="run small: on the simulated GPU if there is one, and else on the CPU",
     )
-    parser.add_argument("--only", choices=["tests", "timings", "ranks"])
+    parser.add_argument("--only", choices=["tests", "timings", "iterations", "ranks"])
     parser.add_argument("--seconds", type=float, default=460, help="the time limit (default: 460)")
     parser.add_argument(
         "--output",
@@ -45,16 +46,18 @@ def stages(
     if is_rehearsal:
         route, world = ("cuda", "nccl") if machine["gpus"] else ("in_place", "stream")
         alone, ranks = ["-k", f"{route} and test_step"], ["-k", f"{world} and test_a_stage_matches"]
-    if only in (None, "timings"):
+    if only in (None, "timings", "iterations"):
         yield partial(timings.limits, runner, is_rehearsal)
     if only in (None, "tests"):
         yield partial(suites.driver_tests, runner)
         yield partial(suites.cuda_examples, runner, not is_rehearsal)
-        yield partial(suites.python_tests, runner, "Python tests", alone, 0.45)
+        yield partial(suites.python_tests, runner, "Python tests", alone, 0.35)
     if only == "ranks":
         yield partial(suites.python_tests, runner, "Python tests of ranks", ranks, 1)
     if only in (None, "timings"):
         yield partial(timings.training, runner, machine["contenders"], is_rehearsal)
+    if only in (None, "timings", "iterations"):
+        yield partial(iterations.measure, runner, machine["gpus"], is_rehearsal)
 
 
 def check(runner: Runner, only: str | None, is_rehearsal: bool) -> None:

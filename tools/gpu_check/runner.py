@@ -52,6 +52,15 @@ class Runner:
         os.chmod(path, 0o755)
         return path
 
+    def offload_bench(self) -> str:
+        # The wheel also has a script of this name, which starts the program.
+        program = max(self.scratch.rglob("offload-bench"), key=lambda path: path.stat().st_size)
+        program.chmod(0o755)
+        return str(program)
+
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
     def run(
         self,
         name: str,
@@ -61,7 +70,7 @@ class Runner:
         on_line: Callable[[str], None] = lambda line: None,
     ) -> list[str] | None:
         """Gives the command this share of the time left. Returns its lines if it passed."""
-        seconds = max(1, share * (self._deadline - time.monotonic()))
+        seconds = max(1, share * self.seconds_left())
         lines: list[str] = []
         try:
             process = subprocess.Popen(

@@ -14,10 +14,7 @@ TRAIN = [sys.executable, str(Path(__file__).with_name("train.py"))]
 
 
 def _bench(runner: Runner, name: str, *options: str) -> Any:
-    # The wheel also has a script of this name, which starts the program.
-    program = max(runner.scratch.rglob("offload-bench"), key=lambda path: path.stat().st_size)
-    program.chmod(0o755)
-    command = [str(program), "step", "--repeats=5", "--json", *options]
+    command = [runner.offload_bench(), "step", "--repeats=5", "--json", *options]
     return runner.run_for_json(name, command, 0.1, runner.library_path())
 
 

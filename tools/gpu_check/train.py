@@ -48,12 +48,18 @@ def make_optimizer(name: str, model: torch.nn.Module, on_gpu: bool) -> Any:
     return optimizer
 
 
+def device_for(is_rehearsal: bool) -> torch.device:
+    return torch.device("cuda" if not is_rehearsal or "SIMGPU_DEVICES" in os.environ else "cpu")
+
+
+def config_for(device: torch.device, is_rehearsal: bool) -> Config:
+    if is_rehearsal:
+        return Config(layers=2, width=128, heads=2, vocabulary=300, context=16, batch=2)
+    return Config(recomputes=torch.cuda.get_device_properties(device).total_memory < 75e9)
+
+
 def train(name: str, device: torch.device, is_rehearsal: bool) -> dict[str, Any]:
-    on_gpu = device.type == "cuda"
-    if not is_rehearsal:
-        config = Config(recomputes=torch.cuda.get_device_properties(device).total_memory < 75e9)
-    else:
-        config = Config(layers=2, width=128, heads=2, vocabulary=300, context=16, batch=2)
+    on_gpu, config = device.type == "cuda", config_for(device, is_rehearsal)
     torch.manual_seed(0)
     with device:
         model = Transformer(config).bfloat16()
@@ -125,8 +131,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.rehearse and not torch.cuda.is_available():
         sys.exit("PyTorch finds no CUDA GPU here. --rehearse runs everything else on the CPU.")
-    on_gpu = not arguments.rehearse or "SIMGPU_DEVICES" in os.environ
-    device = torch.device("cuda" if on_gpu else "cpu")
+    device = device_for(arguments.rehearse)
     if arguments.name == "survey":
         result = survey(device)
     elif arguments.name == "flops":
