@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdio>
 #include <cstring>
 #include <span>
@@ -41,6 +42,19 @@ Struct grown(const Struct* pointer, const char* name, std::size_t older_size) {
   if (required(pointer, name).size != older_size) return sized(pointer, name);
   Struct whole{};
   std::memcpy(&whole, pointer, older_size);
+  return whole;
+}
+
+// The same for a struct that is an output.
+template <class Struct>
+void fill_grown(Struct* pointer, const char* name, std::size_t older_size, Struct whole) {
+  whole.size = required(pointer, name).size == older_size ? older_size : sized(pointer, name).size;
+  std::memcpy(pointer, &whole, whole.size);
+}
+
+inline offstep_config whole_config(const offstep_config* config, const char* name) {
+  offstep_config whole = grown(config, name, offsetof(offstep_config, clipping));
+  whole.size = sizeof whole;
   return whole;
 }
 

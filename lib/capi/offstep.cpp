@@ -65,7 +65,7 @@ offstep_status offstep_make_nccl_id(offstep_nccl_id* id) {
 offstep_status offstep_create(const offstep_config* config, offstep_optimizer** created) {
   return guarded([&] {
     required(created, "created") = nullptr;
-    *created = new offstep_optimizer{capi::open_engine(sized(config, "config"))};
+    *created = new offstep_optimizer{capi::open_engine(whole_config(config, "config"))};
   });
 }
 
@@ -148,7 +148,38 @@ offstep_status offstep_join(offstep_optimizer* optimizer, int32_t divide_by_acti
 offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t index,
                                       const void* gradient, void* stream) {
   return with_engine(optimizer, [&](Engine& engine) {
-    engine.gradient_ready(index, static_cast<const std::byte*>(gradient), stream);
+    engine.gradient_ready(index, {static_cast<const std::byte*>(gradient), stream});
+  });
+}
+
+offstep_status offstep_gradient_ready_with_norm(offstep_optimizer* optimizer, int32_t index,
+                                                const void* gradient, const float* norm,
+                                                void* stream) {
+  return with_engine(optimizer, [&](Engine& engine) {
+    engine.gradient_ready(
+        index, {static_cast<const std::byte*>(gradient), stream, &required(norm, "norm")});
+  });
+}
+
+offstep_status offstep_set_accumulating(offstep_optimizer* optimizer, int32_t accumulating) {
+  return with_engine(optimizer,
+                     [&](Engine& engine) { engine.set_accumulating(accumulating != 0); });
+}
+
+offstep_status offstep_set_running_limit(offstep_optimizer* optimizer, double max_grad_norm) {
+  return with_engine(optimizer, [&](Engine& engine) { engine.set_running_limit(max_grad_norm); });
+}
+
+offstep_status offstep_get_norm_shares(offstep_optimizer* optimizer, double* shares, size_t count) {
+  return with_engine(optimizer, [&](Engine& engine) {
+    engine.read_norm_shares(required(shares, count, "shares"));
+  });
+}
+
+offstep_status offstep_set_norm_shares(offstep_optimizer* optimizer, const double* shares,
+                                       size_t count) {
+  return with_engine(optimizer, [&](Engine& engine) {
+    engine.set_norm_shares(required(shares, count, "shares"));
   });
 }
 
@@ -244,5 +275,7 @@ offstep_status offstep_read_notes(const char* folder, const char** notes) {
 }
 
 offstep_status offstep_get_stats(offstep_optimizer* optimizer, offstep_stats* stats) {
-  return with_engine(optimizer, [&](Engine& engine) { sized(stats, "stats") = engine.stats(); });
+  return with_engine(optimizer, [&](Engine& engine) {
+    fill_grown(stats, "stats", offsetof(offstep_stats, waited_seconds), engine.stats());
+  });
 }

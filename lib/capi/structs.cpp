@@ -8,10 +8,11 @@
 namespace offstep::capi {
 namespace {
 
-// The C names of Format's values and of Transfer's, in their order.
+// The C names of the values of Format, Transfer and Clipping, in their order.
 constexpr std::array<int, 4> kTypes = {OFFSTEP_BF16, OFFSTEP_FP16, OFFSTEP_FP32, OFFSTEP_INT8};
 constexpr std::array<int, 3> kTransfers = {OFFSTEP_TRANSFER_AUTO, OFFSTEP_TRANSFER_STREAM,
                                            OFFSTEP_TRANSFER_IN_PLACE};
+constexpr std::array<int, 2> kClippings = {OFFSTEP_CLIPPING_EXACT, OFFSTEP_CLIPPING_RUNNING};
 
 // Fails with `complaint` unless `code` is among `codes`, and is not the one that is `barred`.
 template <class Enum, class... Parts>
@@ -41,6 +42,9 @@ Options from_c(const offstep_config& config) {
   for (std::size_t mode = 1; mode < kGradientModes.size(); ++mode) {
     if (config.*kGradientModes[mode].flag != 0) options.gradients = static_cast<GradientMode>(mode);
   }
+  options.clipping = decoded<Clipping>(kClippings, config.clipping, std::nullopt, "clipping is ",
+                                       config.clipping, ", which is no OFFSTEP_CLIPPING_* value");
+  options.measure_waits = config.measure_waits != 0;
   options.threads = config.threads;
   options.trace_path = or_empty(std::getenv("OFFSTEP_TRACE"));
   if (config.bucket_bytes != 0) options.bucket_bytes = config.bucket_bytes;

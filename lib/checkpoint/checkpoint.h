@@ -30,7 +30,7 @@ class StateLost : public Error {
   using Error::Error;
 };
 
-// Fills the arrays, and sets the step counts and groups in `state`.
+// Fills the arrays, and sets the step counts, the clipping history and the groups in `state`.
 void load(const Path& folder, State& state, bool allows_new_tensors, ranks::RankGroup& rank_group,
           int threads);
 

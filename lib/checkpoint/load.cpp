@@ -164,6 +164,7 @@ void adopt(const Manifest& manifest, std::span<HeldTensor* const> targets, State
     const TensorRecord* saved = is_saved ? &manifest.tensors[next++] : nullptr;
     clear_beside(saved, held);
     held.record.steps = is_saved ? saved->steps : 0;
+    held.record.norm_share = is_saved ? saved->norm_share : 0;
   }
   for (const auto& [index, group] : manifest.groups) state.groups[index] = group;
 }

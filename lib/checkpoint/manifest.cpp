@@ -115,6 +115,11 @@ TensorRecord tensor_from(const Json& json, std::size_t shard_count) {
                       .has_master = flag_in(json, "master_remainder"),
                       .element_count = count_in(json, "elements", kMaxElements),
                       .steps = count_in(json, "step", kMaxSteps)};
+  if (json.contains("norm_share")) {
+    tensor.norm_share = field(json, "norm_share", &Json::is_number).get<double>();
+    if (!(tensor.norm_share >= 0 && tensor.norm_share <= 1))
+      refuse("its \"norm_share\" is not from 0 to 1");
+  }
   const Json& firsts = field(json, "first", &Json::is_array);
   const Json& counts = field(json, "count", &Json::is_array);
   if (tensor.moments == Format::fp16) refuse("its \"moments\" are fp16");
@@ -227,9 +232,12 @@ void require_utf8(const std::string& notes) {
 }
 
 std::string to_json(const Manifest& manifest) {
-  Json json = {{"version", kFormatVersion}, {"generation", manifest.generation},
-               {"notes", manifest.notes},   {"chunk_bytes", manifest.chunk_bytes},
-               {"groups", Json::array()},   {"tensors", Json::array()},
+  Json json = {{"version", 1},
+               {"generation", manifest.generation},
+               {"notes", manifest.notes},
+               {"chunk_bytes", manifest.chunk_bytes},
+               {"groups", Json::array()},
+               {"tensors", Json::array()},
                {"shards", Json::array()}};
   for (const auto& [index, group] : manifest.groups) {
     json["groups"].push_back({{"index", index},
@@ -242,7 +250,12 @@ std::string to_json(const Manifest& manifest) {
                               {"maximize", group.maximize},
                               {"seed", group.seed}});
   }
-  for (const TensorRecord& tensor : manifest.tensors) json["tensors"].push_back(json_of(tensor));
+  for (const TensorRecord& tensor : manifest.tensors) {
+    json["tensors"].push_back(json_of(tensor));
+    if (tensor.norm_share == 0) continue;
+    json["tensors"].back()["norm_share"] = tensor.norm_share;
+    json["version"] = 2;
+  }
   for (const ShardRecord& shard : manifest.shards) {
     std::string digits;
     for (const std::uint64_t checksum : shard.checksums) digits += hex(checksum);

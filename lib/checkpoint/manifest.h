@@ -8,7 +8,8 @@
 
 namespace offstep::checkpoint {
 
-inline constexpr int kFormatVersion = 1;
+// Version 2 adds the clipping history. A checkpoint without one is written as version 1.
+inline constexpr int kFormatVersion = 2;
 inline constexpr std::int64_t kMostManifestBytes = std::int64_t{64} << 20;
 inline constexpr int kMostManifestDepth = 8;
 inline constexpr std::int64_t kChunkBytes = std::int64_t{1} << 20;
@@ -22,6 +23,7 @@ struct TensorRecord {
   int group = 0;
   bool amsgrad = false, has_master = false;
   std::int64_t element_count = 0, steps = 0;
+  double norm_share = 0;          // running clipping's history; 0 for none
   std::vector<Range> parts = {};  // by shard
 };
 

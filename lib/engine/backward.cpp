@@ -1,4 +1,4 @@
-// Gradients that are handed over during backward: summed on the host, or stepped at once.
+// Gradients that are handed over during backward, and their sums on the host.
 #include <algorithm>
 #include <cmath>
 
@@ -6,23 +6,13 @@
 #include "lib/engine/engine.h"
 
 namespace offstep {
-namespace {
-
-template <class... Parts>
-[[noreturn]] void refuse_in_backward(const Parts&... what) {
-  fail(Fault::invalid_state, "step_in_backward cannot ", what...,
-       ", because each tensor is stepped as its gradient arrives. Use offload_gradients for that. "
-       "If a backward failed half-way, call step() to end its step");
-}
-
-}  // namespace
 
 Engine::GradientStrategy Engine::strategy_for(GradientMode mode) {
   switch (mode) {
     case GradientMode::at_step: break;
-    case GradientMode::offloaded: return {&Engine::plan_sum_on_arrival, &Engine::step_selected};
+    case GradientMode::offloaded: return {&Engine::sum_on_arrival, &Engine::step_selected};
     case GradientMode::step_in_backward:
-      return {&Engine::plan_step_on_arrival, &Engine::finish_step_in_backward};
+      return {&Engine::step_on_arrival, &Engine::finish_step_in_backward};
   }
   return {nullptr, &Engine::step_selected};
 }
@@ -45,13 +35,18 @@ Tensor& Engine::tensor_with_whole_sum(int index) {
   return tensor;
 }
 
-void Engine::require_handed_over(const Tensor& tensor, const std::byte* gradient, void* stream) {
+void Engine::require_handed_over(const Tensor& tensor, const Arrival& arrival) {
   try {
-    require_gradient(tensor, gradient);
-    if (const auto& copy_engine = tensor.queue->copy_engine) copy_engine->require_stream(stream);
+    require_gradient(tensor, arrival.gradient);
+    if (arrival.norm != nullptr) {
+      pipeline_.require_on_device(tensor.spec, reinterpret_cast<const std::byte*>(arrival.norm),
+                                  sizeof(float), "norm");
+    }
+    if (const auto& copy_engine = tensor.queue->copy_engine)
+      copy_engine->require_stream(arrival.stream);
   } catch (const Error& error) {
     // Other tensors have taken this step, so the device has failed in the middle of it.
-    if (stepping_in_backward_ && error.fault() == Fault::device) progress().latch(error);
+    if (open_step_ && error.fault() == Fault::device) progress().latch(error);
     throw;
   }
 }
@@ -65,77 +60,50 @@ void Engine::plan_sum(Tensor& tensor, const std::byte* gradient, double divisor)
   tensor.pass = {
       .work = downloads_into_sum ? Work::measure : Work::accumulate,
       .gradient = gradient,
+      .staged = tensor.precision.streamed && !downloads_into_sum,
       .measure = true,
       .kept = first ? 0 : static_cast<float>(old.scale * divisor),
-      .noise_key = simd::noise_key(groups_.at(tensor.spec.group).seed, tensor.spec.index,
-                                   tensor.steps, tensor.sum.micro_batches),
+      .sum_noise_key = simd::noise_key(groups_.at(tensor.spec.group).seed, tensor.spec.index,
+                                       tensor.steps, tensor.sum.micro_batches),
   };
 }
 
-void Engine::gradient_ready(int index, const std::byte* gradient, void* stream) {
+void Engine::sum_on_arrival(Tensor& tensor, const Arrival& arrival) {
+  plan_sum(tensor, arrival.gradient, 1);
+  pipeline_.launch(tensor, arrival.stream);
+}
+
+void Engine::gradient_ready(int index, const Arrival& arrival) {
   Tensor& tensor = tensor_in_backward(index);
-  if (tensor.stepped_with)
-    refuse_in_backward("take a second gradient for ", tensor.spec.name, " before step()");
-  require_handed_over(tensor, gradient, stream);
+  if (tensor.stepped_with) {
+    refuse_in_backward(text("take a second gradient for ", tensor.spec.name,
+                            " before step(), unless the earlier ones come while accumulating"));
+  }
+  require_handed_over(tensor, arrival);
   // The last micro-batch, or the last step, may still be using the sum.
   progress().wait_finished(tensor);
-
-  (this->*strategy_.plan_arrival)(tensor, gradient);
-  pipeline_.launch(tensor, stream);
-}
-
-void Engine::plan_step_on_arrival(Tensor& tensor, const std::byte* gradient) {
-  if (!std::exchange(stepping_in_backward_, true)) progress().begin_step();
-  tensor.sum = {.present = true, .micro_batches = 1};
-  tensor.stepped_with = groups_.at(tensor.spec.group);
-  plan_update(tensor, gradient, 1);
-  tensor.pass.measure = true;
-}
-
-void Engine::finish_step_in_backward(const StepOptions& request) {
-  grad_norm_ = request.measure_norm ? std::optional(measure()) : std::nullopt;
-
-  const Tensor* outdated = nullptr;
-  for (Tensor* tensor : selected_) {
-    if (tensor->stepped_with != groups_.at(tensor->spec.group)) outdated = tensor;
-    tensor->stepped_with.reset();
-    tensor->sum = {};
-  }
-  stepping_in_backward_ = false;
-  // What was stepped stays stepped. The wait lets the caller free its memory after a refusal.
-  const bool looks_ahead =
-      request.clips() || request.skips_nonfinite() || request.gradient_scale != 1;
-  if (looks_ahead || outdated != nullptr) progress().wait_all();
-  if (request.clips()) refuse_in_backward("clip");
-  if (request.skips_nonfinite()) refuse_in_backward("skip a step");
-  if (request.gradient_scale != 1) refuse_in_backward("scale gradients");
-  if (outdated != nullptr) {
-    fail(Fault::invalid_state, "the hyperparameters of ", outdated->spec.name,
-         " changed between backward and step(), but step_in_backward had already used the old "
-         "ones. Set them before backward");
-  }
+  (this->*strategy_.take)(tensor, arrival);
 }
 
 void Engine::scale_sum(int index, double scale) {
   Tensor& tensor = tensor_with_whole_sum(index);
   if (scale == 1) return;
-  if (!options_.mode().sums_on_host) {
-    refuse_in_backward("scale or clip the gradient of ", tensor.spec.name);
-  }
+  if (tensor.stepped_with || !(options_.mode().sums_on_host || tensor.sum.present))
+    refuse_in_backward(text("scale or clip the gradient of ", tensor.spec.name));
   if (tensor.sum.present) tensor.sum.scale *= scale;
 }
 
 void Engine::reset_sum(int index, bool to_zeros) {
   Tensor& tensor = tensor_with_whole_sum(index);
-  if (tensor.stepped_with) refuse_in_backward("discard the gradient of ", tensor.spec.name);
-  if (to_zeros && !options_.mode().sums_on_host)
-    refuse_in_backward("keep a gradient of zeros for ", tensor.spec.name);
+  if (tensor.stepped_with) refuse_in_backward(text("discard the gradient of ", tensor.spec.name));
+  if (to_zeros && !(options_.mode().sums_on_host || tensor.sum.present))
+    refuse_in_backward(text("keep a gradient of zeros for ", tensor.spec.name));
   tensor.sum = {.present = to_zeros};
 }
 
 double Engine::sum_norm(int index) {
   Tensor& tensor = tensor_with_whole_sum(index);
-  progress().wait_finished(tensor);  // the workers may still be measuring the sum
+  progress().wait_measured(tensor);  // the workers may still be measuring the sum
 
   // The ranks added up their slices when backward ended.
   if (!tensor.spec.sliced) tensor.squares = tensor.own_squares();
@@ -144,9 +112,8 @@ double Engine::sum_norm(int index) {
 
 void Engine::read_sum(int index, float* values) {
   const Tensor& tensor = tensor_in_backward(index);
-  if (tensor.arrays[kGradient] == nullptr && !options_.mode().sums_on_host) {
-    refuse_in_backward("read the gradient of ", tensor.spec.name, " back");
-  }
+  if (!tensor.has_array(kGradient) || tensor.sum.place != HostSum::Place::array)
+    refuse_in_backward(text("read the gradient of ", tensor.spec.name, " back"));
   if (tensor.spec.sliced) {
     fail(Fault::invalid_state, "each rank holds only a slice of the gradient of ", tensor.spec.name,
          ", so it cannot be read back");

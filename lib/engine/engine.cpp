@@ -43,6 +43,7 @@ void Engine::admit(std::span<const TensorSpec> specs) {
   }
   tensors_.admit(specs, options_);
   selected_.reserve(tensors_.by_index().size() + specs.size());
+  norm_parts_.reserve(selected_.capacity());
   if (options_.moments == Format::int8) warn_of_int8(specs);
 }
 
@@ -61,7 +62,7 @@ void Engine::warn_of_int8(std::span<const TensorSpec> specs) {
 }
 
 void Engine::add_tensors(std::span<const TensorSpec> specs) {
-  const std::vector<TensorSpec> whole = placed(specs, options_, std::nullopt);
+  const std::vector<TensorSpec> whole = placed(specs, options_, std::nullopt, tensors_.bytes());
   admit(whole);
   tensors_.add(pipeline_.allocate(whole));
 }
@@ -88,7 +89,7 @@ void Engine::agree(const std::string& lines) {
 
 void Engine::settle_state() {
   progress().quiesce();  // the workers may still be writing the state
-  progress().require_whole_state(stepping_in_backward_);
+  progress().require_whole_state(open_step_.has_value());
 }
 
 const Tensor& Engine::state(int index) {

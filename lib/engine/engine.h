@@ -6,6 +6,13 @@
 
 namespace offstep {
 
+// A gradient that is handed over during backward.
+struct Arrival {
+  const std::byte* gradient;
+  void* stream;
+  const float* norm = nullptr;  // on the gradient's device, if the caller has it
+};
+
 // Runs AdamW over the registered tensors, by planning passes for the pipeline. offstep.h documents
 // each call, and one thread at a time may make them. RankEngine overrides what differs among ranks.
 class Engine {
@@ -31,13 +38,19 @@ class Engine {
   void agree(const std::string& lines);
 
   // Gradients that are handed over during backward.
-  virtual void gradient_ready(int index, const std::byte* gradient, void* stream);
+  virtual void gradient_ready(int index, const Arrival& arrival);
   virtual void before_gradient_write(int index) { progress().wait_read(tensors_.at(index)); }
   virtual void end_backward() {}
   void scale_sum(int index, double scale);
   void reset_sum(int index, bool to_zeros);
   double sum_norm(int index);
   void read_sum(int index, float* values);
+  void set_accumulating(bool accumulating) { accumulating_ = accumulating; }
+
+  // Running clipping.
+  void set_running_limit(double limit);
+  void read_norm_shares(std::span<double> shares) const;
+  void set_norm_shares(std::span<const double> shares);
 
   // These wait for the step in flight. They still work after a device error that left state whole.
   const Tensor& state(int index);
@@ -68,7 +81,7 @@ class Engine {
   double measure();
   void run_step(const StepOptions& request, double start_seconds);
   Tensor& tensor_in_backward(int index);
-  void require_handed_over(const Tensor& tensor, const std::byte* gradient, void* stream);
+  void require_handed_over(const Tensor& tensor, const Arrival& arrival);
   // Plans a pass that adds the gradient, divided by `divisor`, to the tensor's sum.
   void plan_sum(Tensor& tensor, const std::byte* gradient, double divisor);
 
@@ -82,16 +95,14 @@ class Engine {
  private:
   // What the gradient mode does in the two calls where modes differ. It is chosen once.
   struct GradientStrategy {
-    // In gradient_ready(), with the tensor at rest: plans the pass that is then launched.
-    void (Engine::*plan_arrival)(Tensor& tensor, const std::byte* gradient);
+    // In gradient_ready(), with the tensor at rest: starts the gradient's pass.
+    void (Engine::*take)(Tensor& tensor, const Arrival& arrival);
     // In step(), once the tensors are selected: starts whatever is left of the step.
     void (Engine::*step)(const StepOptions& request);
   };
   static GradientStrategy strategy_for(GradientMode mode);
-  void plan_sum_on_arrival(Tensor& tensor, const std::byte* gradient) {
-    plan_sum(tensor, gradient, 1);
-  }
-  void plan_step_on_arrival(Tensor& tensor, const std::byte* gradient);
+  void sum_on_arrival(Tensor& tensor, const Arrival& arrival);
+  void step_on_arrival(Tensor& tensor, const Arrival& arrival);
   void step_selected(const StepOptions& request);
   void finish_step_in_backward(const StepOptions& request);
 
@@ -99,17 +110,45 @@ class Engine {
   void settle_state();
   void require_gradient(const Tensor& tensor, const std::byte* gradient);
   Tensor& tensor_with_whole_sum(int index);
-  void plan_update(Tensor& tensor, const std::byte* gradient, double scale);
+  // Makes the pass that has been planned end in an update.
+  void add_update(Tensor& tensor, double scale);
   void update_or_skip(const StepOptions& request);
+  void count_skip(bool is_partial);
   void report_skip();
 
+  // The parts of step_in_backward.
+  [[noreturn]] static void refuse_in_backward(const std::string& what);
+  void keep_sums_for(const Tensor& tensor);
+  static void plan_passage(Tensor& tensor, const std::byte* gradient, HostSum::Place place);
+  void measure_here(Tensor& tensor);
+  void launch_in_backward(Tensor& tensor, void* stream);
+  bool is_first_step();
+  void hold(Tensor& tensor, const Arrival& arrival);
+  void open_step(bool is_held);
+  const char* looks_ahead(const StepOptions& request) const;
+  void step_the_rest(const StepOptions& request);
+  void step_from_whole_sums(StepOptions request);
+  void discard_stashes();
+  void learn_norm_shares();
+  void require_running_clipping(const char* call) const;
+
+  // A step that a backward has begun.
+  struct OpenStep {
+    bool is_held;  // its gradients wait for step(), to be clipped exactly
+    double limit;  // of running clipping
+  };
+
   const GradientStrategy strategy_ = strategy_for(options_.gradients);
-  bool stepping_in_backward_ = false;
+  std::optional<OpenStep> open_step_;
+  bool accumulating_ = false;
+  double running_limit_ = std::numeric_limits<double>::infinity();
+  std::vector<NormPart> norm_parts_;
   bool warned_of_amsgrad_ = false, warned_of_fp16_ = false;
   std::optional<double> grad_norm_;
   std::int64_t skipped_steps_ = 0;
   std::int64_t skips_in_a_row_ = 0;
   const Tensor* culprit_ = nullptr;  // of the last skip, if known
+  bool last_skip_was_partial_ = false;
 };
 
 }  // namespace offstep

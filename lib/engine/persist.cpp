@@ -18,7 +18,8 @@ checkpoint::HeldTensor held_from(const Tensor& tensor) {
                      .amsgrad = spec.amsgrad,
                      .has_master = tensor.precision.element_bytes[kMaster] > 0,
                      .element_count = spec.total_elements,
-                     .steps = tensor.steps},
+                     .steps = tensor.steps,
+                     .norm_share = tensor.norm_share},
           .part = {spec.first_element, spec.element_count},
           .arrays = tensor.arrays};
 }
@@ -41,8 +42,7 @@ void Engine::save(const std::string& folder, const std::string& notes, bool allo
     require_path(folder);
     settle_state();
     // After a device error no step can follow, so pending sums are lost either way.
-    const bool may_leave_sums =
-        (allows_pending_sums || progress().failed()) && !stepping_in_backward_;
+    const bool may_leave_sums = (allows_pending_sums || progress().failed()) && !open_step_;
     for (const Tensor* tensor : tensors_.by_index()) {
       if (tensor->sum.micro_batches > 0 && !tensor->sum.stepped && !may_leave_sums) {
         fail(Fault::invalid_state, "cannot save while the host holds a gradient of ",
@@ -62,7 +62,7 @@ void Engine::load(const std::string& folder, bool allows_new_tensors) {
   rank_group_.sync_call(ranks::Call::load, [&](ranks::Payload&) {
     require_path(folder);
     progress().wait_all();  // the workers may still be writing the state
-    if (stepping_in_backward_) {
+    if (open_step_) {
       fail(Fault::invalid_state, "cannot load between a backward that steps and its offstep_step");
     }
     for (const Tensor* tensor : tensors_.by_index()) state.tensors.push_back(held_from(*tensor));
@@ -74,7 +74,9 @@ void Engine::load(const std::string& folder, bool allows_new_tensors) {
     progress().check();
   }
   for (const checkpoint::HeldTensor& held : state.tensors) {
-    tensors_.at(held.record.index).steps = held.record.steps;
+    Tensor& tensor = tensors_.at(held.record.index);
+    tensor.steps = held.record.steps;
+    tensor.norm_share = options_.clipping == Clipping::running ? held.record.norm_share : 0;
   }
   groups_ = std::move(state.groups);
 }

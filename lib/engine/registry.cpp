@@ -79,7 +79,10 @@ void Registry::admit(std::span<const TensorSpec> specs, const Options& options) 
 void Registry::add(std::vector<std::unique_ptr<Tensor>> tensors) noexcept {
   for (auto& tensor : tensors) {
     by_index_.push_back(tensor.get());
+    tensor->turn = static_cast<int>(in_step_order_.size());
     in_step_order_.push_back(tensor.get());
+    element_count_ += tensor->spec.element_count;
+    bytes_ += tensor->spec.bytes();
     if (tensor->spec.caller_bytes() > 0) by_address_.push_back(&tensor->spec);
     const int index = tensor->spec.index;
     slots_[index] = std::move(tensor);
@@ -103,6 +106,7 @@ void Registry::set_order(std::span<const std::int32_t> first) {
   for (std::size_t place = first.size(); place-- > 0;) rank[at(first[place]).spec.index] = place;
   std::ranges::stable_sort(in_step_order_, {},
                            [&](const Tensor* tensor) { return rank[tensor->spec.index]; });
+  for (int turn = 0; Tensor * tensor : in_step_order_) tensor->turn = turn++;
 }
 
 void Registry::move_weights(Tensor& tensor, std::byte* weights) {

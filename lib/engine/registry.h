@@ -21,6 +21,8 @@ class Registry {
   // Norms are summed in this order, so that they do not depend on the step order.
   std::span<Tensor* const> by_index() const { return by_index_; }
   std::span<Tensor* const> in_step_order() const { return in_step_order_; }
+  std::int64_t element_count() const { return element_count_; }
+  std::int64_t bytes() const { return bytes_; }
   void set_order(std::span<const std::int32_t> first);
 
   void move_weights(Tensor& tensor, std::byte* weights);
@@ -33,6 +35,7 @@ class Registry {
   std::vector<std::unique_ptr<Tensor>> slots_;
   std::vector<Tensor*> by_index_, in_step_order_;
   std::vector<const TensorSpec*> by_address_;  // without empty tensors
+  std::int64_t element_count_ = 0, bytes_ = 0;
   bool checked_ = true;
 };
 

@@ -13,7 +13,7 @@ namespace offstep {
 void Engine::require_gradient(const Tensor& tensor, const std::byte* gradient) {
   tensors_.require_disjoint_weights();
   tensors_.require_valid_gradient(tensor, gradient);
-  pipeline_.require_on_device(tensor.spec, gradient, "gradient");
+  pipeline_.require_on_device(tensor.spec, gradient, tensor.spec.caller_bytes(), "gradient");
 }
 
 void Engine::prepare(ranks::Call /*call*/, StepOptions& request) {
@@ -60,7 +60,9 @@ double Engine::measure() {
     }
     launch_selected(false);
   }
-  progress().wait_all();  // the workers may still be measuring
+  if (!options_.mode().steps_on_arrival) progress().wait_all();  // which wakes this thread once
+  // The workers may still be measuring.
+  for (const Tensor* tensor : selected_) progress().wait_measured(*tensor);
   total_squares();
   double squares = 0;
   for (const Tensor* tensor : tensors_.by_index()) squares += tensor->scaled_squares();
@@ -73,16 +75,15 @@ double Engine::gradient_norm(Gradients gradients) {
   return measure();
 }
 
-void Engine::plan_update(Tensor& tensor, const std::byte* gradient, double scale) {
-  const ParamGroup& group = groups_.at(tensor.spec.group);
-  tensor.pass = {
-      .work = Work::update,
-      .gradient = gradient,
-      .fetch_weights = std::exchange(tensor.weights_stale, false),
-      .zero_gradient = tensor.sum.present && tensor.sum.micro_batches == 0,
-      .scalars = step_scalars(group, tensor.steps + 1, scale * tensor.gradient_scale()),
-      .noise_key = simd::noise_key(group.seed, tensor.spec.index, tensor.steps, 0),
-  };
+void Engine::add_update(Tensor& tensor, double scale) {
+  PassPlan& pass = tensor.pass;
+  pass.work = Work::update;
+  pass.fetch_weights = std::exchange(tensor.weights_stale, false);
+  pass.cleared[kGradient] = tensor.sum.present && tensor.sum.micro_batches == 0;
+  pass.stashed = tensor.sum.place == HostSum::Place::moments;
+  pass.group = tensor.stepped_with.value_or(groups_.at(tensor.spec.group));
+  pass.scalars = step_scalars(pass.group, tensor.steps + 1, scale * tensor.gradient_scale());
+  pass.noise_key = simd::noise_key(pass.group.seed, tensor.spec.index, tensor.steps, 0);
 }
 
 void Engine::step(StepOptions request) {
@@ -105,6 +106,16 @@ void Engine::run_step(const StepOptions& request, double start_seconds) {
   if (skips_in_a_row_ > 0) report_skip();
 }
 
+void Engine::count_skip(bool is_partial) {
+  ++skipped_steps_;
+  ++skips_in_a_row_;
+  last_skip_was_partial_ = is_partial;
+  const auto tensors = tensors_.by_index();
+  const auto bad = std::ranges::find_if(
+      tensors, [&](const Tensor* tensor) { return !std::isfinite(tensor->scaled_squares()); });
+  culprit_ = bad != tensors.end() ? *bad : nullptr;
+}
+
 // Warns on skips 1, 2, 4, 8 and so on.
 void Engine::report_skip() {
   const bool gives_up = skips_in_a_row_ >= kMaxSkipsInARow;
@@ -116,7 +127,8 @@ void Engine::report_skip() {
     fail(Fault::nonfinite, skips_in_a_row_, " steps in a row were skipped; in the last, ", cause,
          ". Lower the learning rate, or check the data and the loss");
   }
-  options_.warn(text("skipped a step because ", cause, " (", skipped_steps_, " skipped so far)"));
+  options_.warn(text("skipped ", last_skip_was_partial_ ? "the rest of " : "", "a step because ",
+                     cause, " (", skipped_steps_, " skipped so far)"));
 }
 
 void Engine::step_selected(const StepOptions& request) {
@@ -143,20 +155,13 @@ void Engine::update_or_skip(const StepOptions& request) {
   if (norm) *norm *= std::abs(request.gradient_scale);
   grad_norm_ = norm;
 
-  if (request.skips_nonfinite() && !std::isfinite(*norm)) {
-    ++skipped_steps_;
-    ++skips_in_a_row_;
-    const auto tensors = tensors_.by_index();
-    const auto bad = std::ranges::find_if(
-        tensors, [&](const Tensor* tensor) { return !std::isfinite(tensor->scaled_squares()); });
-    culprit_ = bad != tensors.end() ? *bad : nullptr;
-    return;
-  }
+  if (request.skips_nonfinite() && !std::isfinite(*norm)) return count_skip(false);
   skips_in_a_row_ = 0;
   const double clip = request.clips() ? clip_scale(*norm, request.max_grad_norm) : 1;
   for (Tensor* tensor : selected_) {
     const bool on_host = measured && tensor->precision.streamed;
-    plan_update(*tensor, on_host ? nullptr : tensor->given.gradient, request.gradient_scale * clip);
+    tensor->pass = {.gradient = on_host ? nullptr : tensor->given.gradient};
+    add_update(*tensor, request.gradient_scale * clip);
   }
   launch_selected(measured);
 }

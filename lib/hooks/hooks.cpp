@@ -30,7 +30,7 @@ struct offstep_hooks {
   explicit offstep_hooks(const offstep_hooks_config& given) : config_(given) {
     offstep_config engine;
     offstep_config_init(&engine, sizeof engine);
-    if (given.engine != nullptr) engine = offstep::sized(given.engine, "engine");
+    if (given.engine != nullptr) engine = offstep::whole_config(given.engine, "engine");
     engine.offload_gradients = 1;
     offstep::hooks::apply_environment(config_, engine);
     if (given.dtype < OFFSTEP_BF16 || given.dtype > OFFSTEP_FP32) {

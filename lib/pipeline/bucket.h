@@ -9,22 +9,41 @@
 
 namespace offstep {
 
+class CopyEngine;
 class Pipeline;
+
+// Which buckets the scheduler gives to the workers first.
+enum class Urgency { at_once, on_arrival, by_turn };
 
 // Pieces of one device and one NUMA node that are copied down, worked on and copied up together.
 struct Bucket final : host::Job {
   Pipeline* pipeline = nullptr;
   std::span<const Piece> pieces;
+  Work work = Work::clear;       // of its next trip to the workers
   std::byte* staging = nullptr;  // a staged bucket holds consecutive pieces of one tensor
   bool in_flight = false;        // guarded by Progress
   double stage_start = 0;        // in seconds; kept only for a trace
+  double first_task_seconds = 0;
+
+  // Of an update in backward, whose buckets hold one tensor. Scheduler guards the last four.
+  bool is_scheduled = false;
+  int turn = 0;
+  Urgency urgency = Urgency::by_turn;
+  std::int64_t sequence = 0;
+  bool has_first_work = false;
+  Bucket* next_parked = nullptr;
 
   // These are null for tensors that are updated in place.
   std::unique_ptr<device::Event> ready;  // the caller's work up to the bucket's submission
   std::unique_ptr<device::Event> downloaded;
   std::unique_ptr<device::Event> uploaded;
 
-  Work work() const { return pieces.front().tensor->pass.work; }
+  Tensor& tensor() const { return *pieces.front().tensor; }  // the first, if there are several
+  CopyEngine* copy_engine() const;
+  bool brings_norm() const {
+    return tensor().pass.norm != nullptr && tensor().spec.device != kHost &&
+           pieces.front().first == 0;
+  }
   int node() const { return pieces.front().node; }
 
   std::byte* staged(const Piece& piece) const {

@@ -14,11 +14,12 @@ bool fetches(const Piece& piece) {
 
 }  // namespace
 
-CopyEngine::CopyEngine(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& progress)
+CopyEngine::CopyEngine(std::unique_ptr<device::Device> device, Scheduler& scheduler,
+                       Progress& progress)
     : device_(std::move(device)),
-      pool_(pool),
+      scheduler_(scheduler),
       progress_(progress),
-      trial_(device_->make_event()),
+      mark_(device_->make_event()),
       down_(device_->make_stream(device::Direction::to_host)),
       up_(device_->make_stream(device::Direction::to_device)) {
   issuing_.thread = start_thread("offstep-issue", [this] { issue_downloads(); });
@@ -26,21 +27,40 @@ CopyEngine::CopyEngine(std::unique_ptr<device::Device> device, host::Pool& pool,
   uploading_.thread = start_thread("offstep-up", [this] { watch_uploads(); });
 }
 
-void CopyEngine::resize_staging(std::int64_t slot_bytes) {
-  auto staging = std::make_unique<Staging>(slot_bytes);
+void CopyEngine::resize_staging(StagingPlan plan) {
+  auto staging = std::make_unique<Staging>(plan);
   const std::span<std::byte> memory = staging->slab.bytes();
   std::ranges::fill(memory, std::byte{0});
   staging->pin = device_->pin(memory);
-  for (int slot = 0; slot < kStagingSlots; ++slot)
-    staging->free_slots.post(&memory[slot * slot_bytes]);
+  for (std::int64_t slot = 0; slot < plan.slot_count; ++slot)
+    staging->free_slots.post(&memory[slot * plan.slot_bytes]);
   staging_ = std::move(staging);
 }
 
 void CopyEngine::require_stream(void* caller_stream) {
   device_->require_not_capturing(caller_stream);
   if (caller_stream == checked_stream_) return;
-  trial_->record_on_caller(caller_stream);
+  mark_->record_on_caller(caller_stream);
   checked_stream_ = caller_stream;
+}
+
+// A stream that is capturing, or has failed, runs nothing, and so counts as idle.
+void CopyEngine::mark_caller_stream() noexcept {
+  try {
+    device_->require_not_capturing(checked_stream_);
+    mark_->record_on_caller(checked_stream_);
+    is_marked_ = true;
+  } catch (const std::exception&) {
+    is_marked_ = false;
+  }
+}
+
+bool CopyEngine::has_reached_mark() noexcept {
+  try {
+    return !is_marked_ || mark_->is_reached();
+  } catch (const std::exception&) {
+    return true;
+  }
 }
 
 void CopyEngine::prepare(Bucket& bucket) {
@@ -96,7 +116,7 @@ void CopyEngine::copy(device::Stream& stream, const Bucket& bucket, Route route)
 }
 
 void CopyEngine::send_down(Bucket& bucket, void* caller_stream) {
-  if (bucket.work() != Work::first_touch) {
+  if (bucket.work != Work::clear) {
     attempt(*down_, [&] { bucket.ready->record_on_caller(caller_stream); });
   }
   // A bucket that needs nothing from the device is stepped even after an error. That keeps the
@@ -104,7 +124,7 @@ void CopyEngine::send_down(Bucket& bucket, void* caller_stream) {
   if (std::ranges::any_of(bucket.pieces, fetches)) {
     issuing_.inbox.post(&bucket);
   } else {
-    pool_.submit(bucket.node(), bucket);
+    scheduler_.landed(bucket);
   }
 }
 
@@ -122,11 +142,15 @@ void CopyEngine::skip_wait_in_trace(device::Stream& stream, Bucket& bucket) {
 // On its own thread, because it sleeps when the staging slots run out.
 void CopyEngine::issue_downloads() {
   while (Bucket* bucket = issuing_.inbox.take()) {
-    if (bucket->work() == Work::accumulate) bucket->staging = staging_->free_slots.take();
+    if (bucket->tensor().pass.staged) bucket->staging = staging_->free_slots.take();
     attempt(*down_, [&] {
       // Backward may still be writing these gradients.
       down_->wait(*bucket->ready);
       progress_.begin_stage(*bucket);
+      if (const Tensor& tensor = bucket->tensor(); bucket->brings_norm()) {
+        down_->copy(reinterpret_cast<std::byte*>(tensor.landed_norm),
+                    reinterpret_cast<const std::byte*>(tensor.pass.norm), sizeof(float));
+      }
       copy(*down_, *bucket, [](const Piece& piece) {
         const bool stale = piece.tensor->pass.fetch_weights;
         return std::pair(piece.host(kWeights), stale ? piece.caller_weights() : nullptr);
@@ -147,17 +171,14 @@ void CopyEngine::watch_downloads() {
     // The workers must not read a bucket before its copy has ended.
     if (attempt(*down_, [&] { bucket->downloaded->synchronize(); })) {
       progress_.downloaded(*bucket);
-      pool_.submit(bucket->node(), *bucket);
+      scheduler_.landed(*bucket);
     } else {
-      release_staging(*bucket);
-      progress_.dropped(*bucket);
+      scheduler_.drop(*bucket);
     }
   }
 }
 
 void CopyEngine::send_up(Bucket& bucket) {
-  release_staging(bucket);
-  if (bucket.work() != Work::update) return progress_.finished(bucket);
   const std::lock_guard lock(up_mutex_);
   attempt(*up_, [&] {
     // Backward, or any other work of the caller's, may still be reading these weights.
@@ -176,6 +197,7 @@ void CopyEngine::watch_uploads() {
     skip_wait_in_trace(*up_, *bucket);
     // Forward must not start on weights that are still on their way.
     attempt(*up_, [&] { bucket->uploaded->synchronize(); });
+    scheduler_.uploaded(*bucket);
     progress_.finished(*bucket);
   }
 }

@@ -5,7 +5,7 @@
 
 #include "lib/base/mailbox.h"
 #include "lib/host/slab.h"
-#include "lib/pipeline/progress.h"
+#include "lib/pipeline/scheduler.h"
 
 namespace offstep {
 
@@ -14,34 +14,37 @@ namespace offstep {
 // empty when this is destroyed.
 class CopyEngine {
  public:
-  CopyEngine(std::unique_ptr<device::Device> device, host::Pool& pool, Progress& progress);
+  CopyEngine(std::unique_ptr<device::Device> device, Scheduler& scheduler, Progress& progress);
 
   device::Device& device() const { return *device_; }
 
-  // A gradient that is to be added to a sum is copied to a staging slot first. Resizing the slots
-  // needs an empty pipeline.
-  void resize_staging(std::int64_t slot_bytes);
-  std::int64_t slot_bytes() const { return staging_ ? staging_->slot_bytes : 0; }
+  // Resizing the slots needs an empty pipeline.
+  void resize_staging(StagingPlan plan);
+  StagingPlan staging() const { return staging_ ? staging_->plan : StagingPlan{}; }
   std::int64_t staging_bytes() const { return staging_ ? std::ssize(staging_->slab.bytes()) : 0; }
   std::int64_t pinned_staging_bytes() const { return staging_ ? staging_->pin->bytes() : 0; }
 
   // Throws, without latching, if the stream is not of this device or is capturing a graph.
   void require_stream(void* caller_stream);
 
+  // These tell whether the stream last given to require_stream() has run out of work.
+  void mark_caller_stream() noexcept;
+  bool has_reached_mark() noexcept;
+
   // Gives a new bucket its events, and room in the queues.
   void prepare(Bucket& bucket);
 
-  // Fetches what the bucket needs, if anything, and hands it to the workers. Does not block.
+  // Fetches what the bucket needs, if anything, and hands it to the scheduler. Does not block.
   void send_down(Bucket& bucket, void* caller_stream);
-  // Once the workers are done: sends any new weights up, and finishes the bucket.
+  // Sends the new weights up, and finishes the bucket.
   void send_up(Bucket& bucket);
+  void release_staging(Bucket& bucket);
 
  private:
   // Pinned slots, each of which belongs to one bucket from its download until its work is done.
   struct Staging {
-    explicit Staging(std::int64_t slot_bytes)
-        : slot_bytes(slot_bytes), slab(kStagingSlots * slot_bytes) {}
-    std::int64_t slot_bytes;
+    explicit Staging(StagingPlan plan) : plan(plan), slab(plan.bytes()) {}
+    StagingPlan plan;
     host::Slab slab;
     std::unique_ptr<device::Pin> pin;
     Mailbox<std::byte> free_slots;
@@ -58,17 +61,17 @@ class CopyEngine {
   void watch_downloads();
   void watch_uploads();
   void skip_wait_in_trace(device::Stream& stream, Bucket& bucket);
-  void release_staging(Bucket& bucket);
   template <class Action>
   bool attempt(device::Stream& stream, Action action);
   template <class Route>
   void copy(device::Stream& stream, const Bucket& bucket, Route route);
 
   std::unique_ptr<device::Device> device_;
-  host::Pool& pool_;
+  Scheduler& scheduler_;
   Progress& progress_;
   std::unique_ptr<Staging> staging_;
-  std::unique_ptr<device::Event> trial_;
+  std::unique_ptr<device::Event> mark_;  // on the caller's stream
+  bool is_marked_ = false;
   void* checked_stream_ = nullptr;
   std::unique_ptr<device::Stream> down_, up_;
   std::mutex up_mutex_;  // any worker may be the one that finishes a bucket

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "lib/base/thread.h"
+#include "lib/pipeline/work.h"
 
 namespace offstep {
 namespace {
@@ -30,6 +31,7 @@ Pipeline::Pipeline(const Options& options, device::Opener open_device)
       target_(target_from_environment()),
       topology_(own_part_of_machine(options)),
       pool_(topology_, options.threads) {
+  if (options.measure_waits) progress_.meter().start(*this);
   if (pool_.thread_count() == pool_.wanted_thread_count()) return;
   options_.warn(text("there is room for only ", pool_.thread_count(), " of ",
                      pool_.wanted_thread_count(),
@@ -40,6 +42,12 @@ Pipeline::Pipeline(const Options& options, device::Opener open_device)
 void Pipeline::launch(Tensor& tensor, void* caller_stream) {
   progress_.begin_pass(tensor);
   submit(tensor.pieces, caller_stream);
+}
+
+void Pipeline::launch_scheduled(Tensor& tensor, void* caller_stream) {
+  progress_.begin_pass(tensor);
+  scheduler_.admit(tensor);
+  submit(tensor.pieces, caller_stream, true);
 }
 
 void Pipeline::launch(std::span<Tensor* const> tensors) {
@@ -63,9 +71,9 @@ std::size_t bucket_length(std::span<const Piece> pieces, std::int64_t bucket_byt
     bucket_bytes -= piece.bytes();
     const bool fits =
         bucket_bytes >= 0 && piece.node == first.node && piece.tensor->queue == first.tensor->queue;
-    const Work work = first.tensor->pass.work;
-    const bool belongs = piece.tensor == first.tensor ||
-                         (piece.tensor->pass.work == work && work != Work::accumulate);
+    const PassPlan& pass = first.tensor->pass;
+    const bool belongs =
+        piece.tensor == first.tensor || (piece.tensor->pass.work == pass.work && !pass.staged);
     if (length > 0 && !(fits && belongs)) break;
     ++length;
   }
@@ -73,36 +81,71 @@ std::size_t bucket_length(std::span<const Piece> pieces, std::int64_t bucket_byt
 }
 
 // Packs the pieces into buckets and starts them. Without a stream, each device's own is used.
-void Pipeline::submit(std::span<const Piece> pieces, std::optional<void*> caller_stream) {
+void Pipeline::submit(std::span<const Piece> pieces, std::optional<void*> caller_stream,
+                      bool is_scheduled) {
   while (!pieces.empty()) {
     const Tensor& first = *pieces.front().tensor;
     DeviceQueue& queue = *first.queue;
     Bucket& bucket = *queue.buckets[queue.next++ % queue.buckets.size()];
     // The bucket may still be carrying the pieces of an earlier pass.
     progress_.acquire(bucket);
-    const bool staged = queue.copy_engine && first.pass.work == Work::accumulate;
-    const std::int64_t limit = staged ? queue.copy_engine->slot_bytes() : options_.bucket_bytes;
+    const std::int64_t limit =
+        first.pass.staged ? queue.copy_engine->staging().slot_bytes : options_.bucket_bytes;
+    bucket.work = first.pass.work;
+    bucket.is_scheduled = is_scheduled;
+    bucket.turn = first.turn;
     bucket.pieces = pieces.first(bucket_length(pieces, limit));
     pieces = pieces.subspan(bucket.pieces.size());
     if (queue.copy_engine) {
       queue.copy_engine->send_down(
           bucket, caller_stream ? *caller_stream : caller_streams_.at(first.spec.device));
     } else {
-      pool_.submit(bucket.node(), bucket);
+      scheduler_.landed(bucket);
     }
   }
 }
 
+CopyEngine* Bucket::copy_engine() const {
+  return tensor().queue->copy_engine.get();
+}
+
 void Bucket::run(std::int64_t task) noexcept {
-  if (task == 0) pipeline->progress().begin_stage(*this);
-  work_on(pipeline->target(), pieces[task], staged(pieces[task]));
+  if (task > 0) return work_on(pipeline->target(), pieces[task], work, staged(pieces[task]));
+  stage_start = now_seconds();
+  work_on(pipeline->target(), pieces[0], work, staging);
+  first_task_seconds = now_seconds() - stage_start;
 }
 
 void Bucket::finish() noexcept {
   pipeline->progress().worked(*this);
-  if (const auto& copy_engine = pieces.front().tensor->queue->copy_engine)
-    return copy_engine->send_up(*this);
-  pipeline->progress().finished(*this);
+  pipeline->scheduler().worked(*this);
+}
+
+void Pipeline::mark_streams() {
+  for (const auto& [device, queue] : queues_) {
+    if (queue.copy_engine) queue.copy_engine->mark_caller_stream();
+  }
+}
+
+bool Pipeline::have_streams_reached_marks() {
+  return std::ranges::all_of(queues_, [](const auto& entry) {
+    return !entry.second.copy_engine || entry.second.copy_engine->has_reached_mark();
+  });
+}
+
+const char* Pipeline::bound() {
+  const auto holdup = progress_.meter().last_iteration().longest();
+  if (!holdup) return "none";
+  if (*holdup == device::Holdup::link) return "link";
+  if (*holdup == device::Holdup::collectives) return "collectives";
+  // More cores would help only workers that run nearly as fast as they do on data in the cache.
+  constexpr double kMostSlowdownOfCores = 1.4;
+  const Progress::Pace pace = progress_.pace();
+  const bool waits_for_memory =
+      pace.tensor != nullptr &&
+      pace.seconds_per_element >
+          kMostSlowdownOfCores * seconds_per_element_in_cache(target_, *pace.tensor);
+  return waits_for_memory ? "host_memory" : "cores";
 }
 
 void Pipeline::require_streams() {
@@ -112,17 +155,16 @@ void Pipeline::require_streams() {
 }
 
 void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memory,
-                                 const char* what) {
-  if (tensor.device == kHost || tensor.caller_bytes() == 0) return;
-  if (const char* fault =
-          queues_.at(tensor.device).copy_engine->device().fault_in(memory, tensor.caller_bytes())) {
+                                 std::int64_t bytes, const char* what) {
+  if (tensor.device == kHost || bytes == 0) return;
+  if (const char* fault = queues_.at(tensor.device).copy_engine->device().fault_in(memory, bytes)) {
     fail(Fault::invalid_argument, "the ", what, " pointer of ", tensor.name, " should be on GPU ",
          tensor.device, ", but ", fault);
   }
 }
 
 void Pipeline::require_weights(const TensorSpec& tensor, const std::byte* weights) {
-  require_on_device(tensor, weights, "weights");
+  require_on_device(tensor, weights, tensor.caller_bytes(), "weights");
   if (tensor.device == kHost && tensor.caller_bytes() > 0 &&
       !host::is_readable(weights, tensor.caller_bytes())) {
     fail(Fault::invalid_argument, "the weights of ", tensor.name,

@@ -18,7 +18,7 @@ struct DeviceQueue {
 
 // Owns the tensors' host memory and the threads, and runs passes over tensors. The caller's thread
 // launches a pass, and then waits for it through progress().
-class Pipeline {
+class Pipeline final : device::WaitMeter::Owner {
  public:
   Pipeline(const Options& options, device::Opener open_device);
   ~Pipeline() { progress_.quiesce(); }  // lets what is in flight end
@@ -27,18 +27,23 @@ class Pipeline {
   std::vector<std::unique_ptr<Tensor>> allocate(std::span<const TensorSpec> specs);
   // Frees what the last allocate() took. Its tensors must not have been used.
   void undo_allocate() { memory_.resize(memory_before_); }
+  // Gives an array for its gradient to each of these that has none. Waits for what is in flight.
+  void allocate_sums(std::span<Tensor* const> tensors);
 
   // These start each tensor's PassPlan, in the order given, and do not wait for it. The first needs
   // its tensor to be at rest, and the second needs all tensors to be.
   void launch(Tensor& tensor, void* caller_stream);
   void launch(std::span<Tensor* const> tensors);
+  // For an update in backward. Its buckets wait in the scheduler, which must have begun a step.
+  void launch_scheduled(Tensor& tensor, void* caller_stream);
   // Progress::begin_pass() must have been called. The set must outlive its buckets.
   void launch(PieceSet& piece_set, void* caller_stream);
 
   // These throw unless this is memory of the tensor's GPU. The first also probes host memory, which
   // would cost too much for every gradient.
   void require_weights(const TensorSpec& tensor, const std::byte* weights);
-  void require_on_device(const TensorSpec& tensor, const std::byte* memory, const char* what);
+  void require_on_device(const TensorSpec& tensor, const std::byte* memory, std::int64_t bytes,
+                         const char* what);
   void set_caller_stream(int device, void* stream) { caller_streams_[device] = stream; }
   void* caller_stream(int device) { return caller_streams_[device]; }
 
@@ -47,6 +52,7 @@ class Pipeline {
 
   host::Pool& pool() { return pool_; }
   Progress& progress() { return progress_; }
+  Scheduler& scheduler() { return scheduler_; }
   const simd::Target& target() const { return target_; }
   StateLease lease_state() const;
   Stats stats();
@@ -56,13 +62,25 @@ class Pipeline {
   struct Memory {
     std::array<std::shared_ptr<host::Slab>, kSlabKinds> slabs;
     std::unique_ptr<device::Pin> pin;
+    std::unique_ptr<host::Slab> norms;  // each tensor's landed_norm
+    std::unique_ptr<device::Pin> norms_pin;
   };
 
-  void submit(std::span<const Piece> pieces, std::optional<void*> caller_stream);
+  void mark_streams() override;
+  bool have_streams_reached_marks() override;
+  void note_idle(device::Holdup holdup, double start_seconds, double end_seconds) override {
+    progress_.trace_idle(holdup, start_seconds, end_seconds);
+  }
+  const char* bound();
+
+  void submit(std::span<const Piece> pieces, std::optional<void*> caller_stream,
+              bool is_scheduled = false);
+  Memory map(const Layout& layout);
   DeviceQueue& queue_for(const TensorSpec& spec);
   void add_buckets_for(const Tensor& tensor);
   Memory allocate_on_one_device(std::span<const TensorSpec> specs,
                                 std::vector<std::unique_ptr<Tensor>>& tensors);
+  void allocate_sums_on_one_device(std::span<Tensor* const> tensors);
   void pin_for_copies(Memory& memory, CopyEngine& copy_engine, int device);
 
   const Options& options_;
@@ -70,6 +88,7 @@ class Pipeline {
   simd::Target target_;
   host::Topology topology_;
   Progress progress_;
+  Scheduler scheduler_{pool_, progress_};  // before the queues, whose threads call it
   std::map<int, void*> caller_streams_;
   std::map<int, DeviceQueue> queues_;
   std::vector<Memory> memory_;     // unpinned before its device closes

@@ -1,5 +1,6 @@
 #include "lib/pipeline/progress.h"
 
+#include <algorithm>
 #include <cstdio>
 
 #include "lib/base/error.h"
@@ -8,21 +9,50 @@
 namespace offstep {
 
 template <class Done>
+void Progress::block(std::unique_lock<std::mutex>& lock, const char* name, Done done) {
+  if (done()) return;
+  const double start = now_seconds();
+  lock.unlock();  // the meter calls the driver
+  meter_.begin();
+  bool is_over = false;
+  while (!is_over && !meter_.poll()) {
+    lock.lock();
+    is_over = changed_.wait_for(
+        lock, std::chrono::duration<double>(device::WaitMeter::kPollSeconds), done);
+    lock.unlock();
+  }
+  lock.lock();
+  const double idle_start = now_seconds();
+  const double busy_before = busy_seconds(idle_start);
+  changed_.wait(lock, done);
+  const double end = now_seconds();
+  if (trace_) trace_->add({Trace::Line::waits, 0, name, start, end});
+  // Workers that keep running dry are waiting for copies too.
+  constexpr double kLeastBusyShare = 0.8;
+  const bool were_busy = busy_seconds(end) - busy_before >= kLeastBusyShare * (end - idle_start);
+  lock.unlock();
+  meter_.end(were_busy || copies_ == 0 ? device::Holdup::workers : device::Holdup::link);
+  lock.lock();
+}
+
+template <class Done>
 void Progress::wait(const void* subject, const char* name, Done done) {
   std::unique_lock lock(mutex_);
   wanted_ = subject;
-  const auto is_over = [&] { return buckets_in_flight_ == 0 || (!failed_ && done()); };
-  if (!is_over()) {
-    const double start = now_seconds();
-    changed_.wait(lock, is_over);
-    if (trace_) trace_->add({Trace::Line::waits, 0, name, start, now_seconds()});
-  }
-  if (failed_) fail(fault_, error_.data(), ". This optimizer cannot step again");
+  block(lock, name, [&] { return buckets_in_flight_ == 0 || (!failed_ && done()); });
+  if (!failed_) return;
+  changed_.wait(lock, [&] { return buckets_in_flight_ == 0; });  // it may have failed just now
+  fail(fault_, error_.data(), ". This optimizer cannot step again");
+}
+
+double Progress::busy_seconds(double now) const {
+  return earlier_busy_seconds_ + (buckets_with_workers_ > 0 ? now - busy_since_ : 0);
 }
 
 void Progress::begin_pass(Tensor& tensor) {
   const std::lock_guard lock(mutex_);
   tensor.unread = tensor.unworked = tensor.unfinished = tensor.pieces.size();
+  tensor.is_measured = false;
   if (tensor.pieces.empty() && tensor.pass.work == Work::update) ++tensor.steps;
 }
 
@@ -34,7 +64,7 @@ void Progress::begin_piece_set(PieceSet& piece_set) {
 void Progress::acquire(Bucket& bucket) {
   std::unique_lock lock(mutex_);
   wanted_ = &bucket;
-  changed_.wait(lock, [&] { return !bucket.in_flight; });
+  block(lock, "wait for a bucket", [&] { return !bucket.in_flight; });
   bucket.in_flight = true;
   ++buckets_in_flight_;
 }
@@ -42,6 +72,10 @@ void Progress::acquire(Bucket& bucket) {
 void Progress::wait_read(const Tensor& tensor) {
   wait(&tensor, "wait for a gradient to be read",
        [&] { return tensor.pass.gradient == nullptr || tensor.unread == 0; });
+}
+
+void Progress::wait_measured(const Tensor& tensor) {
+  wait(&tensor, "wait for a norm", [&] { return tensor.is_measured || tensor.unfinished == 0; });
 }
 
 void Progress::wait_finished(const Tensor& tensor) {
@@ -74,6 +108,23 @@ void Progress::start_trace(const std::string& path) {
 std::string Progress::flush_trace() {
   const std::lock_guard lock(mutex_);
   return trace_ ? trace_->flush() : "";
+}
+
+void Progress::trace_idle(device::Holdup holdup, double start_seconds, double end_seconds) {
+  constexpr std::array kNames = {"idle for the workers", "idle for the link",
+                                 "idle for collectives"};
+  const char* name = kNames.at(static_cast<std::size_t>(holdup));
+  const std::lock_guard lock(mutex_);
+  if (trace_) trace_->add({Trace::Line::idle, 0, name, start_seconds, end_seconds});
+}
+
+Progress::Pace Progress::pace() {
+  std::unique_lock lock(mutex_);
+  auto latest = paces_;
+  const std::span known = std::span(latest).first(std::min(pace_count_, latest.size()));
+  lock.unlock();
+  std::ranges::sort(known, {}, &Pace::seconds_per_element);
+  return latest[known.size() / 2];
 }
 
 void Progress::begin_stage(Bucket& bucket) const {
@@ -109,6 +160,7 @@ void Progress::set_measuring(bool measuring) {
 
 void Progress::end_step_call(double call_start) {
   const std::lock_guard lock(mutex_);
+  meter_.end_iteration();
   times_.step_seconds = now_seconds() - call_start;
   if (trace_) trace_->add({Trace::Line::calls, 0, "step", call_start, now_seconds()});
 }
@@ -142,15 +194,31 @@ void Progress::downloaded(const Bucket& bucket) {
   for (const Piece& piece : bucket.pieces) {
     if (--piece.tensor->unread == 0 && wanted_ == piece.tensor) changed_.notify_all();
   }
-  if (bucket.work() == Work::update || measuring_)
+  if (bucket.work == Work::update || measuring_)
     times_.download_seconds = now_seconds() - step_start_;
 }
 
-void Progress::worked(const Bucket& bucket) {
-  constexpr std::array kWorkNames = {"first touch", "norm", "sum", "update"};
+void Progress::working() {
   const std::lock_guard lock(mutex_);
-  trace_stage(Trace::Line::workers, kWorkNames.at(static_cast<std::size_t>(bucket.work())), bucket);
-  if (bucket.work() != Work::update) return;
+  if (buckets_with_workers_++ == 0) busy_since_ = now_seconds();
+}
+
+void Progress::measured(Tensor& tensor) {
+  const std::lock_guard lock(mutex_);
+  tensor.is_measured = true;
+  if (wanted_ == &tensor) changed_.notify_all();
+}
+
+void Progress::worked(const Bucket& bucket) {
+  constexpr std::array kWorkNames = {"first touch", "norm", "sum", "stash", "update"};
+  const std::lock_guard lock(mutex_);
+  if (--buckets_with_workers_ == 0) earlier_busy_seconds_ += now_seconds() - busy_since_;
+  trace_stage(Trace::Line::workers, kWorkNames.at(static_cast<std::size_t>(bucket.work)), bucket);
+  if (bucket.work != Work::update) return;
+  if (const Piece& first = bucket.pieces.front(); first.count >= simd::kNormElements) {
+    paces_[pace_count_++ % paces_.size()] = {
+        first.tensor, bucket.first_task_seconds / static_cast<double>(first.count)};
+  }
   for (const Piece& piece : bucket.pieces) {
     if (--piece.tensor->unworked == 0) ++piece.tensor->steps;
   }
@@ -160,7 +228,7 @@ void Progress::worked(const Bucket& bucket) {
 
 void Progress::finished(Bucket& bucket) {
   const std::lock_guard lock(mutex_);
-  if (bucket.work() == Work::update && bucket.uploaded) {
+  if (bucket.work == Work::update && bucket.uploaded) {
     times_.upload_seconds = now_seconds() - step_start_;
     trace_stage(Trace::Line::to_device, "copy up", bucket);
   }
@@ -169,7 +237,7 @@ void Progress::finished(Bucket& bucket) {
 
 void Progress::dropped(Bucket& bucket) {
   const std::lock_guard lock(mutex_);
-  if (bucket.work() == Work::update) update_dropped_ = true;
+  if (bucket.tensor().pass.work == Work::update) update_dropped_ = true;
   for (const Piece& piece : bucket.pieces) {
     if (piece.tensor->pass.fetch_weights) piece.tensor->weights_stale = true;
   }

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "lib/base/error.h"
+#include "lib/device/wait_meter.h"
 #include "lib/pipeline/bucket.h"
 #include "lib/pipeline/trace.h"
 
@@ -21,6 +22,7 @@ class Progress {
   void begin_piece_set(PieceSet& piece_set);
   void acquire(Bucket& bucket);              // waits until its last trip has ended
   void wait_read(const Tensor& tensor);      // then the caller may overwrite its gradient
+  void wait_measured(const Tensor& tensor);  // then its block_squares may be read
   void wait_finished(const Tensor& tensor);  // then the tensor is at rest
   void wait_finished(const PieceSet& piece_set);
   void wait_all();
@@ -30,6 +32,15 @@ class Progress {
   void start_trace(const std::string& path);  // with nothing in flight
   bool traces() const { return trace_ != nullptr; }
   std::string flush_trace();  // returns a warning, if there is one
+  void trace_idle(device::Holdup holdup, double start_seconds, double end_seconds);
+
+  device::WaitMeter& meter() { return meter_; }
+  // How long a worker has lately taken to update an element of this tensor, at the median.
+  struct Pace {
+    const Tensor* tensor = nullptr;
+    double seconds_per_element = 0;
+  };
+  Pace pace();
 
   void begin_step();
   void abandon_update();               // some of its pieces will never be started
@@ -43,7 +54,9 @@ class Progress {
   // For the pipeline's threads. A bucket is worked and then finished, or else dropped.
   void begin_stage(Bucket& bucket) const;
   void downloaded(const Bucket& bucket);
+  void working();
   void worked(const Bucket& bucket);
+  void measured(Tensor& tensor);
   void finished(Bucket& bucket);
   void dropped(Bucket& bucket);
   void count_copy(bool to_host, std::int64_t bytes) {
@@ -57,6 +70,9 @@ class Progress {
  private:
   template <class Done>
   void wait(const void* subject, const char* name, Done done);
+  template <class Done>
+  void block(std::unique_lock<std::mutex>& lock, const char* name, Done done);
+  double busy_seconds(double now) const;
   void trace_stage(Trace::Line line, const char* name, const Bucket& bucket);
   void end(Bucket& bucket);
 
@@ -74,6 +90,12 @@ class Progress {
   Stats times_{};
   std::atomic<std::int64_t> bytes_to_host_ = 0, bytes_to_device_ = 0, copies_ = 0;
   std::unique_ptr<Trace> trace_;
+
+  device::WaitMeter meter_;
+  std::size_t buckets_with_workers_ = 0;
+  double busy_since_ = 0, earlier_busy_seconds_ = 0;  // of the workers
+  std::array<Pace, 31> paces_{};                      // the latest
+  std::size_t pace_count_ = 0;
 };
 
 }  // namespace offstep

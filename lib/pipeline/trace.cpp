@@ -43,8 +43,8 @@ std::string plain(std::string name) {
 }
 
 std::string name_of(Trace::Line line, int number) {
-  constexpr std::array kNames = {"calls", "waits", "copies to the host", "copies to the device",
-                                 "workers of node "};
+  constexpr std::array kNames = {
+      "calls", "waits", "idle", "copies to the host", "copies to the device", "workers of node "};
   const char* name = kNames.at(static_cast<std::size_t>(line));
   if (line == Trace::Line::workers) return text(name, number);
   return line >= Trace::Line::to_host && number >= 0 ? text(name, ", GPU ", number) : name;

@@ -9,7 +9,7 @@ namespace offstep {
 // Writes a timeline in Chrome's JSON format, which Perfetto opens. One thread at a time may use it.
 class Trace {
  public:
-  enum class Line { calls, waits, to_host, to_device, workers };
+  enum class Line { calls, waits, idle, to_host, to_device, workers };
 
   // One interval on a line of the timeline.
   struct Span {

@@ -15,7 +15,7 @@ struct GradientModeTraits {
   const char* option;  // the name of the flag that selects it; null for the default
   std::int32_t offstep_config::*flag;
   bool arrives_in_backward;  // through gradient_ready(), and not as an argument of step()
-  bool sums_on_host;         // a sum over micro-batches, which the caller may scale or read
+  bool sums_on_host;         // every tensor always has room for a sum over micro-batches
   bool steps_on_arrival;     // so an update may be in flight at any time during backward
 };
 

@@ -40,6 +40,10 @@ void validate(const Options& options) {
   require(options.threads >= 0 && options.threads <= kMaxThreads, "threads",
           text("from 1 to ", kMaxThreads), options.threads);
   require(options.bucket_bytes > 0, "bucket_bytes", "positive", options.bucket_bytes);
+  if (options.clipping == Clipping::running && !options.mode().steps_on_arrival) {
+    fail(Fault::invalid_argument,
+         "running clipping is an estimate for step_in_backward. Other modes clip exactly");
+  }
 }
 
 void validate(const StepOptions& request) {

@@ -12,8 +12,6 @@ namespace {
 constexpr std::int64_t kMaxPieceElements = std::int64_t{1} << 16;
 // Long enough that a stripe of the narrowest array fills several huge pages.
 constexpr std::int64_t kMaxStripeElements = std::int64_t{1} << 23;
-// Smaller tensors lie end to end, so that neighbours on the device go in one copy.
-constexpr std::int64_t kAlignedElements = std::int64_t{1} << 14;
 // Arrays exactly 2^28 bytes apart evict each other from the L1 cache of AMD Zen cores, which makes
 // the step three times slower. An odd number of pages and lines keeps them out of step.
 constexpr std::int64_t kStaggerBytes = 4096 + 17 * 64;
@@ -75,7 +73,8 @@ void place_array(std::size_t array, std::span<const TensorSpec> tensors, Layout&
     const SlabKind slab = slab_of(array, tensors[i], tensor.precision);
     std::int64_t& end = layout.slab_bytes[slab];
     if (!std::exchange(started[slab], true)) end += kStaggerBytes;
-    end = round_up(end, tensors[i].element_count < kAlignedElements ? element_bytes : 64);
+    // Small tensors lie end to end, so that neighbours on the device go in one copy.
+    end = round_up(end, tensors[i].element_count < kSmallElements ? element_bytes : 64);
     tensor.arrays[array] = {slab, end};
     for (const PieceRange& piece : tensor.pieces) {
       add_range(layout.node_ranges, {{slab, end}, piece.count * element_bytes, piece.node});
@@ -132,25 +131,43 @@ Layout plan_layout(std::span<const TensorSpec> tensors, const Options& options,
   return layout;
 }
 
-std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Options& options,
-                                std::int64_t earlier_model_bytes) {
-  if (!options.mode().sums_on_host) return 0;
+Layout plan_sums(std::span<const TensorSpec> tensors, std::vector<TensorLayout> laid_out) {
+  Layout layout{.tensors = std::move(laid_out), .slab_bytes = {}, .node_ranges = {}};
+  for (TensorLayout& tensor : layout.tensors)
+    tensor.precision.element_bytes[kGradient] = size_of(tensor.precision.gradient);
+  place_array(kGradient, tensors, layout);
+  return layout;
+}
+
+StagingPlan plan_staging(std::span<const TensorSpec> tensors, const Options& options,
+                         std::int64_t earlier_model_bytes) {
+  constexpr std::int64_t kFewestSlots = 4;
+  if (!options.mode().arrives_in_backward) return {};
   bool streams = false;
   std::int64_t streamed_bytes = earlier_model_bytes;
+  std::int64_t kept_bytes = 0;
   for (const TensorSpec& tensor : tensors) {
-    if (!choose_precision(tensor, options).streamed) continue;
+    const Precision precision = choose_precision(tensor, options);
+    if (!precision.streamed) continue;
     streams = true;
     streamed_bytes += tensor.bytes();
+    kept_bytes += precision.array_bytes(kGradient, tensor.element_count);
   }
-  if (!streams) return 0;
-  // Together the slots take under 0.2 bytes for each bf16 parameter, and each holds any piece.
+  if (!streams) return {};
+  // The fewest slots take under 0.2 bytes for each bf16 parameter, and each holds any piece.
   const std::int64_t share =
-      std::min(3 * streamed_bytes / (32 * kStagingSlots), options.bucket_bytes);
-  return round_up(std::max(share, largest_piece_bytes(options)), 64);
+      std::min(3 * streamed_bytes / (32 * kFewestSlots), options.bucket_bytes);
+  const auto piece_bytes = [&](Format format) {
+    return piece_elements(format, options) * size_of(format);
+  };
+  const std::int64_t slot_bytes =
+      round_up(std::max({share, piece_bytes(Format::bf16), piece_bytes(Format::fp32)}), 64);
+  // Without arrays, the slots are all the backlog that can wait for forward. They get twice that.
+  return {slot_bytes, std::max(kFewestSlots, (3 * streamed_bytes / 16 - kept_bytes) / slot_bytes)};
 }
 
 std::int64_t host_bytes_for(std::span<const TensorSpec> tensors, const Options& options) {
-  std::int64_t bytes = kStagingSlots * staging_slot_bytes(tensors, options);
+  std::int64_t bytes = plan_staging(tensors, options).bytes();
   for (const TensorSpec& tensor : tensors) {
     bytes += choose_precision(tensor, options).bytes_for(tensor.element_count);
   }

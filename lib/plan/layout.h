@@ -68,10 +68,17 @@ std::vector<int> choose_nodes(std::span<const NodeCapacity> nodes, std::optional
 Layout plan_layout(std::span<const TensorSpec> tensors, const Options& options,
                    std::span<const int> node_threads);
 
-// A streamed gradient that is to be added to a sum is first copied to one of this many slots.
-inline constexpr int kStagingSlots = 4;
-std::int64_t staging_slot_bytes(std::span<const TensorSpec> tensors, const Options& options,
-                                std::int64_t earlier_model_bytes = 0);
+// The same for the gradient arrays of tensors that have been laid out without them.
+Layout plan_sums(std::span<const TensorSpec> tensors, std::vector<TensorLayout> laid_out);
+
+// The pinned slots that a streamed gradient lands in, if it is to be added to a sum or has no
+// array.
+struct StagingPlan {
+  std::int64_t slot_bytes = 0, slot_count = 0;
+  std::int64_t bytes() const { return slot_bytes * slot_count; }
+};
+StagingPlan plan_staging(std::span<const TensorSpec> tensors, const Options& options,
+                         std::int64_t earlier_model_bytes = 0);
 
 // What the tensors cost in host memory, less padding.
 std::int64_t host_bytes_for(std::span<const TensorSpec> tensors, const Options& options);

@@ -20,7 +20,7 @@ void require_inside(const TensorSpec& shard, bool has_ranks) {
 }  // namespace
 
 std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options& options,
-                               std::optional<RankPosition> position) {
+                               std::optional<RankPosition> position, std::int64_t earlier_bytes) {
   std::vector<TensorSpec> all(specs.begin(), specs.end());
   std::int64_t room = kMaxElements;
   for (TensorSpec& spec : all) {
@@ -44,7 +44,12 @@ std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options&
       spec.element_count = slice.count;
       spec.sliced = true;
     }
+    earlier_bytes += spec.bytes();
   }
+  // The staging slots of such a model are not much smaller than all of its gradients.
+  constexpr std::int64_t kSmallModelBuckets = 6;
+  for (TensorSpec& spec : all)
+    spec.in_small_model = earlier_bytes / kSmallModelBuckets <= options.bucket_bytes;
   return all;
 }
 

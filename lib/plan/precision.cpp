@@ -32,7 +32,11 @@ std::int64_t Precision::bytes_for(std::int64_t element_count) const {
 
 Precision choose_precision(const TensorSpec& tensor, const Options& options) {
   const bool streamed = tensor.device != kHost || options.transfer == Transfer::stream;
-  const bool summed = options.mode().sums_on_host;
+  const GradientModeTraits& mode = options.mode();
+  const bool summed = mode.arrives_in_backward;
+  // A gradient that is stepped as it arrives needs no array. Sums get theirs when they are made.
+  const bool passes_through =
+      mode.steps_on_arrival && !tensor.in_small_model && tensor.element_count >= kSmallElements;
   const WeightFormat weights = weight_format(tensor.format, options.master_weights);
   const Format gradient = summed && weights != WeightFormat::bf16 ? Format::fp32 : tensor.format;
   const Format moments =
@@ -40,7 +44,7 @@ Precision choose_precision(const TensorSpec& tensor, const Options& options) {
 
   PerArray<std::int64_t> bytes{};
   if (streamed) bytes[kWeights] = size_of(tensor.format);
-  if (streamed || summed) bytes[kGradient] = size_of(gradient);
+  if ((streamed && !passes_through) || mode.sums_on_host) bytes[kGradient] = size_of(gradient);
   if (weights == WeightFormat::bf16_split || weights == WeightFormat::fp16_split)
     bytes[kMaster] = 2;
   bytes[kExpAvg] = bytes[kExpAvgSq] = size_of(moments);

@@ -15,7 +15,7 @@ using PerArray = std::array<T, kArrayCount>;
 struct Precision {
   bool streamed;  // copied to the host and back, and not updated in the caller's memory
   simd::WeightFormat weights;
-  Format gradient;  // as the update reads it
+  Format gradient;  // of the array in kGradient
   Format moments;
   PerArray<std::int64_t> element_bytes;  // 0 for an array that is not kept
 
@@ -24,6 +24,9 @@ struct Precision {
   std::int64_t array_bytes(std::size_t array, std::int64_t element_count) const;
   std::int64_t bytes_for(std::int64_t element_count) const;
 };
+
+// Below this, a tensor's arrays lie end to end with its neighbours', and its gradient is kept.
+inline constexpr std::int64_t kSmallElements = std::int64_t{1} << 14;
 
 Precision choose_precision(const TensorSpec& tensor, const Options& options);
 

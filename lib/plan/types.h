@@ -23,6 +23,7 @@ inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 50;
 inline constexpr std::int64_t kMaxSteps = std::int64_t{1} << 53;  // which a double holds exactly
 
 enum class Transfer { automatic, stream, in_place };
+enum class Clipping { exact, running };
 
 // The cores that one rank gets of its machine's.
 struct CoreShare {
@@ -36,6 +37,8 @@ struct Options {
   std::optional<Format> moments = std::nullopt;
   Transfer transfer = Transfer::automatic;
   GradientMode gradients = GradientMode::at_step;
+  Clipping clipping = Clipping::exact;
+  bool measure_waits = false;
   int threads = 0;
   std::int64_t bucket_bytes = std::int64_t{16} << 20;
   bool reduce_gradients = true;
@@ -76,6 +79,7 @@ struct TensorSpec {
   // that the caller gave whole.
   std::int64_t first_element = 0, total_elements = -1;
   bool sliced = false;  // the caller's memory holds the whole tensor, and not just those elements
+  bool in_small_model = false;  // one that would save little by keeping no gradients
 
   std::int64_t bytes() const { return element_count * size_of(format); }
   std::int64_t caller_bytes() const { return sliced ? total_elements * size_of(format) : bytes(); }

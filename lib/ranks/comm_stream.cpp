@@ -64,7 +64,16 @@ void CommStream::guarded(Action action) {
 
 template <class Done>
 void CommStream::await(Done done) {
-  if (poll(setup_.timeout_seconds, done)) return;
+  if (done()) return;
+  device::WaitMeter unused;
+  device::WaitMeter& waits = meter != nullptr ? *meter : unused;
+  waits.begin();
+  const bool is_done = poll(setup_.timeout_seconds, [&] {
+    waits.poll();
+    return done();
+  });
+  waits.end(device::Holdup::collectives);
+  if (is_done) return;
   fail(Fault::ranks, "rank ", position_.rank, " waited ", setup_.timeout_seconds,
        " s for the others. One is dead or late, or has run out of batches without joining");
 }

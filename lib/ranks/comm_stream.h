@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "lib/device/device.h"
+#include "lib/device/wait_meter.h"
 #include "lib/host/slab.h"
 #include "lib/ranks/collectives.h"
 
@@ -90,6 +91,7 @@ class CommStream {
     }
   }
   std::function<void(const std::exception&)> on_failure = [](const std::exception&) {};
+  device::WaitMeter* meter = nullptr;  // which is told of every wait for the other ranks
 
  private:
   // A collective that has been started and not yet seen to end, if there is one.

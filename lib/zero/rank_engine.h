@@ -17,7 +17,7 @@ class RankEngine final : public Engine {
 
   void add_tensors(std::span<const TensorSpec> given) override;
   int join(bool divide_by_active_ranks) override;
-  void gradient_ready(int index, const std::byte* gradient, void* stream) override;
+  void gradient_ready(int index, const Arrival& arrival) override;
   void before_gradient_write(int index) override;
   void end_backward() override;
   Stats stats() override;

@@ -19,6 +19,11 @@ const char* flag(bool value) {
 Options agreed(Options options, ranks::RankGroup& rank_group) {
   rank_group.sync_call(Call::create, [&](Payload& payload) {
     validate(options);
+    if (options.clipping == Clipping::running) {
+      fail(Fault::invalid_argument,
+           "running clipping works in one process only, since the ranks would have to add up each "
+           "tensor's norm before stepping it. Use offload_gradients, which clips exactly");
+    }
     constexpr std::array kTransfers = {"auto", "stream", "in_place"};
     std::string modes;
     for (const GradientModeTraits& mode : kGradientModes) {
@@ -65,6 +70,7 @@ RankEngine::RankEngine(Options options, device::Opener open_device, ranks::RankG
       exchange_(rank_group_.comm(), pipeline_, tensors_, options_),
       reducer_(rank_group_, exchange_, progress(), options_.bucket_bytes) {
   rank_group_.comm().on_failure = [this](const std::exception& error) { progress().latch(error); };
+  rank_group_.comm().meter = &progress().meter();
 }
 
 RankEngine::~RankEngine() {
@@ -120,7 +126,7 @@ void RankEngine::add_tensors(std::span<const TensorSpec> given) {
   // No rank has begun to allocate until all have looked at the free memory.
   rank_group_.sync_call(Call::add_tensors, [&](Payload& payload) {
     comm.require_not_capturing(caller_stream());
-    specs = placed(given, options_, comm.position());
+    specs = placed(given, options_, comm.position(), tensors_.bytes());
     std::ranges::stable_sort(specs, {}, &TensorSpec::index);
     admit(specs);
     for (const TensorSpec& spec : specs) {

@@ -161,17 +161,17 @@ void RankEngine::begin_backward() {
   reducer_.open(sliced_);
 }
 
-void RankEngine::gradient_ready(int index, const std::byte* gradient, void* stream) {
+void RankEngine::gradient_ready(int index, const Arrival& arrival) {
   const Tensor& tensor = tensor_in_backward(index);
-  if (!tensor.spec.sliced) return Engine::gradient_ready(index, gradient, stream);
-  require_handed_over(tensor, gradient, stream);
+  if (!tensor.spec.sliced) return Engine::gradient_ready(index, arrival);
+  require_handed_over(tensor, arrival);
   if (!reducer_.is_open()) {
     StepOptions none;
     // An earlier pass may still be using the sums, and their plans.
     sync_call(Call::backward, none, [&] { progress().wait_all(); });
     begin_backward();
   }
-  reducer_.take(tensor, gradient, stream);
+  reducer_.take(tensor, arrival.gradient, arrival.stream);
 }
 
 void RankEngine::before_gradient_write(int index) {

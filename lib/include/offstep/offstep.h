@@ -55,6 +55,12 @@ enum {
   OFFSTEP_TRANSFER_IN_PLACE = 2 /* refuse GPU tensors */
 };
 
+/* How step_in_backward clips. */
+enum {
+  OFFSTEP_CLIPPING_EXACT = 0,  /* it does not, since that needs every gradient first */
+  OFFSTEP_CLIPPING_RUNNING = 1 /* by an estimate of the norm; not with ranks */
+};
+
 /* The device number of ordinary memory. GPUs have their CUDA ordinals. */
 enum { OFFSTEP_HOST = -1 };
 
@@ -143,6 +149,10 @@ typedef struct offstep_config {
   void (*warn)(const char* message, void* context);
   void* warn_context;
   const offstep_ranks* ranks; /* null: this process is on its own */
+  int32_t clipping;           /* OFFSTEP_CLIPPING_*; see offstep_set_running_limit */
+  /* Fill in waited_seconds and bound in offstep_stats. Calls that wait then look at the stream that
+   * you last gave for each GPU, so do not destroy that one. */
+  int32_t measure_waits;
 } offstep_config;
 
 OFFSTEP_API void offstep_config_init(offstep_config* config, size_t size);
@@ -267,14 +277,25 @@ OFFSTEP_API offstep_status offstep_join(offstep_optimizer* optimizer,
 /* Starts adding this gradient to the tensor's sum on the host, after the work now queued on
  * `stream` (null for a host tensor). With step_in_backward it starts the tensor's step instead:
  * queue the last reader of its weights first. offstep_step then always ends that step and drops the
- * gradients, but fails afterwards if it is asked to clip, scale or skip, or if a group has changed
- * in between.
+ * gradients, but fails afterwards if it is asked to scale, to skip or to clip below the running
+ * limit, or if a group has changed in between.
  *
  * For sliced tensors a backward is collective, from its first gradient to offstep_end_backward.
  * Each takes one gradient in it. Giving the same pointer again says that you have added to that
  * gradient, and fails if it has been read. */
 OFFSTEP_API offstep_status offstep_gradient_ready(offstep_optimizer* optimizer, int32_t index,
                                                   const void* gradient, void* stream);
+/* The same, with the gradient's 2-norm: one float on the tensor's device, which is ready and is
+ * kept as the gradient is. With step_in_backward the norm is then known without waiting for the
+ * workers. Running clipping of GPU tensors without it costs an array for all the gradients. */
+OFFSTEP_API offstep_status offstep_gradient_ready_with_norm(offstep_optimizer* optimizer,
+                                                            int32_t index, const void* gradient,
+                                                            const float* norm, void* stream);
+/* While this is on, step_in_backward only adds gradients to the sums, and the first takes the host
+ * memory for those. A tensor's next gradient after that steps it from its whole sum, and
+ * offstep_step steps any that got none. It has no effect in other modes. */
+OFFSTEP_API offstep_status offstep_set_accumulating(offstep_optimizer* optimizer,
+                                                    int32_t accumulating);
 /* Waits until the tensor's last gradient has been read, so that you may overwrite or free it. A
  * sliced tensor that came far out of the usual order, or not yet on every rank, may have to wait
  * for the end of backward: this then fails with OFFSTEP_INVALID_STATE. */
@@ -292,10 +313,27 @@ OFFSTEP_API offstep_status offstep_reset_sum(offstep_optimizer* optimizer, int32
 /* Of a sliced tensor's whole sum, but of a shard's own part. Not collective. */
 OFFSTEP_API offstep_status offstep_sum_norm(offstep_optimizer* optimizer, int32_t index,
                                             double* norm);
-/* Writes the sum to element_count floats in host memory. Not for sliced tensors, nor for those that
- * step_in_backward updates in place. */
+/* Writes the sum to element_count floats in host memory. Not for sliced tensors. Once
+ * step_in_backward has stepped a tensor, it has the gradient only if the tensor is streamed, and
+ * has under 16384 elements or is in a model of at most six buckets. */
 OFFSTEP_API offstep_status offstep_read_sum(offstep_optimizer* optimizer, int32_t index,
                                             float* values);
+
+/* ---- Running clipping ---- */
+
+/* The limit for the steps that begin from now on; at first, infinity. Each tensor is scaled by an
+ * estimate of the global norm, and what is applied stays within 1.25 times the limit. A tensor
+ * whose gradient is not finite is not stepped, nor is any that comes after it; that counts as a
+ * skipped step. The very first step waits for offstep_step, which clips it exactly. Until then the
+ * moments may hold its gradients. */
+OFFSTEP_API offstep_status offstep_set_running_limit(offstep_optimizer* optimizer,
+                                                     double max_grad_norm);
+/* The history that the estimate rests on, which checkpoints keep: for indices 0 to count - 1, each
+ * tensor's recent share of the squared norm, or 0 for none. Setting leaves later indices none. */
+OFFSTEP_API offstep_status offstep_get_norm_shares(offstep_optimizer* optimizer, double* shares,
+                                                   size_t count);
+OFFSTEP_API offstep_status offstep_set_norm_shares(offstep_optimizer* optimizer,
+                                                   const double* shares, size_t count);
 
 /* ---- State. The two that get it wait for the step in flight. After a device error they still
  * work, unless it stopped a step half-way. ---- */
@@ -375,6 +413,12 @@ typedef struct offstep_stats {
   /* The phases overlap, so each is given by when it ended, from the step's start; 0 if it did not
    * happen. */
   double norm_seconds, download_seconds, update_seconds, upload_seconds;
+  /* With config.measure_waits, from the end of the step before to the end of the last: how long
+   * your stream stood idle, with no work of yours left, while offstep made you wait. */
+  double waited_seconds;
+  /* What most of that was for: "none", "cores", "host_memory", "link" or "collectives". More values
+   * may be added. The string lasts as long as the library. */
+  const char* bound;
 } offstep_stats;
 
 /* Set stats->size first; there is no other input. Does not wait for an overlapped step. */

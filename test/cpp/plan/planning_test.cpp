@@ -63,7 +63,7 @@ TEST_CASE("a layout covers every element once, with aligned arrays that do not o
       for (const PieceRange& piece : tensor.pieces) {
         REQUIRE((piece.first == next && piece.count > 0 && piece.first % simd::kNormElements == 0));
         REQUIRE(threads.at(piece.node) > 0);
-        if (const std::int64_t slot = staging_slot_bytes(specs, options)) {
+        if (const std::int64_t slot = plan_staging(specs, options).slot_bytes) {
           REQUIRE(piece.count * size_of(specs[i].format) <= slot);
         }
         next += piece.count;
