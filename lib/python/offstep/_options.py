@@ -98,6 +98,12 @@ class Options(_Checked):
     skip_nonfinite: bool | None = _switch("skip a step whose gradients are not all finite", None)
     offload_gradients: bool = _switch("move each gradient to the host during backward")
     step_in_backward: bool = _switch("also step each tensor as its gradient arrives")
+    clipping: str = _option(
+        "exact", partial(_choice, abi.CLIPPINGS), str, "exact, or running for step_in_backward"
+    )
+    gpu_gradient_bytes: int | None = _option(
+        None, partial(_whole_number, 0, 63), int, "the most GPU memory for offloaded gradients"
+    )
     transfer: str = _option(
         "auto", partial(_choice, abi.TRANSFERS), str, "auto, stream or in_place"
     )
@@ -107,8 +113,13 @@ class Options(_Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.clipping == "running" and not self.step_in_backward:
+            raise ValueError(
+                'offstep: clipping="running" is an estimate, which only step_in_backward=True '
+                "needs. Every other mode clips exactly"
+            )
         if self.norm_limit < math.inf:
-            self.require_all_gradients("max_grad_norm")
+            self.require_clipping("max_grad_norm")
         if self.skip_nonfinite:
             self.require_all_gradients("skip_nonfinite")
 
@@ -116,15 +127,21 @@ class Options(_Checked):
     def norm_limit(self) -> float:
         return math.inf if self.max_grad_norm is None else float(self.max_grad_norm)
 
-    def require_all_gradients(self, feature: str) -> None:
+    def require_clipping(self, feature: str) -> None:
+        if self.clipping != "running":
+            self.require_all_gradients(feature, ', or clipping="running" to clip by an estimate')
+
+    def require_all_gradients(self, feature: str, other_remedy: str = "") -> None:
         if self.step_in_backward:
             raise ValueError(
                 f"offstep: {feature} needs every gradient before any update, but step_in_backward "
                 "updates each tensor as its own arrives. Use offload_gradients=True instead"
+                + other_remedy
             )
 
     def native_config(self) -> abi.Config:
-        return abi.Config(**{k: v for k, v in self.checked().items() if hasattr(abi.Config, k)})
+        known = {k: v for k, v in self.checked().items() if hasattr(abi.Config, k)}
+        return abi.Config(**known, measure_waits=True)
 
 
 @dataclass(frozen=True)

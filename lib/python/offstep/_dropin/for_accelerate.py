@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from offstep._dropin import roll_call, routing
 from offstep._dropin.adopt import adopt, params_of, rank_count, stand_in_for_ddp, unwrapped
@@ -41,6 +43,10 @@ def saving(optimizers: list[Any], caller: str, is_writer: bool) -> Iterator[Call
         yield save
 
 
+def _with_gradients(params: Iterable[Tensor]) -> set[int]:
+    return {id(param) for param in params if param.grad is not None}
+
+
 class Accelerator(routing.Attached):
     """Makes an Accelerator adopt the optimizers that it prepares, and save them with save()."""
 
@@ -72,16 +78,34 @@ class Accelerator(routing.Attached):
     def _ours(self: Any) -> dict[int, AdamW]:
         return routing.ours_among(self._optimizers)
 
-    def no_sync(self: Any, model: Any) -> Any:
-        if any(optimizer._options.step_in_backward for optimizer in self._ours().values()):
-            raise ValueError(
-                "offstep: step_in_backward steps in every backward, so it cannot accumulate "
-                "gradients. Use offload_gradients=True"
-            )
+    @contextlib.contextmanager
+    def no_sync(self: Any, model: Any) -> Iterator[None]:
         # Without sync, FSDP2 keeps whole gradients on the GPU.
-        if self.is_fsdp2 and self._ours():
-            return contextlib.nullcontext()
-        return super().no_sync(model)  # type: ignore[misc]
+        syncs = self.is_fsdp2 and self._ours()
+        theirs = contextlib.nullcontext() if syncs else super().no_sync(model)  # type: ignore[misc]
+        with theirs, routing.accumulating(self._optimizers):
+            yield
+
+    def backward(self: Any, *arguments: Any, **options: Any) -> Any:
+        with routing.accumulating([] if self.sync_gradients else self._optimizers):
+            return super().backward(*arguments, **options)  # type: ignore[misc]
+
+    def clip_grad_norm_(self: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        """With running clipping, this gives the limit for the steps that follow."""
+        if running := routing.with_running_clipping(self._optimizers):
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            given = _with_gradients(parameters)
+            for optimizer in running:
+                own = _with_gradients(params_of(optimizer))
+                if own == given and norm_type == 2:
+                    return optimizer.clip_grad_norm_(max_norm)
+                if own & given and max_norm < math.inf:
+                    raise ValueError(
+                        'offstep: clipping="running" clips the 2-norm of all the parameters of one '
+                        "optimizer, and this call asks for another norm, or for other parameters. "
+                        "Use offload_gradients=True"
+                    )
+        return super().clip_grad_norm_(parameters, max_norm, norm_type)  # type: ignore[misc]
 
     def save_state(self: Any, *arguments: Any, **options: Any) -> Any:
         routing.require_all_ranks(self._optimizers, "save_state")

@@ -53,6 +53,16 @@ class Trainer(routing.Attached):
         super().save_checkpoint(*arguments, **options)  # type: ignore[misc]
 
 
+class Precision(routing.Attached):
+    """Makes a precision plugin give its limit to running clipping, in place of clipping."""
+
+    def clip_grad_by_norm(self: Any, optimizer: Any, clip_val: float) -> None:
+        if running := routing.with_running_clipping([optimizer]):
+            running[0]._clip_running_to(clip_val)
+        else:
+            super().clip_grad_by_norm(optimizer, clip_val)  # type: ignore[misc]
+
+
 class Strategy(routing.Attached):
     """Makes a Lightning strategy adopt its optimizers, and save them beside its checkpoints."""
 
@@ -81,19 +91,29 @@ class Strategy(routing.Attached):
         for optimizer in self.optimizers:
             if not is_lightnings(optimizer, "core.optimizer", "_MockOptimizer"):
                 adopt(optimizer, self._offstep, self._left_out_ddp)
-        self._refuse_looking_ahead(trainer)
+        if routing.with_running_clipping(self.optimizers):
+            Precision.attach(self.precision_plugin, self._offstep)
+        self._take_limit(trainer)
 
-    def pre_backward(self: Any, *arguments: Any, **options: Any) -> None:
-        self._refuse_looking_ahead(self.lightning_module.trainer)  # a callback may begin to
-        super().pre_backward(*arguments, **options)  # type: ignore[misc]
+    def _take_limit(self: Any, trainer: Any) -> None:
+        for optimizer in self._ours().values() if trainer.gradient_clip_val else ():
+            optimizer._options.require_clipping("gradient_clip_val")
+            if optimizer._options.clipping != "running":
+                continue
+            if trainer.gradient_clip_algorithm == "value":
+                optimizer._options.require_all_gradients('gradient_clip_algorithm="value"')
+            # A module's own method may leave steps unclipped. Precision hears what it asks for.
+            method = type(self.lightning_module).configure_gradient_clipping
+            if method.__qualname__.startswith("LightningModule."):
+                optimizer._clip_running_to(trainer.gradient_clip_val)
 
-    def _refuse_looking_ahead(self: Any, trainer: Any) -> None:
-        looks_ahead = trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1
-        if looks_ahead and any(x._options.step_in_backward for x in self._ours().values()):
-            raise ValueError(
-                "offstep: step_in_backward allows neither gradient_clip_val nor "
-                "accumulate_grad_batches. Use offload_gradients=True"
-            )
+    def backward(self: Any, *arguments: Any, **options: Any) -> Any:
+        trainer = self.lightning_module.trainer
+        self._take_limit(trainer)  # a callback may have changed it
+        is_automatic = self.lightning_module.automatic_optimization
+        accumulates = is_automatic and trainer.fit_loop._should_accumulate()
+        with routing.accumulating(self.optimizers if accumulates else []):
+            return super().backward(*arguments, **options)  # type: ignore[misc]
 
     def teardown(self: Any) -> None:
         for optimizer in self._ours().values():

@@ -1,6 +1,7 @@
 """Transformers' Trainer. Its Accelerator adopts the optimizer, and leaves out DDP."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +27,20 @@ class Trainer(routing.Attached):
         optimizer, given = super().create_optimizer(*arguments, **options), self.args  # type: ignore[misc]
         if not isinstance(unwrapped(optimizer), TORCH_ADAMW | AdamW):
             return optimizer
-        looks_ahead = given.max_grad_norm or given.gradient_accumulation_steps > 1
         settings, ours = self.accelerator._offstep, self._ours()
-        if settings.over(ours._options if ours else Options()).step_in_backward and looks_ahead:
-            raise ValueError(
-                "offstep: step_in_backward needs max_grad_norm=0 and gradient_accumulation_steps=1 "
-                "in the training arguments. Otherwise use offload_gradients=True"
-            )
+        if given.max_grad_norm:
+            wanted = settings.over(ours._options if ours else Options())
+            wanted.require_clipping("max_grad_norm in the training arguments")
         if settings.shard and given.n_gpu > 1:
             raise ValueError(
                 "offstep: shard=True needs a process for each GPU. Start with torchrun"
             )
         return optimizer
+
+    def training_step(self: Any, *arguments: Any, **options: Any) -> Any:
+        for optimizer in routing.with_running_clipping([self.optimizer]):
+            optimizer._clip_running_to(self.args.max_grad_norm or math.inf)
+        return super().training_step(*arguments, **options)  # type: ignore[misc]
 
     def _defer_fsdp_gradient_reduction(self: Any) -> Any:
         if self._ours():  # FSDP2 would keep whole gradients on the GPU

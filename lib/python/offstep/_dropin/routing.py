@@ -67,6 +67,18 @@ def ours_among(optimizers: Iterable[Any]) -> dict[int, AdamW]:
     return {index: optimizer for index, optimizer in inner if isinstance(optimizer, AdamW)}
 
 
+@contextlib.contextmanager
+def accumulating(optimizers: Iterable[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for optimizer in ours_among(optimizers).values():
+            stack.enter_context(optimizer.accumulating())
+        yield
+
+
+def with_running_clipping(optimizers: Iterable[Any]) -> list[AdamW]:
+    return [x for x in ours_among(optimizers).values() if x._options.clipping == "running"]
+
+
 def require_all_ranks(optimizers: Iterable[Any], call: str) -> None:
     sharded = list(filter(is_sharded, ours_among(optimizers).values()))
     for optimizer in sharded:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offstep._gradients.device_sum import DeviceSum
 from offstep._params.bound import BoundParam
 
 # A list of all the gradients, kept by accident, must not cost a copy of them all at every step.
@@ -25,6 +26,7 @@ class HostSum:
     def __init__(self, offloaded: Any, bound: BoundParam) -> None:
         self.name, self.mode, self.form = bound.name, offloaded.name, bound.form
         self.had_graph = False  # from create_graph=True
+        self.on_device: DeviceSum | None = None  # of which the host has at most a copy
         self._offloaded, self._bound = weakref.ref(offloaded), weakref.ref(bound)
         self._copy: Tensor | None = None
 
@@ -41,9 +43,16 @@ class HostSum:
             )
         return self._offloaded(), self._bound()
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def _on_host(self) -> tuple[Any, Any]:
         offloaded, bound = self._find()
+        offloaded.bring_to_host(bound)
+        return offloaded, bound
+
+    def call(self, name: str, *arguments: Any) -> None:
+        """Edits the sum."""
+        offloaded, bound = self._on_host()
         offloaded.engine.call(name, bound.index, *arguments)
+        self.on_device = None
 
     def add(self, gradient: Tensor) -> None:
         offloaded, bound = self._find()
@@ -64,14 +73,14 @@ class HostSum:
                 "graph that create_graph=True gave it. Build a penalty from torch.autograd.grad, "
                 "or measure the gradient under torch.no_grad()"
             )
-        self.call("sum_norm", norm := ctypes.c_double())
-        return norm.value
+        offloaded, bound = self._on_host()
+        return float(offloaded.engine.ask(ctypes.c_double, "sum_norm", bound.index))
 
     def _read(self) -> Tensor:
-        offloaded, bound = self._find()
+        offloaded, bound = self._on_host()
         offloaded.require_readable(bound)
         values = torch.empty(self.form.shape.numel(), dtype=torch.float32, device="cpu")
-        self.call("read_sum", values.data_ptr())
+        offloaded.read(bound, values)
         return values
 
     def outlive_the_sum(self) -> None:
@@ -100,7 +109,8 @@ class HostSum:
         if self._copy is not None and not self.is_current:
             self._copy.copy_(values)
         else:
-            offloaded, bound = self._find()
+            offloaded, bound = self._on_host()
+            self.on_device = None
             offloaded.overwrite(bound, values.as_strided(self.form.shape, self.form.strides))
 
     def refusal(self, operation: object) -> RuntimeError:

@@ -1,6 +1,8 @@
 """step_in_backward: each tensor is stepped as soon as its gradient reaches the host."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,42 +15,76 @@ from offstep._native import abi
 from offstep._native.interrupts import uninterrupted
 from offstep._params.bound import BoundParam
 from offstep._params.checks import is_plain
+from offstep._torch import cuda
 from offstep._torch.autograd import backward_id, mark_written
 from offstep._torch.holders import is_view, is_viewed_elsewhere
 from offstep._torch.tensors import without_subclass_hooks
 
-_MOST_BIAS_ELEMENTS = (1 << 14) - 1
+_SMALL_ELEMENTS = 1 << 14  # the engine keeps smaller gradients, and measures them at once
 
 
 def _is_like_a_bias(bound: BoundParam) -> bool:
     shape = bound.form.shape
-    return max(shape, default=1) == shape.numel() <= _MOST_BIAS_ELEMENTS
+    return max(shape, default=1) == shape.numel() < _SMALL_ELEMENTS
 
 
 class InBackward(Offloaded):
-    """Sending a gradient also starts its update, so step() has only to end the step."""
+    """Sending a tensor's last gradient also starts its update, so step() has only to end the step.
+
+    Until then it may have a sum, as with offload_gradients.
+    """
 
     name = "step_in_backward"
     packs_weights = False
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self._stepped = SteppedWeights(self._updates)
+        self._weights = SteppedWeights(self._updates)
+        self._stepped: dict[BoundParam, Tensor | None] = {}  # with the norm that the engine reads
+        self._accumulating_depth = 0
+        # Last gradients that have been added to placeholders, and wait for their hooks.
+        self._addends: dict[BoundParam, Tensor] = {}
+        self._stepped_at_end: dict[BoundParam, None] = {}  # sums whose weights backward may read
+        self._params_with_host_sums = 0
+        self._wants_norms = self.running.is_on
         # step() sets these gradients to None, even if they have stayed in .grad.
         self._made_by_backward: set[BoundParam] = set()
         self._sent_from_grad: set[BoundParam] = set()
         self._latest: BoundParam | None = None
         self._has_stepped_in_backward = False
 
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        depth = self._accumulating_depth
+        try:
+            self._accumulating_depth = depth + 1
+            yield
+        finally:
+            self._accumulating_depth = depth
+            if not self._stepped:
+                self._postponed.clear()  # by a backward that raised; they stay in .grad
+                self._session.bind_again()  # the hyperparameters may change before the step
+
     def _arrived(self, bound: BoundParam) -> None:
         self._latest = bound
-        super()._arrived(bound)
+        is_sum = bound in self.sums and bound not in self._stepped and self._is_in_grad(bound)
+        if not is_sum or self._accumulating_depth:
+            super()._arrived(bound)
+        elif bound.shard or not (_is_like_a_bias(bound) or is_viewed_elsewhere(bound.local)):
+            self._step_sum(bound)
+        else:  # for the reasons in _must_postpone()
+            if not _is_like_a_bias(bound):
+                self._send_addend(bound)
+            self._stepped_at_end[bound] = None
+            self._watch_for_end_of_backward()
 
     def _must_postpone(self, bound: BoundParam) -> bool:
         if bound.shard or bound.param.grad is None:
             return False
         if self._is_made_by_backward(bound.param):
             self._made_by_backward.add(bound)
+        if self._accumulating_depth:
+            return super()._must_postpone(bound)
         # Adding a bias saves nothing, so its gradient can come before its checkpoint is recomputed.
         if bound is self._latest and backward_id() >= 0 and _is_like_a_bias(bound):
             return True
@@ -71,11 +107,11 @@ class InBackward(Offloaded):
 
     def _take_shared(self, bound: BoundParam) -> None:
         # A step() that was interrupted may have sent it.
-        if not (bound in self._sent_from_grad and bound in self.sums):
+        if not (bound in self._sent_from_grad and bound in self._stepped):
             super()._take_shared(bound)
 
     def _offload(self, bound: BoundParam, keeps_grad: bool = False) -> None:
-        was_sent = bound in self.sums
+        was_sent = bound in self._stepped
         try:
             if keeps_grad and not was_sent:
                 self._sent_from_grad.add(bound)
@@ -93,49 +129,120 @@ class InBackward(Offloaded):
             return
         if not self.engine.ask(abi.State, "get_state", bound.index).has_sum:
             del self.sums[bound]
+            self._stepped.pop(bound, None)
         elif not keeps_grad:
             bound.param.grad = self._placeholder(bound)
 
-    def _before_first_gradient(self, bound: BoundParam) -> None:
+    def _may_stay(self, bound: BoundParam) -> bool:
+        return self._accumulating_depth > 0 and super()._may_stay(bound)
+
+    def add(self, bound: BoundParam, gradient: Tensor) -> None:
+        is_last = backward_id() >= 0 and not self._accumulating_depth
+        if not is_last or bound in self._stepped or self.sums[bound].on_device:
+            self._send_addend(bound)
+            return super().add(bound, gradient)
+        with self._turn:
+            self._send_addend(bound)
+            self._addends[bound] = self._safe_from_edits(gradient)
+            self._watch_for_end_of_backward()
+
+    def _send_addend(self, bound: BoundParam) -> None:
+        if bound in self._addends:
+            self._send(bound, self._addends.pop(bound))
+
+    def bring_to_host(self, bound: BoundParam) -> None:
+        self._send_addend(bound)
+        super().bring_to_host(bound)
+
+    def _send(self, bound: BoundParam, gradient: Tensor) -> None:
+        """Only adds to the host's sum."""
+        with self._turn:
+            if self._params_with_host_sums != len(self._bound):  # the engine takes memory for them
+                cuda.before_pinning(x.device for x in self._bound.values())
+                self._params_with_host_sums = len(self._bound)
+            self.engine.call("set_accumulating", True)
+            try:
+                super()._send(bound, gradient)
+            finally:
+                uninterrupted(lambda: self.engine.call("set_accumulating", False))
+
+    def _send_first(self, bound: BoundParam, gradient: Tensor) -> None:
+        (self._send if self._accumulating_depth else self._send_last)(bound, gradient)
+
+    def _step_sum(self, bound: BoundParam) -> None:
+        host_sum = self.sums[bound]
+        if host_sum.on_device:
+            *first, last = self._terms_in_place_of_copy(bound, host_sum.on_device)
+            host_sum.on_device = None
+            for term in first:
+                self._send(bound, term)
+        elif bound in self._addends:
+            last = self._addends.pop(bound)
+        else:  # something has had it sent already, by using .grad
+            last = torch.empty_strided(
+                *bound.form[2:], dtype=bound.form.dtype, device=bound.form.device
+            ).zero_()
+        self._send_last(bound, last)
+
+    def _send_last(self, bound: BoundParam, gradient: Tensor) -> None:
+        self._before_update(bound)
+        if self._wants_norms and gradient.is_cuda and gradient.numel() >= _SMALL_ELEMENTS:
+            norm = torch.linalg.vector_norm(gradient.detach(), dtype=torch.float32)
+            self._stepped[bound] = norm
+            self._hold_while_read(bound, gradient, "gradient_ready_with_norm", norm.data_ptr())
+        else:
+            self._stepped[bound] = None
+            self._hold_while_read(bound, gradient, "gradient_ready")
+
+    def _before_update(self, bound: BoundParam) -> None:
         updates, in_backward = self._updates, backward_id() >= 0
         # Comparing checksums waits for the GPU, so a backward compares them all at its start.
         if not (in_backward and updates.in_backward):
-            waiting = [x for x in self._bound.values() if x not in self.sums]
+            waiting = [x for x in self._bound.values() if x not in self._stepped]
             updates.notice_edits(waiting if in_backward else [bound])
         updates.begin([bound])
         if not in_backward:
             return mark_written([bound.param])
         if not updates.in_backward:
             updates.in_backward = self._has_stepped_in_backward = True
-            self._stepped.guard(self._with_sums())  # whatever waited for them has lifted theirs
-        self._stepped.guard([bound])
+            self._weights.guard([*self._stepped])  # whatever waited for them has lifted theirs
+        self._weights.guard([bound])
 
     def _end_backward(self) -> None:
+        waiting, self._stepped_at_end = self._stepped_at_end, {}
+        for bound in waiting:
+            is_sum = bound in self.sums and bound not in self._stepped and self._is_in_grad(bound)
+            if is_sum and not self._accumulating_depth:
+                self._step_sum(bound)
         super()._end_backward()
         if self._has_stepped_in_backward:
             self._updates.in_backward = self._has_stepped_in_backward = False
-            stepped = self._with_sums()
-            self._stepped.backward_ended(stepped)
+            stepped = [bound for bound in self._bound.values() if bound in self._stepped]
+            self._weights.backward_ended(stepped)
             self._session.hand_over_weights(stepped)
 
     def forget(self, bound: BoundParam) -> None:
-        if bound in self.sums:
+        if bound in self._stepped:
             raise RuntimeError(
                 f"offstep: with step_in_backward=True, backward has stepped {bound.name} already, "
                 "so its gradient cannot be discarded or replaced. The update stays. step() ends "
                 "that step, even if it raises this. Use offload_gradients=True or, to train with "
                 "another optimizer, close() this one"
             )
+        super().forget(bound)
+        self._addends.pop(bound, None)
 
-    def require_readable(self, bound: BoundParam) -> None:
-        if bound not in self._updates.detectors:
+    def read(self, bound: BoundParam, values: Tensor) -> None:
+        if not self.engine.attempt("read_sum", bound.index, values.data_ptr()):
             raise RuntimeError(
-                f"offstep: with step_in_backward=True, {bound.name} is stepped in place, and only "
+                f"offstep: with step_in_backward=True, {bound.name} has been stepped, and only "
                 "the norm of its gradient is kept. Read it in param.register_hook, or use "
                 "offload_gradients=True"
             )
 
     def overwrite(self, bound: BoundParam, gradient: Tensor) -> None:
+        if bound not in self._stepped:
+            return super().overwrite(bound, gradient)
         raise RuntimeError(
             f"offstep: with step_in_backward=True, {bound.name} has been stepped already, so its "
             "gradient cannot be edited. Edit it in param.register_hook, or use "
@@ -143,7 +250,7 @@ class InBackward(Offloaded):
         )
 
     def collect(self, request: abi.StepOptions) -> list[BoundParam]:
-        edited = self._stepped.stop_watching()
+        edited = self._weights.stop_watching()
         with without_subclass_hooks():
             params = super().collect(request)
         if edited:
@@ -157,7 +264,7 @@ class InBackward(Offloaded):
 
     def collect_for_norm(self, request: abi.StepOptions) -> float:
         """Sending the gradients that are still in `.grad` would step them."""
-        norms = []
+        norms, self._wants_norms = [], True  # which spares later ones the wait for the workers
         for bound in self._bound.values():
             if bound.shard or bound in self.sums:
                 self._take(bound)
@@ -166,12 +273,15 @@ class InBackward(Offloaded):
         return math.hypot(*map(float, norms))
 
     def has_open_step(self) -> bool:
-        return bool(self.sums)
+        return bool(self._stepped)
 
     def begin_update(self, params: list[BoundParam]) -> list[BoundParam]:
-        self._stepped.stop_watching()
+        self._weights.stop_watching()
         self._has_stepped_in_backward = False
-        return self._with_sums()
+        params, begun = self._with_sums(), self._stepped if self.is_stepping() else {}
+        if waiting := [bound for bound in params if bound not in begun]:
+            super().begin_update(waiting)
+        return params
 
     def run_step(self, request: abi.StepOptions) -> None:
         """The engine drops its sums even if it refuses the request."""
@@ -181,6 +291,7 @@ class InBackward(Offloaded):
                 bound.param.grad = None
             self._made_by_backward.clear()
             self._sent_from_grad.clear()
+            self._stepped_at_end.clear()
             self._drop_placeholders()
             if not calls:
                 calls.append(True)
@@ -189,7 +300,10 @@ class InBackward(Offloaded):
                 self.engine.call("step", request)
 
         calls: list[bool] = []
-        uninterrupted(end)
+        try:
+            uninterrupted(end)
+        finally:
+            self._stepped.clear()  # the engine has read their norms
 
     def step_started(self, params: list[BoundParam]) -> None:
         """Each update began with its gradient. A second checksum would take in edits since."""
@@ -199,7 +313,9 @@ class InBackward(Offloaded):
         return any(state.has_sum for state in states)
 
     def clear(self) -> None:
-        self._stepped.clear()
-        self._latest = None
+        self._weights.clear()
+        self._latest, self._params_with_host_sums = None, 0
+        for part in (self._stepped, self._addends, self._stepped_at_end):
+            part.clear()
         self._made_by_backward.clear()
         super().clear()

@@ -1,10 +1,12 @@
 """The seam for how gradients reach the engine."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
+from offstep._gradients.running import RunningClipping
 from offstep._native import abi
 from offstep._native.engine import Engine
 from offstep._options import Options
@@ -22,6 +24,7 @@ class SessionCalls(NamedTuple):
     follow_moves: Callable[[], None]
     hand_over_weights: Callable[[list[BoundParam]], None]
     before_collective: Callable[[], None]
+    bind_again: Callable[[], None]  # at the next gradient
 
 
 class GradientMode:
@@ -42,6 +45,10 @@ class GradientMode:
     ) -> None:
         self._options, self.engine, self._index = options, engine, index
         self._bound, self._updates, self._session = bound, updates, session
+        self.running = RunningClipping(options, engine, bound)
+
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def collect(self, request: abi.StepOptions) -> list[BoundParam]:
         """Gives the engine, or this request to it, each gradient. Returns whose they are."""
@@ -73,6 +80,11 @@ class GradientMode:
     def has_open_step(self) -> bool:
         """Whether some tensors have been stepped already, so that the step can only be ended."""
         return False
+
+    def is_stepping(self) -> bool:
+        """Whether it is certain that the open step's updates began in backward, and do not all wait
+        for step(), as the first of running clipping do."""
+        return self.has_open_step() and (not self.running.is_on or self.running.has_history())
 
     def with_visible_sums(self) -> list[BoundParam]:
         """The parameters whose gradients the host holds, and the user can still see in `.grad`."""

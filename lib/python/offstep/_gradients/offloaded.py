@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from offstep._dist.groups import find_ddp
+from offstep._gradients.budget import Budget
+from offstep._gradients.device_sum import DeviceSum
 from offstep._gradients.footprint import CompileWatch
 from offstep._gradients.hooks import GradientHooks
 from offstep._gradients.host_sum import HostSum
@@ -24,9 +26,6 @@ from offstep._torch.autograd import at_end_of_backward, backward_id, next_node_o
 from offstep._torch.dtensor import local_of, sharded_like
 from offstep._torch.holders import are_referenced_elsewhere
 from offstep._torch.tensors import without_subclass_hooks
-
-# Backward waits once this many buckets of gradients are still on the device, being copied.
-_HELD_BUCKETS = 8
 
 
 def _stream(bound: BoundParam) -> int | None:
@@ -49,6 +48,9 @@ class Offloaded(GradientMode):
         # Without this, the caching allocator would reuse a gradient's memory under its copy.
         self._held: deque[tuple[BoundParam, Tensor]] = deque()
         self._held_bytes = 0
+        self._known_budget: Budget | None = None
+        # Of the last step's sums on the device. The next are sent when they have as many.
+        self._usual_micro_batches: dict[BoundParam, int] = {}
         # Gradients that their hooks have left in .grad, with the streams that made them.
         self._postponed: dict[BoundParam, int | None] = {}
         self._backward = -1
@@ -103,7 +105,7 @@ class Offloaded(GradientMode):
     def _take(self, bound: BoundParam, is_ours: bool = False) -> None:
         """Makes the host's sum equal to whatever `.grad` now is."""
         if bound in self.sums and self._is_in_grad(bound):
-            return
+            return self.bring_to_host(bound)
         self._postponed.pop(bound, None)
         if bound.param.grad is None:
             self.forget(bound)
@@ -120,15 +122,45 @@ class Offloaded(GradientMode):
         gradient = bound.readable_grad(of_any_proxy=True)
         assert gradient is not None
         self.forget(bound)
-        self._before_first_gradient(bound)
         # Noted first, so that an interrupt cannot leave the host a sum that nothing knows of.
         self.sums[bound] = HostSum(self, bound)
-        self._send(bound, gradient)
+        if not keeps_grad and backward_id() >= 0 and self._may_stay(bound):
+            self.sums[bound].on_device = DeviceSum(gradient)
+            self._summed_on_device(bound)
+        else:
+            self._send_first(bound, gradient)
         if not keeps_grad:
             bound.param.grad = self._placeholder(bound)
 
+    def _may_stay(self, bound: BoundParam) -> bool:
+        return bound in self._budget.sums_that_stay
+
+    def _send_first(self, bound: BoundParam, gradient: Tensor) -> None:
+        self._send(bound, gradient)
+
+    def _summed_on_device(self, bound: BoundParam) -> None:
+        """A sum that is probably whole is sent now, so that its copy hides behind backward."""
+        on_device = self.sums[bound].on_device
+        if on_device and on_device.micro_batches == self._usual_micro_batches.get(bound):
+            self.bring_to_host(bound)
+
+    def bring_to_host(self, bound: BoundParam) -> None:
+        """Makes the host's sum hold all that has been added to the gradient."""
+        if (on_device := self.sums[bound].on_device) and not on_device.is_on_host:
+            with self._turn:
+                for term in self._terms_in_place_of_copy(bound, on_device):
+                    self._send(bound, term)
+                on_device.is_on_host = True
+
+    def _terms_in_place_of_copy(self, bound: BoundParam, on_device: DeviceSum) -> list[Tensor]:
+        self.engine.call("reset_sum", bound.index, False)
+        return on_device.terms(is_precise=self._options.master_weights)
+
     def require_readable(self, bound: BoundParam) -> None:
         pass
+
+    def read(self, bound: BoundParam, values: Tensor) -> None:
+        self.engine.call("read_sum", bound.index, values.data_ptr())
 
     def overwrite(self, bound: BoundParam, gradient: Tensor) -> None:
         self.engine.call("reset_sum", bound.index, True)
@@ -136,22 +168,34 @@ class Offloaded(GradientMode):
 
     def add(self, bound: BoundParam, gradient: Tensor) -> None:
         """Adds a later gradient, which comes through the placeholder and not through the hook."""
-        # Another branch of the graph may share this tensor, and overwrite it next. Outside backward
-        # it may be any tensor, even the weight, as in p.grad.add_(p).
-        is_read_at_once = backward_id() >= 0 and gradient.nbytes > self._most_held_bytes
-        self._send(bound, gradient if is_read_at_once else gradient.detach().clone())
+        if on_device := self.sums[bound].on_device:
+            on_device.add(gradient)
+            return self._summed_on_device(bound)
+        self._send(bound, self._safe_from_edits(gradient))
+
+    def _safe_from_edits(self, gradient: Tensor) -> Tensor:
+        """Another branch of the graph may share this tensor, and overwrite it next. Outside
+        backward it may be any tensor, even the weight, as in p.grad.add_(p)."""
+        if backward_id() >= 0 and gradient.nbytes > self._most_held_bytes:
+            return gradient  # which _send() will not return before it has been read
+        with self._turn:
+            self._release(self._budget.passing_bytes - 2 * gradient.nbytes)
+        return gradient.detach().clone()
 
     def _send(self, bound: BoundParam, gradient: Tensor) -> None:
+        self._hold_while_read(bound, gradient, "gradient_ready")
+
+    def _hold_while_read(self, bound: BoundParam, gradient: Tensor, call: str, *more: int) -> None:
         with self._turn:
             self._held.append((bound, gradient))
             self._held_bytes += gradient.nbytes
             # The copy starts only after the work on this stream, which computes the gradient.
             address, stream = address_of_gradient(gradient), _stream(bound)
             try:
-                self.engine.call("gradient_ready", bound.index, address, stream)
+                self.engine.call(call, bound.index, address, *more, stream)
             except ValueError:  # it may have been given the memory that a weight has moved from
                 self._session.follow_moves()
-                self.engine.call("gradient_ready", bound.index, address, stream)
+                self.engine.call(call, bound.index, address, *more, stream)
             if in_backward := backward_id() >= 0:
                 self._watch_for_end_of_backward()
             # Outside backward the tensor is the caller's, who may change it next.
@@ -204,12 +248,20 @@ class Offloaded(GradientMode):
         for bound in self._bound.values():
             self._take(bound)
 
-    def _before_first_gradient(self, bound: BoundParam) -> None:
-        pass
+    @property
+    def _budget(self) -> Budget:
+        if self._known_budget is None or self._known_budget.param_count != len(self._bound):
+            self._known_budget = Budget(
+                self._bound.values(),
+                self._updates.detectors,
+                self._options.gpu_gradient_bytes,
+                self.engine.stats()["bucket_bytes"],
+            )
+        return self._known_budget
 
-    @functools.cached_property
+    @property
     def _most_held_bytes(self) -> int:
-        return _HELD_BUCKETS * int(self.engine.stats()["bucket_bytes"])
+        return self._budget.held_bytes
 
     def _placeholder(self, bound: BoundParam) -> Tensor:
         with without_subclass_hooks():
@@ -239,7 +291,7 @@ class Offloaded(GradientMode):
         if bound in self.sums:
             self._copy_if_held(bound)
             self.engine.call("reset_sum", bound.index, False)
-            del self.sums[bound]
+            self.sums.pop(bound).on_device = None
 
     def _copy_if_held(self, bound: BoundParam) -> None:
         if self.engine.is_running and are_referenced_elsewhere(map(self.sums.get, [bound])):
@@ -251,12 +303,15 @@ class Offloaded(GradientMode):
             if self._is_in_grad(bound):
                 bound.param.grad = None
             self._copy_if_held(bound)
+            self.sums[bound].on_device = None
         self.sums.clear()
 
     def clear(self) -> None:
         self._drop_placeholders()
         self._postponed.clear()
         self._held.clear()
+        self._usual_micro_batches.clear()
+        self._known_budget = None
         self._held_bytes = 0
 
     def _refuse_ddp(self) -> None:
@@ -279,6 +334,11 @@ class Offloaded(GradientMode):
         self._hooks.training_started()
 
     def step_ended(self) -> None:
+        for bound, host_sum in self.sums.items():
+            if host_sum.on_device and host_sum.on_device.is_on_host:
+                self._usual_micro_batches[bound] = host_sum.on_device.micro_batches
+                host_sum.on_device = None
+        self.running.step_ended()
         self._hooks.step_ended()
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 DEFAULT, BF16, FP16, FP32, INT8 = range(5)
 TRANSFERS = {"auto": 0, "stream": 1, "in_place": 2}
+CLIPPINGS = {"exact": 0, "running": 1}
 HOST = -1
 REDUCE_SCATTER, ALL_GATHER, BROADCAST = range(3)
 ALL_JOINED, FOLLOWED_GRADIENTS, FOLLOWED_STEP = range(3)
@@ -69,6 +70,7 @@ class Config(Struct):
         (Warn, "warn"),
         (c_void_p, "warn_context"),
         (POINTER(Ranks), "ranks"),
+        (c_int32, "clipping measure_waits"),
     )
 
 
@@ -119,7 +121,8 @@ class Stats(Struct):
         (c_int64, "bucket_bytes host_bytes pinned_bytes bytes_to_host bytes_to_device copies"),
         (c_int64, "collectives skipped_steps last_step_skipped"),
         (c_double, "grad_norm step_seconds"),
-        (c_double, "norm_seconds download_seconds update_seconds upload_seconds"),
+        (c_double, "norm_seconds download_seconds update_seconds upload_seconds waited_seconds"),
+        (c_char_p, "bound"),
     )
 
 
@@ -139,6 +142,11 @@ _METHODS: dict[str, list[Any]] = {
     "agree": [c_char_p],
     "join": [c_int32, POINTER(c_int32)],
     "gradient_ready": [c_int32, c_void_p, c_void_p],
+    "gradient_ready_with_norm": [c_int32, c_void_p, c_void_p, c_void_p],
+    "set_accumulating": [c_int32],
+    "set_running_limit": [c_double],
+    "get_norm_shares": [POINTER(c_double), c_size_t],
+    "set_norm_shares": [POINTER(c_double), c_size_t],
     "before_gradient_write": [c_int32],
     "end_backward": [],
     "scale_sum": [c_int32, c_double],

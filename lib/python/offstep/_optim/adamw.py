@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from offstep._dist.groups import reachable_device, require_shardable, start_from_rank_0
+from offstep._gradients import running
 from offstep._native.engine import Engine
 from offstep._optim import checkpoints
 from offstep._optim.join import Follower
@@ -45,6 +46,10 @@ class AdamW(torch.optim.Optimizer, Joinable):
         skip_nonfinite: Skip a step whose gradients are not all finite. Default: when clipping.
         offload_gradients: Move each gradient to the host during backward, and sum it there.
         step_in_backward: Offload gradients, and step each tensor as its own arrives.
+        clipping: "exact", or "running", which lets step_in_backward clip by an estimate of the
+            norm. What is applied then stays within 1.25 times the limit.
+        gpu_gradient_bytes: The most GPU memory that offloaded gradients may take. Whatever the
+            copies do not need keeps sums there between micro-batches, in fp32.
         transfer: "auto" streams GPU tensors and updates host tensors in place; "stream" streams
             both; "in_place" refuses GPU tensors.
         process_group: Its ranks each hold and step a slice of the state, and start from rank 0's
@@ -75,6 +80,8 @@ class AdamW(torch.optim.Optimizer, Joinable):
         skip_nonfinite: bool | None = Options.skip_nonfinite,
         offload_gradients: bool = Options.offload_gradients,
         step_in_backward: bool = Options.step_in_backward,
+        clipping: str = Options.clipping,
+        gpu_gradient_bytes: int | None = Options.gpu_gradient_bytes,
         transfer: str = Options.transfer,
         process_group: Any = None,
         reduce_gradients: bool = Options.reduce_gradients,
@@ -106,6 +113,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         if seed != 0:
             defaults["seed"] = seed
         super().__init__(params, defaults)
+        self._require_one_process(self._options, process_group)
         self._validate_groups()
         normalize(self.defaults)
         self._start(process_group)
@@ -116,13 +124,29 @@ class AdamW(torch.optim.Optimizer, Joinable):
         self._owner = id(self)
         self._session = Session(self, self._options, process_group, AdamWState)
         self._session.look_at_parameters()
+        if self._options.gpu_gradient_bytes is not None and not self._session.gradients.offloads:
+            warnings.warn(
+                "offstep: gpu_gradient_bytes has no effect, since every gradient stays on the GPU. "
+                "Pass offload_gradients=True or step_in_backward=True",
+                stacklevel=3,
+            )
+
+    def _require_one_process(self, options: Options, process_group: Any) -> None:
+        has_ranks = process_group is not None or any(map(is_dtensor, params_in(self.param_groups)))
+        if has_ranks and options.clipping == "running":
+            raise ValueError(
+                'offstep: clipping="running" works in one process only, since the ranks would have '
+                "to add up each tensor's norm before stepping it. Use offload_gradients=True, "
+                "which clips exactly"
+            )
 
     def _restart(self, options: Options, process_group: Any) -> None:
         """Starts a session with new options, and keeps the state. A framework knows its process
         group only after the optimizer exists."""
         if process_group is not None:
             require_shardable(process_group, options)
-        models = []
+        self._require_one_process(options, process_group)
+        models, history = [], {}
         if session := self.__dict__.get("_session"):
             if (options, process_group) == (self._options, session.process_group):
                 return
@@ -134,9 +158,11 @@ class AdamW(torch.optim.Optimizer, Joinable):
             if models := session.overlapped_models:
                 self._require_overlap(process_group)
             session.state.collect_edits()
+            history = session.gradients.running.saved()
             session.close()
         self._options = options
         self._start(process_group)
+        self._session.gradients.running.go_on_from(history)
         for model in models:
             self._session.overlap_forward(model)
 
@@ -188,6 +214,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         super().add_param_group(param_group)
         if hasattr(self, "_session"):
             try:
+                self._require_one_process(self._options, self._session.process_group)
                 self._validate_groups()
                 self._share_weights(len(self.param_groups) - 1)
             except BaseException:
@@ -248,15 +275,27 @@ class AdamW(torch.optim.Optimizer, Joinable):
         self._session.clip.drop()
         self._session.look_at_parameters()
 
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        """Backwards inside this only add to the sums. With step_in_backward, the first backward
+        outside it steps each tensor from its whole sum. In other modes it has no effect."""
+        return self._session.gradients.accumulating()
+
+    def _clip_running_to(self, limit: float) -> None:
+        self._session.clip_running_to(norm_limit("the clipping limit", limit))
+
     @never_compiled
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Returns the global 2-norm, and clips the next step to `max_norm`. `.grad` is unchanged.
 
         Of several limits, `max_grad_norm` among them, the smallest wins. Infinity only measures.
+        With clipping="running", `max_norm` holds for the steps that follow too.
         """
         cuda.refuse_capture("clip_grad_norm_()", params_in(self.param_groups))
         if (limit := norm_limit("max_norm", max_norm)) < math.inf:
-            self._options.require_all_gradients("clip_grad_norm_")
+            self._options.require_clipping("clip_grad_norm_")
+            if self._options.clipping == "running":
+                self._session.clip_running_to(limit)
+                limit = math.inf
         norm = self._session.norm()
         self._session.clip.record(params_in(self.param_groups), limit, norm)
         params = params_in(self.param_groups)
@@ -319,7 +358,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
             own["state"] = live
         for group in saved.get("param_groups", ()):
             normalize(group, is_live=False)
-        return saved
+        return saved | self._session.gradients.running.saved()
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """On every rank: gathers the state, so that rank `to` can call state_dict()."""
@@ -366,6 +405,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         return stats | {
             "backend": stats["backend"].decode(),
             "simd_target": stats["simd_target"].decode(),
+            "bound": stats["bound"].decode(),
             "last_step_skipped": bool(stats["last_step_skipped"]),
             "grad_norm": None if stats["grad_norm"] < 0 else stats["grad_norm"],
             "step_seconds": self._session.step_seconds,
@@ -388,12 +428,14 @@ class AdamW(torch.optim.Optimizer, Joinable):
                 "offstep: an optimizer with a process_group cannot be copied or pickled"
             )
         self._session.access.make_readable()
-        return {**super().__getstate__(), "_options": self._options}
+        history = self._session.gradients.running.saved()
+        return {**super().__getstate__(), "_options": self._options, **history}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({key: value for key, value in state.items() if key != running.KEY})
         if not hasattr(self, "_session"):
             self._start(None)
+            self._session.gradients.running.go_on_from(state)
 
 
 set_unscales_in_step(AdamW, True)

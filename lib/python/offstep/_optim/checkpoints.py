@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from offstep._gradients import running
 from offstep._native import abi
 from offstep._native.interrupts import uninterrupted
 from offstep._optim.session import Session
@@ -38,6 +39,8 @@ def save(session: Session, path: Any, allows_pending_sums: bool = False) -> None
         session.bind_shared(only_reads=True)
     session.gradients.notice_dropped()
     notes["bound"] = [bound.index for bound in session.bound.values()]
+    if clipping := session.gradients.running.saved().get(running.KEY):
+        notes[running.KEY] = {"limit": clipping["limit"]}  # the engine saves the history
     session.engine.call("save", folder, json.dumps({"torch": notes}).encode(), allows_pending_sums)
 
 
@@ -61,10 +64,12 @@ def load(session: Session, path: Any) -> None:
             engine.load(folder)
         raise
     notes.require_fit(groups)
+    clipping = running.checked(notes.all.get(running.KEY))
     session.bind(notes.wants)
 
     def after_load() -> None:
         session.state.show_loaded()
+        session.gradients.running.load(clipping, is_in_engine=True)
         for index, group in enumerate(groups):
             group.pop("seed", None)
             if notes.settings:
@@ -86,6 +91,7 @@ def load_state_dict(session: Session, optimizer: Any, loaded: Any) -> None:
         loaded = result if (result := hook(optimizer, loaded)) is not None else loaded
     groups = groups_from(loaded, optimizer)
     entries = defaultdict(dict, entries_from(loaded, groups))
+    clipping = running.checked(loaded.get(running.KEY))
     session.before_load()
     session.bind(loaded=(groups, entries))
 
@@ -94,6 +100,7 @@ def load_state_dict(session: Session, optimizer: Any, loaded: Any) -> None:
             session.replicas.doubt_weights()
         with outside_autograd():
             session.state.take_over(entries)
+        session.gradients.running.load(clipping)
         session.optimizer.__setstate__({"state": entries, "param_groups": groups})
 
     uninterrupted(replace_all)

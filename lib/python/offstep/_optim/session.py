@@ -85,6 +85,7 @@ class Session:
             follow_moves=weakly(self._follow_moves),
             hand_over_weights=weakly(self._hand_over),
             before_collective=weakly(self._before_collective),
+            bind_again=weakly(self._bind_again),
         )
         parts = (options, self.engine, self._index, self.bound, self._updates, calls)
         self.gradients = _gradient_mode(options, self._slices)(*parts)
@@ -128,6 +129,9 @@ class Session:
         if not (bound and bound.address == bound.local.data_ptr() and bound.still_fits(position)):
             self.bind_for_training()
             self._is_bound_for_backward = True
+
+    def _bind_again(self) -> None:
+        self._is_bound_for_backward = False
 
     def bind_for_training(self) -> None:
         self._may_warn_of_memory = False
@@ -206,9 +210,11 @@ class Session:
             self.bound.update((id(bound.param), bound) for bound in params)
             self._updates.detectors.update(detectors)
             self._devices = devices
+            self.gradients.running.write_to_engine()
             if collectives and collectives.device.type == "cpu":
                 collectives.targets += [bound.param for bound in params if bound.sliced]
 
+        self.gradients.running.read_from_engine()
         self.engine.call_then(note, "add_tensors", described, len(described))
         self.engine.pass_on_warnings()
 
@@ -244,6 +250,7 @@ class Session:
                     "sliced its state in the old one. Change it before training starts"
                 )
         self.engine.keep_totals()
+        self.gradients.running.read_from_engine()
         uninterrupted(self._stop_engine)
         for param, entry in entries.items():
             if id(param) not in self._index.positions:  # its views would keep all the old state
@@ -292,7 +299,7 @@ class Session:
         self.engine.pass_on_warnings()
 
     def _bind_for_step(self) -> None:
-        if self._is_bound_for_backward and self.gradients.has_open_step() and self._binds_all():
+        if self._is_bound_for_backward and self.gradients.is_stepping() and self._binds_all():
             self.state.set_groups(self.optimizer.param_groups)  # bind() would wait for the step
         else:
             self.bind_for_training()
@@ -362,6 +369,18 @@ class Session:
         return math.hypot(
             self.engine.ask(ctypes.c_double, "gradient_norm", *gradients), of_the_rest
         )
+
+    def clip_running_to(self, limit: float) -> None:
+        """Sets the limit of running clipping. Raises if that comes too late for the open step."""
+        running = self.gradients.running
+        is_late = self.gradients.is_stepping() and limit < running.limit
+        running.give_limit(limit)
+        if is_late:
+            raise RuntimeError(
+                f'offstep: with clipping="running", backward has already stepped, with a higher '
+                f"limit than {limit}. Later steps take the new one. Pass it as max_grad_norm, and "
+                "call step() to end this step"
+            )
 
     def follow(self, divide_by_active_ranks: bool) -> int:
         """For a rank in a Join: takes part in the others' next call, and returns which that was."""

@@ -71,10 +71,11 @@ class SavedNotes:
         self.group_sizes: list[int] | None = None
         self.names: list[str] = []
         self.bound: set[int] | None = None
+        self.all: dict[str, Any] = {}
         if not (text.value or b"").startswith(b'{"torch": {"param_groups"'):
             return
         try:
-            notes = json.loads(text.value or b"")["torch"]
+            self.all = notes = json.loads(text.value or b"")["torch"]
             self.settings = [
                 {key: _decoded(value) for key, value in group.items() if key not in _NOT_SETTINGS}
                 for group in notes["param_groups"]
