@@ -1,5 +1,5 @@
-// How well the pipeline overlaps, SIMULATED: on the CUDA test double, with a throttled link, and
-// with timed waits for forward and backward. Only the update is real work.
+// How well a step's three stages overlap, SIMULATED: on the CUDA test double, with a throttled
+// link. The update is real work, at its real size, which iteration.py's is not.
 #include <algorithm>
 #include <cstdio>
 #include <functional>
@@ -14,7 +14,6 @@ namespace {
 constexpr int kLayers = 64;
 constexpr std::int64_t kLayerElements = std::int64_t{1} << 23;
 constexpr double kModelBytes = 2.0 * kLayers * kLayerElements;
-constexpr int kHeldLayers = 8;  // as the Python package holds eight buckets of gradients
 
 void check(offstep_status status) {
   if (status != OFFSTEP_OK) throw std::runtime_error(offstep_last_error());
@@ -42,11 +41,9 @@ double median(std::vector<double> samples) {
 
 class Model {
  public:
-  Model(bool offload_gradients, bool step_in_backward) {
+  Model() {
     offstep_config config;
     offstep_config_init(&config, sizeof config);
-    config.offload_gradients = offload_gradients ? 1 : 0;
-    config.step_in_backward = step_in_backward ? 1 : 0;
     check(offstep_create(&config, &optimizer_));
     offstep_group group;
     offstep_group_init(&group, sizeof group);
@@ -63,36 +60,16 @@ class Model {
     }
     check(offstep_add_tensors(optimizer_, layers.data(), kLayers));
     gradients_.assign(kLayers, gpu_.allocate(2 * kLayerElements));
-    offstep_step_options_init(&options, sizeof options);
-    if (!offload_gradients && !step_in_backward) {
-      options.gradients = gradients_.data();
-      options.gradient_count = kLayers;
-    }
+    offstep_step_options_init(&options_, sizeof options_);
+    options_.gradients = gradients_.data();
+    options_.gradient_count = kLayers;
   }
   ~Model() { offstep_destroy(optimizer_); }
 
-  void step() { check(offstep_step(optimizer_, &options)); }
-
-  void forward_and_backward(double forward_seconds, bool with_optimizer) {
-    const auto layer_microseconds = static_cast<int>(forward_seconds * 1e6 / kLayers);
-    for (int i = 0; i < kLayers; ++i) {
-      if (with_optimizer) check(offstep_before_use(optimizer_, i));
-      gpu_.stall(layer_microseconds);
-    }
-    for (int i = kLayers - 1; i >= 0; --i) {
-      gpu_.stall(2 * layer_microseconds);
-      if (!with_optimizer) continue;
-      check(offstep_gradient_ready(optimizer_, i, gradients_[i], gpu_.stream()));
-      if (i + kHeldLayers < kLayers)
-        check(offstep_before_gradient_write(optimizer_, i + kHeldLayers));
-    }
-    if (with_optimizer) check(offstep_before_gradient_write(optimizer_, 0));
-    gpu_.finish();
-  }
-
-  offstep_step_options options{};
+  void step() { check(offstep_step(optimizer_, &options_)); }
 
  private:
+  offstep_step_options options_{};
   Caller gpu_{0};
   std::vector<const void*> gradients_;
   offstep_optimizer* optimizer_ = nullptr;
@@ -102,9 +79,9 @@ void row(const char* name, double bound, double found) {
   std::printf("%-46s %8.0f %8.0f %7.3f\n", name, bound * 1e3, found * 1e3, found / bound);
 }
 
-// Returns the time of the update alone: that of a step over a link that takes no time.
-double plain_steps() {
-  Model model(false, false);
+// The time of the update alone is that of a step over a link that takes no time.
+void plain_steps() {
+  Model model;
   const auto step_with_link = [&](double seconds) {
     set_link(seconds);
     return seconds_of([&] { model.step(); });
@@ -112,42 +89,18 @@ double plain_steps() {
   step_with_link(0);
   std::printf("%-46s %8s %8s %7s\n", "plain step, against its slowest stage", "ms", "step ms",
               "ratio");
-  std::vector<double> updates;
   for (const auto& [name, link] : {std::pair("  each copy takes half the update's time", 0.5),
                                    std::pair("  each copy takes the update's time", 1.0),
                                    std::pair("  each copy takes twice the update's time", 2.0)}) {
     std::vector<double> slowest(kRounds);
     std::vector<double> steps(kRounds);
     for (int round = 0; round < kRounds; ++round) {
-      updates.push_back(step_with_link(0));
-      slowest[round] = std::max(1.0, link) * updates.back();
-      steps[round] = step_with_link(link * updates.back());
+      const double update = step_with_link(0);
+      slowest[round] = std::max(1.0, link) * update;
+      steps[round] = step_with_link(link * update);
     }
     row(name, median(slowest), median(steps));
   }
-  return median(updates);
-}
-
-void iteration(const char* name, double update, bool in_backward, int micro_batches) {
-  Model model(true, in_backward);
-  model.options.overlap = 1;
-  if (!in_backward) model.options.max_grad_norm = 1;
-  set_link(update);
-  const auto batches = [&](bool with_optimizer) {
-    for (int batch = 0; batch < micro_batches; ++batch) {
-      model.forward_and_backward(1.5 * update, with_optimizer);
-    }
-    if (with_optimizer) model.step();
-  };
-  // Back to back, since each iteration pays for the step before it.
-  const auto steady = [&](bool with_optimizer) {
-    batches(with_optimizer);
-    std::vector<double> samples(7);
-    for (double& sample : samples) sample = seconds_of([&] { batches(with_optimizer); });
-    return median(samples);
-  };
-  const double compute = steady(false);
-  row(name, compute, steady(true));
 }
 
 }  // namespace
@@ -156,12 +109,7 @@ int main() {
   try {
     std::printf("SIMULATED GPU and link; %d layers of %lld bf16 parameters; medians\n\n", kLayers,
                 static_cast<long long>(kLayerElements));
-    const double update = plain_steps();
-    std::printf("\n%-46s %8s %8s %7s\n", "iteration, against forward plus backward", "ms",
-                "with ms", "ratio");
-    iteration("  offload_gradients, clipping", update, false, 1);
-    iteration("  the same, 3 micro-batches", update, false, 3);
-    iteration("  step_in_backward", update, true, 1);
+    plain_steps();
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());

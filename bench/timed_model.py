@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from machines import SHRINK, llama_3_8b
 
 _GRADIENT_BYTE = 0x3A  # twice over, this is 0.0007 in bf16, so that every step clips
+_memset = ctypes.PyDLL(None).cudaMemsetAsync
+_memset.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p]
 
 
 def _occupy(seconds: float) -> None:
@@ -20,9 +22,6 @@ def _occupy(seconds: float) -> None:
 
 class _Product(torch.autograd.Function):
     """Stands for a layer's kernels. A memset writes the gradient, since it takes no time."""
-
-    memset = ctypes.PyDLL(None).cudaMemsetAsync
-    memset.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p]
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, forward: float, backward: float) -> Tensor:
@@ -35,7 +34,7 @@ class _Product(torch.autograd.Function):
     def backward(context: Any, incoming: Tensor) -> tuple[Tensor, Tensor, None, None]:
         gradient = torch.empty_like(*context.saved_tensors)
         _occupy(context.seconds)
-        if _Product.memset(gradient.data_ptr(), _GRADIENT_BYTE, gradient.nbytes, None):
+        if _memset(gradient.data_ptr(), _GRADIENT_BYTE, gradient.nbytes, None):
             raise RuntimeError("the simulated GPU could not write a gradient")
         return torch.empty_like(incoming), gradient, None, None
 

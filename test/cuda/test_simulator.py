@@ -11,7 +11,7 @@ from torch import nn
 from commands import ROOT, attempt
 from gpus import require_no_violations, stall
 from ranks import EVERY_GPU, World, on_ranks
-from simgpu import versions
+from simgpu import control, versions
 from support import noise, python
 
 DEV = ROOT / "tools/dev"
@@ -58,6 +58,40 @@ def test_a_model_computes_what_it_does_on_the_cpu(dtype):
     margin = 1e-5 if dtype == torch.float32 else 0.05
     for found, expected in zip(*results, strict=True):
         assert (found - expected).norm() <= margin * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "moved_bytes"),
+    [
+        (lambda x, y: x + y, 4000 + 4000 + 4000),
+        (lambda x, y: x.add_(y), 2 * 4000 + 4000),
+        (lambda x, y: x.copy_(y), 4000 + 4000),
+        (lambda x, y: x.zero_(), 4000),
+        (lambda x, y: x.sum(), 4000 + 4),
+        (lambda x, y: x * y[:1].expand(1000), 4000 + 4 + 4000),
+        (lambda x, y: torch._foreach_mul_([x, y], 2), 2 * 2 * 4000),
+    ],
+)
+def test_a_timed_kernel_is_charged_for_what_it_reads_and_writes(kernel, moved_bytes):
+    x, y = torch.ones(2, 1000, device="cuda")
+    before = control.kernel_seconds()
+    with control.settings(gpu_gbps=1):
+        kernel(x, y)
+    assert control.kernel_seconds() - before == pytest.approx(moved_bytes / 1e9)
+
+
+def test_the_clock_runs_while_a_timed_kernel_makes_the_host_wait():
+    x = torch.ones(4, device="cuda")
+    with control.settings(gpu_gbps=1):
+        stall()
+        assert torch.equal(x + x, 2 * x)
+
+
+def test_copies_are_charged_to_the_hosts_memory_only_if_they_cross_the_link():
+    before = control.host_bytes()
+    with control.settings(host_gbps=1):
+        assert torch.ones(1000).cuda().clone().cpu().sum() == 1000
+    assert control.host_bytes() - before == 2 * 4000
 
 
 def test_tensors_on_two_devices_are_refused():

@@ -11,6 +11,7 @@ import zipfile
 import pytest
 
 from commands import BUILD, ROOT, attempt, output_of
+from loops import LOOPS, ZERO_2
 
 DIST = BUILD.parent / "dist"
 SYSTEM_LIBRARIES = r"(lib(?:tbb|hwloc|hwy)\.so\S*) => (\S+)"
@@ -125,6 +126,10 @@ def test_gpu_check_rehearses_on_the_simulated_gpu_with_no_system_libraries(witho
     assert limits["host_bytes_per_second"] > 0 < limits["matmul_flops_per_second"]
     assert results["tests"]["Python tests"]["passed"] > 20
     assert all(row["loss"] < row["first_loss"] for row in results["training"].values())
+    loops = results["iterations"]
+    assert loops.keys() == LOOPS.keys()
+    assert loops.pop(ZERO_2.name) == {"skipped": "it needs 2 GPUs"}
+    assert all(row["ratio"] > 0 < row["plan"]["iteration_ratio"] for row in loops.values())
 
 
 def test_gpu_check_goes_on_after_a_hang_and_after_a_failed_test(tmp_path):

@@ -1,0 +1,114 @@
+"""plan's arithmetic for an iteration, and the benchmark that is held against it."""
+
+import json
+
+import pytest
+
+import iteration
+from commands import ROOT, attempt, bench_json, output_of
+from machines import PARAMS, ROWS
+
+BENCH = [ROOT / "tools/dev", "bench", "iteration"]
+HASTILY = ["--dilation=0.01", "--iterations=1"]
+# With 16 equal tensors, the embedding is 1/16 of the bytes, and the head 1/15 of the compute.
+# At these rates forward takes 1.5 s, and each byte of a parameter takes host memory 0.16 s.
+ROUND = ["16B", "--tokens=5000", "--tflops=100", "--host-bandwidth=100", "--link=1000"]
+
+
+def planned(mode, *flags):
+    plan = bench_json("plan", *ROUND, *flags)
+    row = next(x for x in plan["options"] if (x["precision"], x["mode"]) == ("default", mode))
+    return (row["least_ratio"] - 1) * plan["compute_seconds"], row
+
+
+@pytest.mark.parametrize(
+    ("name", "ratio", "bound"),
+    [
+        ("server 16K default", 1.94, "host_memory"),
+        ("server 16K step_in_backward", 1.06, "host_memory"),
+        ("server 2x8K step_in_backward", 1.58, "host_memory"),
+        ("desktop 16K offload_gradients", 1.08, "host_memory"),
+        ("desktop 16K offload_gradients int8", 1.02, "none"),
+    ],
+)
+def test_llama_3_8b_has_the_bounds_that_were_worked_out_by_hand(tmp_path, name, ratio, bound):
+    assert PARAMS == 8_030_261_248
+    plan = iteration.plan(ROWS[name], tmp_path)
+    assert (round(plan["least_ratio"], 2), plan["bound"]) == (ratio, bound)
+    assert plan["iteration_ratio"] > plan["least_ratio"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "flags", "seconds"),
+    [
+        ("plain", [], 18 * 0.16),
+        ("plain", ["--accumulation=4"], 18 * 0.16),
+        ("offload_gradients", [], 4 * 0.16 / 16 + (16 * 0.16 + 1.5 / 15 - 1.5)),
+        ("offload_gradients", ["--accumulation=3"], 8 * 0.16 / 16 + 1.16),
+        ("offload_gradients", ["--accumulation=3", "--gpu-gradient-bytes=80GB"], 0.04 + 1.16),
+        ("offload_gradients", ["--ranks=2"], 0.04 + 16 * 0.16),
+        ("step_in_backward", [], 18 * 0.16 / 16),
+        ("step_in_backward", ["--accumulation=2"], 20 * 0.16 / 16),
+    ],
+)
+def test_the_least_delay_is_the_manuals(mode, flags, seconds):
+    assert planned(mode, *flags)[0] == pytest.approx(seconds)
+
+
+def test_a_row_names_what_it_mostly_waits_for():
+    def bound(mode, *flags):
+        plan = bench_json("plan", "16B", "--host-bandwidth=100", *flags)
+        return next(row["bound"] for row in plan["options"] if row["mode"] == mode)
+
+    assert bound("plain") == "host_memory"
+    assert bound("plain", "--link=1") == "link"
+    assert bound("plain", "--tokens=1000000") == "none"
+    for mode in ("plain", "offload_gradients", "FSDP2"):
+        assert bound(mode, "--ranks=2", "--peer-bandwidth=1") == "collectives"
+
+
+def test_sums_that_stay_on_the_gpu_take_its_memory():
+    plain, kept = (
+        planned("offload_gradients", "--accumulation=2", f"--gpu-gradient-bytes={budget}")[1]
+        for budget in (0, "1TB")
+    )
+    assert kept["gpu_bytes"] - plain["gpu_bytes"] == 4 * 16e9
+
+
+def test_plan_says_which_rate_it_assumed():
+    table = output_of("offload-bench", "plan", "8B", "--host-bandwidth=60")
+    assert "of 2048 tokens" in table
+    assert "an assumed 140 TFLOP/s" in table
+
+
+@pytest.mark.parametrize("flag", ["--tokens=0", "--tflops=nan", "--gpu-gradient-bytes=much"])
+def test_plan_names_a_bad_flag(flag):
+    done = attempt("offload-bench", "plan", "8B", flag)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert flag.partition("=")[0] in done.stderr
+
+
+def test_the_benchmark_is_labelled_and_charges_every_byte_that_the_bound_counts():
+    wanted = {
+        "server 16K default": 18,
+        "server 2x8K offload_gradients": 4 + 8 + 16,
+        "server 16K ZeRO-2": 4 + 16,
+        "desktop 16K offload_gradients int8": 4 + 12,
+    }
+    done = attempt(*BENCH, *wanted, *HASTILY, "--json")
+    assert done.returncode == 0, done.stderr
+    assert "SIMULATED" in done.stderr
+    results = json.loads(done.stdout)
+    assert results["simulated"] is True
+    charged = {row["row"]: row["host_bytes_per_param"] for row in results["rows"]}
+    assert charged == pytest.approx(wanted, rel=0.02)
+    for row in results["rows"]:
+        beyond_compute = sum(row["idle_seconds"].values()) + row["kernel_seconds"]
+        assert row["ratio"] == pytest.approx(1 + beyond_compute / row["compute_seconds"])
+        assert f"| {row['row']} | {row['ratio']:.2f} |" in done.stderr
+
+
+def test_the_benchmark_names_a_row_that_it_lacks():
+    done = attempt(*BENCH, "laptop")
+    assert done.returncode == 2
+    assert 'no row has the words "laptop"' in done.stderr
