@@ -7,7 +7,7 @@ import itertools
 import json
 import statistics
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from matplotlib.figure import Figure
@@ -21,7 +21,16 @@ LABELS = {
     "offstep": "offstep, bf16",
     "offstep-int8": "offstep, bf16, int8 moments",
     "torch-bf16": "torch AdamW, bf16",
+    "exact": "offstep, exact clipping",
+    "running": "offstep, running clipping",
 }
+OPTIONS: dict[str, dict[str, Any]] = {
+    "offstep": {},
+    "offstep-int8": {"moments": "int8"},
+    "exact": {"max_grad_norm": 1.0},
+    "running": {"max_grad_norm": 1.0, "step_in_backward": True, "clipping": "running"},
+}
+UNCLIPPED = list(LABELS)[:4]
 Curve = list[tuple[int, float]]
 
 
@@ -32,6 +41,7 @@ class Run(NamedTuple):
     optimizer: str
     lr: float
     seed: int  # of the batches' order, and of rounding
+    noisy_every: int = 0  # one batch in this many is of random tokens
 
 
 def train(task: Task, run: Run) -> Curve:
@@ -41,11 +51,13 @@ def train(task: Task, run: Run) -> Curve:
         model = model.float() if run.optimizer == "torch-fp32" else model
         optimizer = torch.optim.AdamW(model.parameters(), run.lr, fused=True)
     else:
-        moments = "int8" if run.optimizer == "offstep-int8" else None
-        optimizer = offstep.AdamW(model.parameters(), run.lr, moments=moments, seed=run.seed)
+        optimizer = offstep.AdamW(model.parameters(), run.lr, seed=run.seed, **OPTIONS[run.optimizer])
+    noise = torch.Generator().manual_seed(run.seed)
     curve = [(0, task.held_out_loss(model))]
     for step, batch in enumerate(task.batches(run.steps, seed=run.seed), 1):
-        task.backward(model, batch)
+        is_noisy = run.noisy_every and step % run.noisy_every == (run.noisy_every + 1) // 2
+        random_tokens = torch.randint(model.config.vocab_size, batch.shape, generator=noise)
+        task.backward(model, random_tokens if is_noisy else batch)
         optimizer.step()
         optimizer.zero_grad()
         if step % max(1, run.steps // run.points) == 0 or step == run.steps:
@@ -74,7 +86,7 @@ def plot(curves: dict[Run, Curve], path: Path) -> None:
     first = next(iter(curves))
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.subplots()
-    styles = dict(zip(LABELS, ("k-", "C0o--", "C2^:", "C3s-"), strict=True))
+    styles = dict(zip(LABELS, ("k-", "C0o--", "C2^:", "C3s-", "C4o--", "C1^:"), strict=True))
     for run, curve in curves.items():
         if (run.lr, run.seed) == (first.lr, first.seed):
             steps, losses = zip(*curve, strict=True)
@@ -91,7 +103,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--lr", type=float, nargs="+", default=[2e-5])
     parser.add_argument("--seeds", type=int, default=1, metavar="N")
-    parser.add_argument("--optimizers", nargs="+", choices=LABELS, default=list(LABELS))
+    parser.add_argument("--optimizers", nargs="+", choices=LABELS, default=UNCLIPPED)
+    parser.add_argument(
+        "--noisy-every", type=int, default=0, metavar="N", help="1 batch in N is of random tokens"
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="of the first lr and seed")
     parser.add_argument(
         "--log", type=Path, metavar="FILE", help="keeps finished runs, which are not run again"
@@ -99,6 +114,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.seeds) < 1:
         parser.error("--steps and --seeds must be at least 1")
+    if arguments.noisy_every < 0 or arguments.noisy_every == 1:
+        parser.error("--noisy-every must be at least 2, or 0 for none")
 
     log, points = arguments.log, 6 if arguments.plot else 1
     lines = log.read_text().splitlines() if log and log.exists() else []
@@ -107,7 +124,7 @@ def main() -> None:
     task = Task(arguments.model, default_text(), device)
     curves = {}
     for setting in itertools.product(arguments.optimizers, arguments.lr, range(arguments.seeds)):
-        run = Run(arguments.model, arguments.steps, points, *setting)
+        run = Run(arguments.model, arguments.steps, points, *setting, arguments.noisy_every)
         curves[run] = logged.get(run) or train(task, run)
         if log and run not in logged:
             with log.open("a") as file:

@@ -153,8 +153,10 @@ def peak_beyond_weights(make_model, x, options, micro_batches=1):
     optimizer = GPU.adamw(model.parameters(), **options)
     optimizer.overlap_forward(model)
     for _ in range(2):
-        for _ in range(micro_batches):
-            model(x).sum().backward()
+        with optimizer.accumulating():
+            for _ in range(micro_batches - 1):
+                model(x).sum().backward()
+        model(x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     optimizer.close()
@@ -163,11 +165,11 @@ def peak_beyond_weights(make_model, x, options, micro_batches=1):
 
 @pytest.mark.parametrize(
     ("options", "micro_batches", "matrices"),
-    [({}, 1, None), (OFFLOAD, 1, 3), (OFFLOAD | CLIP, 3, 4), (IN_BACKWARD, 1, 3)],
+    [({}, 1, None), (OFFLOAD, 1, 4), (OFFLOAD | CLIP, 3, 4), (IN_BACKWARD, 1, 4), (IN_BACKWARD, 3, 4)],
     ids=str,
 )
 def test_the_peak_is_the_documented_bound(options, micro_batches, matrices):
-    """Eight buckets hold two matrices, beside the one being made and, in a sum, its copy."""
+    """The default budget is two matrices and eight buckets, which hold two more."""
     width, x = 4 * WIDTH, noise((1, 4 * WIDTH), 0).cuda()
     size = 16 * MATRIX_BYTES
     for count in (6, 12):

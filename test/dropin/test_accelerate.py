@@ -6,7 +6,7 @@ import offstep
 from tiny import assert_same_run, every_way, examples, has_gpus, llama, on_one, on_two, on_two_gpus
 
 
-def run(options, folder, resumes=False, fsdp=False, by_tokens=False):
+def run(options, folder, resumes=False, fsdp=False, by_tokens=False, limit=0.3):
     sharding = {
         "fsdp_version": 2,
         "auto_wrap_policy": "transformer_based_wrap",
@@ -36,7 +36,7 @@ def run(options, folder, resumes=False, fsdp=False, by_tokens=False):
                 for param in model.parameters() if by_tokens else ():
                     param.grad *= 30 / (batch["labels"] >= 0).sum()
                 log.append(
-                    [loss.item(), accelerator.clip_grad_norm_(model.parameters(), 0.3).item()]
+                    [loss.item(), accelerator.clip_grad_norm_(model.parameters(), limit).item()]
                 )
             wrapped.step()
             scheduler.step()

@@ -177,7 +177,7 @@ def test_what_would_train_wrongly_raises_by_the_first_step(world, tmp_path):
     for changes, options, message in [
         ({"optim": "sgd"}, {}, 'optim="adamw_torch"'),
         ({}, {"offload_gradients": True}, "shard=True"),
-        ({}, {"step_in_backward": True}, "max_grad_norm=0"),
+        ({}, {"step_in_backward": True}, 'clipping="running"'),
         ({}, {"shard": True, "overlap_forward": True}, "FSDP2"),
         ({}, {"lr": 0.1}, "no option 'lr'"),
     ]:

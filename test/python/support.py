@@ -73,6 +73,24 @@ def train(model, optimizer, steps, micro_batches=1, after_backward=lambda: None)
         model.zero_grad()
 
 
+def backward_with(params, gradients):
+    """A backward that gives the parameters these gradients, from the last to the first."""
+    pairs = [(p, g) for p, g in zip(params, gradients, strict=True) if g is not None]
+    sum((p * g.to(p.device, p.dtype)).sum() for p, g in pairs).backward()
+
+
+def accumulate(optimizer, params, micro_batches):
+    """Each micro-batch is a list of gradients. All but the last only accumulate."""
+    with optimizer.accumulating():
+        for gradients in micro_batches[:-1]:
+            backward_with(params, gradients)
+    backward_with(params, micro_batches[-1])
+
+
+def noise_like(params, seed, scale=1.0):
+    return [scale * noise(param.shape, 1000 * (seed + 1) + i) for i, param in enumerate(params)]
+
+
 class OverwritesItsGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -19,7 +19,13 @@ from torch import nn
 
 from support import Route, interrupted, late_steps, noise
 
-MODES = ["default", "offload_gradients", "step_in_backward"]
+# Each mode's options. The limit of running clipping is never reached, so torch's result is due.
+MODES = {
+    "default": {},
+    "offload_gradients": {"offload_gradients": True},
+    "step_in_backward": {"step_in_backward": True},
+    "running": {"step_in_backward": True, "clipping": "running", "max_grad_norm": 1e9},
+}
 COUNT = 5  # of parameters
 indices, seeds = st.integers(0, COUNT - 1), st.integers(0, 99)
 factors = st.sampled_from([0.5, -1.0, 2.0])
@@ -33,11 +39,12 @@ class Setup:
     is_late: bool  # an overlapped step starts only when something waits for it
     amsgrad: bool
     bucket_bytes: int | None
+    gpu_gradient_bytes: int | None
 
 
-def setups(routes, modes=MODES):
+def setups(routes, modes=tuple(MODES)):
     choices = (routes, modes, [True, False], [True, False], [False, True], [None, 1])
-    return st.builds(Setup, *map(st.sampled_from, choices))
+    return st.builds(Setup, *map(st.sampled_from, (*choices, [None, 1, 1 << 40])))
 
 
 class Model(nn.Module):
@@ -133,11 +140,10 @@ class UserActions(RuleBasedStateMachine):
         return Chosen
 
     def build(self, setup):
-        self.setup, self.in_backward = setup, setup.mode == "step_in_backward"
+        self.setup, self.in_backward = setup, "step_in_backward" in MODES[setup.mode]
         options = {"lr": 0.003, "eps": 1e-3, "weight_decay": 0.5, "amsgrad": setup.amsgrad}
-        own = {"bucket_bytes": setup.bucket_bytes} | (
-            {setup.mode: True} if setup.mode != "default" else {}
-        )
+        own = {key: getattr(setup, key) for key in ("bucket_bytes", "gpu_gradient_bytes")}
+        own |= MODES[setup.mode]
         self.theirs = Side("cpu", lambda params: torch.optim.AdamW(params, **options))
         self.ours = Side(setup.route.device, lambda x: setup.route.adamw(x, **options, **own))
         self.sides = (self.ours, self.theirs)
@@ -173,6 +179,13 @@ class UserActions(RuleBasedStateMachine):
         self.before_backward()
         for side in self.sides:
             side.model(seed).backward()
+
+    @precondition(can_run_backward)
+    @rule(seed=seeds)
+    def accumulate(self, seed):
+        with self.ours.optimizer.accumulating():
+            self.backward(seed)
+        self.is_stepping = False
 
     @precondition(can_run_backward)
     @rule(seed=seeds, zeroes=st.booleans())
@@ -284,7 +297,8 @@ class UserActions(RuleBasedStateMachine):
                 GRADIENT_EDITS[edit](gradient)
 
     def keeps_gradients(self):
-        return not (self.is_stepping and self.setup.route.transfer == "in_place")
+        is_small_model = self.setup.bucket_bytes is None and self.setup.route.transfer != "in_place"
+        return is_small_model or not self.is_stepping
 
     @precondition(keeps_gradients)
     @rule(index=indices, read=named(GRADIENT_READS), is_kept=st.booleans())

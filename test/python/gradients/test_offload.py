@@ -168,7 +168,7 @@ def test_only_a_few_buckets_of_gradients_are_ever_on_the_device(route, mode):
         sum(map(torch.sum, products)).backward()
         assert all(storage.expired() for storage, _ in storages)
     optimizer.step()
-    assert 800000 < max(alive) <= 8 * 65536 + 800000
+    assert 800000 < max(alive) <= 8 * 65536 + 2 * 800000
 
 
 def test_tensors_swapped_in_after_construction_are_offloaded_from_the_first_backward(route):
