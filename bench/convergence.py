@@ -51,7 +51,9 @@ def train(task: Task, run: Run) -> Curve:
         model = model.float() if run.optimizer == "torch-fp32" else model
         optimizer = torch.optim.AdamW(model.parameters(), run.lr, fused=True)
     else:
-        optimizer = offstep.AdamW(model.parameters(), run.lr, seed=run.seed, **OPTIONS[run.optimizer])
+        optimizer = offstep.AdamW(
+            model.parameters(), run.lr, seed=run.seed, **OPTIONS[run.optimizer]
+        )
     noise = torch.Generator().manual_seed(run.seed)
     curve = [(0, task.held_out_loss(model))]
     for step, batch in enumerate(task.batches(run.steps, seed=run.seed), 1):

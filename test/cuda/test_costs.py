@@ -165,7 +165,13 @@ def peak_beyond_weights(make_model, x, options, micro_batches=1):
 
 @pytest.mark.parametrize(
     ("options", "micro_batches", "matrices"),
-    [({}, 1, None), (OFFLOAD, 1, 4), (OFFLOAD | CLIP, 3, 4), (IN_BACKWARD, 1, 4), (IN_BACKWARD, 3, 4)],
+    [
+        ({}, 1, None),
+        (OFFLOAD, 1, 4),
+        (OFFLOAD | CLIP, 3, 4),
+        (IN_BACKWARD, 1, 4),
+        (IN_BACKWARD, 3, 4),
+    ],
     ids=str,
 )
 def test_the_peak_is_the_documented_bound(options, micro_batches, matrices):

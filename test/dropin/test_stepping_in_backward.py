@@ -67,7 +67,9 @@ def test_exact_clipping_is_refused_and_the_message_names_running(world, run, tmp
 def test_an_epoch_that_ends_between_micro_batches_matches_torch(world, tmp_path):
     for run in (
         lambda x: with_trainer(world, x, tmp_path, limit=0, gradient_accumulation_steps=5),
-        lambda x: test_lightning.run(world, x, tmp_path, gradient_clip_val=0, limit_train_batches=5),
+        lambda x: test_lightning.run(
+            world, x, tmp_path, gradient_clip_val=0, limit_train_batches=5
+        ),
     ):
         assert_same_run(run({"step_in_backward": True}), run(None))
 

@@ -45,7 +45,9 @@ def after_random_micro_batches(route, dtype, overlaps, **options):
 def test_the_last_backward_gives_the_bits_of_offload_gradients(route, precision, bucket_bytes):
     dtype, options = PRECISIONS[precision]
     found, expected = (
-        after_random_micro_batches(route, dtype, overlaps, bucket_bytes=bucket_bytes, **options, **x)
+        after_random_micro_batches(
+            route, dtype, overlaps, bucket_bytes=bucket_bytes, **options, **x
+        )
         for x, overlaps in [(IN_BACKWARD, bucket_bytes == 1), (OFFLOAD, False)]
     )
     assert_same_bits(found, expected)
@@ -61,7 +63,9 @@ def test_a_model_matches_torch(streamed, bucket_bytes, reentrant):
         x.square().mean().backward()
 
     model, theirs = streamed.model(), streamed.model().cpu()
-    optimizer = streamed.adamw(model.parameters(), eps=1e-4, bucket_bytes=bucket_bytes, **IN_BACKWARD)
+    optimizer = streamed.adamw(
+        model.parameters(), eps=1e-4, bucket_bytes=bucket_bytes, **IN_BACKWARD
+    )
     twin = Twin(model.parameters(), groups=lambda _: theirs.parameters(), eps=1e-4)
     twin.copies = list(theirs.parameters())
     for step in range(3):

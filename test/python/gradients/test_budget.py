@@ -31,7 +31,9 @@ def test_a_budget_below_one_gradient_holds_one_at_a_time_and_changes_no_bit(mode
     results, peaks = [], []
     for budget in (1, None):
         params = GPU.params(torch.bfloat16, [(1 << 18,)] * 6)
-        optimizer = GPU.adamw(params, gpu_gradient_bytes=budget, bucket_bytes=1 << 18, **{mode: True})
+        optimizer = GPU.adamw(
+            params, gpu_gradient_bytes=budget, bucket_bytes=1 << 18, **{mode: True}
+        )
         for step in range(2):
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()

@@ -109,7 +109,9 @@ def test_what_is_applied_stays_within_the_cap(route, bucket_bytes, micro_batches
 @every_size
 @pytest.mark.parametrize("micro_batches", [1, 2])
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_steps_under_the_limit_have_the_unclipped_bits(route, precision, micro_batches, bucket_bytes):
+def test_steps_under_the_limit_have_the_unclipped_bits(
+    route, precision, micro_batches, bucket_bytes
+):
     (dtype, options), results = PRECISIONS[precision], []
     for mode in (RUNNING | {"max_grad_norm": 1e6}, {"offload_gradients": True}):
         params = route.params(dtype)
@@ -150,7 +152,9 @@ def test_a_bad_tensor_and_the_later_ones_are_not_stepped(route, bucket_bytes, mi
         optimizer.step()
     new_weights, new_state = snapshot(optimizer)
     assert [entry["step"] for entry in new_state.values()] == [2, 2, 3, 3, 3]
-    assert_same_bits([new_weights[:2], new_state[0], new_state[1]], [weights[:2], state[0], state[1]])
+    assert_same_bits(
+        [new_weights[:2], new_state[0], new_state[1]], [weights[:2], state[0], state[1]]
+    )
     assert optimizer.state_dict()["running_clipping"] == history
     assert optimizer.stats()["skipped_steps"] == 1
     run(optimizer, params, [3])

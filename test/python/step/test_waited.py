@@ -1,4 +1,4 @@
-"""stats()["waited_seconds"] and stats()["bound"]. Each limit leaves room for a very busy machine."""
+"""waited_seconds and bound in stats(). Each limit leaves room for a very busy machine."""
 
 import json
 import time

@@ -142,6 +142,17 @@ def test_a_weight_that_backward_has_stepped_is_not_taken_for_an_edited_one():
         optimizer.step()
 
 
+def test_a_weight_that_was_read_between_two_backwards_is_compared_at_the_step():
+    params = zeros(2)
+    optimizer = GPU.adamw(params, **UNIT_STEP, step_in_backward=True)
+    optimizer.overlap_forward(params)
+    pull([params[0]], 1)
+    assert values(params[0]) == {-1}
+    pull([params[1]], 1)
+    optimizer.step()
+    assert values(params[1]) == {-1}
+
+
 ALIASES = {
     "wait": READS["wait"],
     "data": lambda model, optimizer: model.weight.data,
@@ -337,6 +348,19 @@ def collective_in_flight():
         for _ in range(5):
             stall()
         dist.all_reduce(torch.ones(1, device="cuda"), group=group, async_op=True)
+
+
+@on_gpus
+def test_no_sums_are_pinned_while_a_collective_is_in_flight(world):
+    params = zeros(size=10 * COUNT)
+    optimizer = GPU.adamw(params, **UNIT_STEP, step_in_backward=True, bucket_bytes=1)
+    pull(params, 1)
+    optimizer.step()
+    collective_in_flight()
+    with optimizer.accumulating():
+        pull(params, 1)
+    optimizer.step()
+    assert values(params[0]) == {-2}
 
 
 @on_gpus
