@@ -1,5 +1,6 @@
 """step_in_backward with micro-batches."""
 
+import copy
 import random
 
 import pytest
@@ -180,3 +181,38 @@ def test_host_memory_for_sums_is_taken_only_by_accumulating(streamed, moments, m
         sizes.append(optimizer.stats()["host_bytes"] / (8 << 20))
     assert sizes[0] == sizes[1] == pytest.approx(sizes[2] - 2, abs=0.3)
     assert most - 0.5 < sizes[0] <= most + 0.3  # so small a model also pays for whole huge pages
+
+
+def fail_in_the_last_backward(model, optimizer):
+    def fail(_):
+        raise MemoryError
+
+    with optimizer.accumulating():
+        loss_of(model, 0).backward()
+    with model[2].weight.register_hook(fail), pytest.raises(MemoryError):
+        loss_of(model, 1).backward()
+
+
+@pytest.mark.parametrize("running", [{}, {"clipping": "running", "max_grad_norm": 1}], ids=str)
+def test_loading_after_a_failed_backward_steps_nothing(route, running):
+    model = route.model()
+    optimizer = route.adamw(model.parameters(), **IN_BACKWARD, **running)
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    fail_in_the_last_backward(model, optimizer)
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    assert_same_bits((model.state_dict(), optimizer.state_dict()["state"]), (saved[0], {}))
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_step_after_a_failed_backward_steps_every_sum_once(route, overlaps):
+    model = route.model()
+    optimizer = route.adamw(model.parameters(), **IN_BACKWARD)
+    if overlaps:
+        optimizer.overlap_forward(model)
+    for _ in range(2):
+        before = model[0].weight.clone()
+        fail_in_the_last_backward(model, optimizer)
+        optimizer.step()
+        assert not torch.equal(model[0].weight, before)
+    assert [entry["step"] for entry in optimizer.state_dict()["state"].values()] == [2] * 6

@@ -4,9 +4,17 @@ import pytest
 import torch
 from torch import nn
 
-from gpus import GPU, needs_gpus
+from gpus import GPU, needs_gpus, stall
 from offstep._native.engine import Engine
-from support import Twin, accumulate, assert_same_bits, backward_with, noise_like, snapshot
+from support import (
+    OverwritesItsGradient,
+    Twin,
+    accumulate,
+    assert_same_bits,
+    backward_with,
+    noise_like,
+    snapshot,
+)
 
 pytestmark = needs_gpus()
 AMPLE = 1 << 40
@@ -121,3 +129,57 @@ def test_a_budget_that_can_have_no_effect_is_warned_of_and_a_bad_one_is_refused(
     for budget, error in [(-1, ValueError), ("2GB", TypeError)]:
         with pytest.raises(error, match="gpu_gradient_bytes"):
             GPU.adamw(GPU.params(), offload_gradients=True, gpu_gradient_bytes=budget)
+
+
+@every_mode
+def test_a_sum_is_not_freed_under_another_stream(mode):
+    (param,) = GPU.params(torch.bfloat16, [(1 << 18,)])
+    optimizer = GPU.adamw([param], gpu_gradient_bytes=AMPLE, **{mode: True})
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
+    with optimizer.accumulating():
+        with torch.cuda.stream(first):
+            param.sum().backward()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(second):
+            stall()
+            (2 * param).sum().backward()
+        with torch.cuda.stream(first):
+            others = [torch.full_like(param, 1000) for _ in range(4)]
+    torch.cuda.synchronize()
+    assert param.grad.cpu().unique().tolist() == [3], len(others)
+
+
+def test_a_last_gradient_that_waits_is_safe_from_another_branch():
+    x, bias = GPU.params(shapes=[(100,)] * 2)
+    optimizer = GPU.adamw([bias], betas=(0.0, 0.9), step_in_backward=True, gpu_gradient_bytes=1)
+    with optimizer.accumulating():
+        bias.sum().backward()
+    ((OverwritesItsGradient.apply(x) + bias) * torch.ones_like(x)).sum().backward()
+    optimizer.step()
+    assert optimizer.state[bias]["exp_avg"].unique().tolist() == [2]
+
+
+def test_gradients_that_wait_for_a_view_count_against_the_budget():
+    params, size = GPU.params(shapes=[(512, 512)] * 30), 1 << 20
+    optimizer = GPU.adamw(params, bucket_bytes=size, step_in_backward=True)
+    views = [param.detach() for param in params[:15]]
+    for _ in range(2):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        sum(param.sum() for param in params).backward()
+        peak = torch.cuda.max_memory_allocated() - before
+        optimizer.step()
+    assert peak < (2 + 8 + 2) * size < len(views) * size
+
+
+@every_mode
+def test_sums_on_the_gpu_keep_save_from_losing_them_and_go_with_zero_grad(mode, tmp_path):
+    params = GPU.params(shapes=[(1 << 18,)] * 2)
+    optimizer = GPU.adamw(params, gpu_gradient_bytes=AMPLE, **{mode: True})
+    before = torch.cuda.memory_allocated()
+    with optimizer.accumulating():
+        backward_with(params, noise_like(params, 0))
+    with pytest.raises(RuntimeError, match="has not been stepped"):
+        optimizer.save(tmp_path)
+    optimizer.zero_grad()
+    assert torch.cuda.memory_allocated() == before

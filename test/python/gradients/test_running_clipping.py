@@ -151,7 +151,7 @@ def test_a_bad_tensor_and_the_later_ones_are_not_stepped(route, bucket_bytes, mi
     with pytest.warns(RuntimeWarning, match="the rest of a step because .*tensor1"):
         optimizer.step()
     new_weights, new_state = snapshot(optimizer)
-    assert [entry["step"] for entry in new_state.values()] == [2, 2, 3, 3, 3]
+    assert [entry["step"] for entry in new_state.values()] == [2, 2, 3, 2 + (micro_batches == 1), 3]
     assert_same_bits(
         [new_weights[:2], new_state[0], new_state[1]], [weights[:2], state[0], state[1]]
     )
@@ -293,3 +293,20 @@ def test_a_damaged_history_is_refused_and_changes_nothing(saved):
     with pytest.raises(ValueError, match="running_clipping"):
         optimizer.load_state_dict(before | {"running_clipping": saved})
     assert optimizer.state_dict()["running_clipping"] == before["running_clipping"]
+
+
+@pytest.mark.parametrize("own", [None, 1000])
+def test_a_limit_that_comes_after_a_backward_with_no_history_is_kept_or_refused(route, own):
+    params = route.params()
+    run(first := route.adamw(params, **SHOWS_GRADIENT), params, [0])
+    optimizer = route.adamw(params, max_grad_norm=own, **RUNNING)
+    optimizer.load_state_dict(first.state_dict())
+    backward_with(params, noise_like(params, 1))
+    for limit in (1, 100):
+        optimizer.clip_grad_norm_(limit)
+    if own:
+        with pytest.raises(RuntimeError, match="lower the limit"):
+            optimizer.step()
+    else:
+        optimizer.step()
+        assert norm_of(applied(optimizer, params)) == pytest.approx(1, rel=1e-4)

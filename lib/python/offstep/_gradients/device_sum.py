@@ -15,14 +15,21 @@ class DeviceSum:
 
     def add(self, gradient: Tensor) -> None:
         self.is_on_host = False
+        self._use_on_current_stream()
         # The engine may still be reading what has been lent.
         self._values = self._values.to(torch.float32, copy=self._is_lent)
         self._is_lent = False
         self._values.add_(gradient.detach())
         self.micro_batches += 1
 
+    def _use_on_current_stream(self) -> None:
+        """An earlier micro-batch may have run on another, which would reuse the memory at once."""
+        if self._values.is_cuda:
+            self._values.record_stream(torch.cuda.current_stream(self._values.device))
+
     def terms(self, is_precise: bool) -> list[Tensor]:
         """The sum in the gradient's type: rounded once, or else followed by what that left out."""
+        self._use_on_current_stream()
         rounded = self._values.to(self._dtype)
         self._is_lent = rounded is self._values
         if self._is_lent or not is_precise:

@@ -143,7 +143,8 @@ class InBackward(Offloaded):
             return super().add(bound, gradient)
         with self._turn:
             self._send_addend(bound)
-            self._addends[bound] = self._safe_from_edits(gradient)
+            may_wait = _is_like_a_bias(bound)  # for the end of backward, whatever the budget
+            self._addends[bound] = gradient.clone() if may_wait else self._safe_from_edits(gradient)
             self._watch_for_end_of_backward()
 
     def _send_addend(self, bound: BoundParam) -> None:
@@ -231,6 +232,12 @@ class InBackward(Offloaded):
             )
         super().forget(bound)
         self._addends.pop(bound, None)
+
+    def forget_unstepped(self) -> None:
+        for bound in [x for x in self.sums if x not in self._stepped]:
+            if self._is_in_grad(bound):
+                bound.param.grad = None
+            self.forget(bound)
 
     def read(self, bound: BoundParam, values: Tensor) -> None:
         if not self.engine.attempt("read_sum", bound.index, values.data_ptr()):

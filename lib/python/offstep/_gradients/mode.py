@@ -99,6 +99,15 @@ class GradientMode:
     def notice_dropped(self) -> None:
         """Forgets the host's sums for gradients that the user has dropped."""
 
+    def free_dropped(self) -> None:
+        """Does that only for sums that take the device's memory."""
+
+    def forget_unstepped(self) -> None:
+        """Discards the sums that an open step has not reached."""
+
+    def bring_all_to_host(self) -> None:
+        pass
+
     def clear(self) -> None:
         """Is called when the engine has stopped, and taken the host's sums with it."""
 

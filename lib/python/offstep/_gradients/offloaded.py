@@ -85,6 +85,7 @@ class Offloaded(GradientMode):
                 self._take_if_ours(last)
         if self._must_postpone(bound):
             self._postponed[bound] = _stream(bound)
+            self._release(self._room_for_held())
             self._watch_for_end_of_backward()
         else:
             self._take(bound, is_ours=True)
@@ -199,7 +200,10 @@ class Offloaded(GradientMode):
             if in_backward := backward_id() >= 0:
                 self._watch_for_end_of_backward()
             # Outside backward the tensor is the caller's, who may change it next.
-            self._release(self._most_held_bytes if in_backward else -1)
+            self._release(self._room_for_held() if in_backward else -1)
+
+    def _room_for_held(self) -> int:
+        return max(0, self._most_held_bytes - sum(x.local.nbytes for x in self._postponed))
 
     def _release(self, kept_bytes: int) -> None:
         """Lets go of the oldest gradients, each only once its copy has read it."""
@@ -286,6 +290,15 @@ class Offloaded(GradientMode):
         for bound in self._with_sums():
             if not self._is_in_grad(bound):
                 self.forget(bound)
+
+    def free_dropped(self) -> None:
+        for bound in [x for x, host_sum in self.sums.items() if host_sum.on_device]:
+            if not self._is_in_grad(bound):
+                self.forget(bound)
+
+    def bring_all_to_host(self) -> None:
+        for bound in self.sums:
+            self.bring_to_host(bound)
 
     def forget(self, bound: BoundParam) -> None:
         if bound in self.sums:

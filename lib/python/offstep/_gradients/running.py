@@ -32,6 +32,7 @@ class RunningClipping:
         self._own_limit, self._engine, self._bound = options.norm_limit, engine, bound
         self._given_limit: float | None = None  # by a trainer, or by clip_grad_norm_
         self._saved_limit: float | None = None  # which stands in, for one step, until one is given
+        self.late_limit = math.inf  # the least that has been given since backward opened the step
         self._shares: list[float] = []  # by position; those of bound parameters may be outdated
 
     @property
@@ -43,6 +44,7 @@ class RunningClipping:
         self._write_limit()
 
     def step_ended(self) -> None:
+        self.late_limit = math.inf
         if self._saved_limit:  # a script that still clips has said so by now
             self._saved_limit = None
             self._write_limit()

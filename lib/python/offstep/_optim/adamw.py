@@ -272,6 +272,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
                 RuntimeWarning,
                 stacklevel=2,
             )
+        self._session.gradients.free_dropped()
         self._session.clip.drop()
         self._session.look_at_parameters()
 

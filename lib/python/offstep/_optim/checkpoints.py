@@ -38,6 +38,8 @@ def save(session: Session, path: Any, allows_pending_sums: bool = False) -> None
     else:
         session.bind_shared(only_reads=True)
     session.gradients.notice_dropped()
+    if not allows_pending_sums:  # the engine refuses only for those that it knows of
+        session.gradients.bring_all_to_host()
     notes["bound"] = [bound.index for bound in session.bound.values()]
     if clipping := session.gradients.running.saved().get(running.KEY):
         notes[running.KEY] = {"limit": clipping["limit"]}  # the engine saves the history

@@ -271,10 +271,10 @@ class Session:
 
     def step(self, gradient_scale: float, found_inf: bool) -> None:
         start, self.consolidated = time.perf_counter(), None
-        limit = self.clip.limit()
+        limit, late_limit = self.clip.limit(), self.gradients.running.late_limit
         request = abi.StepOptions(
             gradient_scale=gradient_scale,
-            max_grad_norm=min(self.options.norm_limit, limit or math.inf),
+            max_grad_norm=min(self.options.norm_limit, limit or math.inf, late_limit),
             measure_norm=limit is not None or self.options.max_grad_norm is not None,
             keep_gradients=True,  # as in torch, until zero_grad()
             overlap=self._delivery.overlaps,
@@ -320,9 +320,9 @@ class Session:
             self.replicas.before_step(self.collectives, self.bound.values())
 
     def _update(self, request: abi.StepOptions, params: list[BoundParam]) -> None:
-        params = self.gradients.begin_update(params)
         if self._updates.in_backward:  # which raised, so the weights have been open to edits since
             self._delivery.wait()
+        params = self.gradients.begin_update(params)
         self._delivery.before_step()
         self._announce_streams()
         try:
@@ -381,6 +381,8 @@ class Session:
                 f"limit than {limit}. Later steps take the new one. Pass it as max_grad_norm, and "
                 "call step() to end this step"
             )
+        if self.gradients.has_open_step():  # which the engine clips to it, or else refuses
+            running.late_limit = min(running.late_limit, limit)
 
     def follow(self, divide_by_active_ranks: bool) -> int:
         """For a rank in a Join: takes part in the others' next call, and returns which that was."""
@@ -427,7 +429,11 @@ class Session:
         self.refuse_in_join("load")
         self.consolidated = None
         with self._updates.turn:
-            self._end_open_step(abi.StepOptions())
+            if self.gradients.has_open_step():
+                self.gradients.forget_unstepped()
+                # The engine refuses to skip, but ends the step, and drops what it has held back.
+                with contextlib.suppress(RuntimeError):
+                    self._update(abi.StepOptions(skip_nonfinite=True), [])
 
     def close(self) -> None:
         if sys.is_finalizing():  # modules are being emptied, so only the threads can be stopped
