@@ -22,6 +22,11 @@ Engine::Engine(Options options, device::Opener open_device, ranks::RankGroup&& r
       pipeline_(options_, std::move(open_device)),
       rank_group_(std::move(rank_group)) {}
 
+Engine::~Engine() {
+  progress().quiesce();  // the workers may still be writing the state, which a lease may keep
+  abandon_stashes();
+}
+
 void Engine::set_group(int index, const ParamGroup& group) {
   if (index < 0) fail(Fault::invalid_argument, "a group's index must be at least 0, not ", index);
   validate(group);
@@ -90,6 +95,7 @@ void Engine::agree(const std::string& lines) {
 void Engine::settle_state() {
   progress().quiesce();  // the workers may still be writing the state
   progress().require_whole_state(open_step_.has_value());
+  if (progress().failed()) abandon_stashes();
 }
 
 const Tensor& Engine::state(int index) {

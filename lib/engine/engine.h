@@ -20,7 +20,7 @@ class Engine {
   static constexpr int kMaxSkipsInARow = 50;
 
   Engine(Options options, device::Opener open_device, ranks::RankGroup&& rank_group = {});
-  virtual ~Engine() = default;
+  virtual ~Engine();
 
   void set_group(int index, const ParamGroup& group);
   const ParamGroup& group(int index) const;
@@ -129,6 +129,7 @@ class Engine {
   void step_the_rest(const StepOptions& request);
   void step_from_whole_sums(StepOptions request);
   void discard_stashes();
+  void abandon_stashes() noexcept;
   void learn_norm_shares();
   void require_running_clipping(const char* call) const;
 

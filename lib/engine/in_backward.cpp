@@ -11,6 +11,8 @@ namespace offstep {
 
 using Place = HostSum::Place;
 
+constexpr PassPlan kClearMoments{.work = Work::clear, .cleared = 1U << kExpAvg | 1U << kExpAvgSq};
+
 void Engine::refuse_in_backward(const std::string& what) {
   fail(Fault::invalid_state, "step_in_backward cannot ", what,
        ", because each tensor is stepped as its gradient arrives. Use offload_gradients for that. "
@@ -194,8 +196,20 @@ void Engine::discard_stashes() {
   progress().wait_all();  // the workers may still be writing them
   for (Tensor* tensor : selected_) {
     if (tensor->sum.place != Place::moments) continue;
-    tensor->pass = {.work = Work::clear, .cleared = 1U << kExpAvg | 1U << kExpAvgSq};
+    tensor->pass = kClearMoments;
     pipeline_.launch(*tensor, nullptr);
+  }
+}
+
+// The same when no step can follow, on this thread. Every tensor must be at rest.
+void Engine::abandon_stashes() noexcept {
+  for (Tensor* tensor : tensors_.by_index()) {
+    const bool is_still_stashed = tensor->pass.stashed ? tensor->unworked == tensor->pieces.size()
+                                                       : tensor->sum.place == Place::moments;
+    if (!is_still_stashed) continue;
+    tensor->sum.place = Place::nowhere;
+    tensor->pass = kClearMoments;
+    for (const Piece& piece : tensor->pieces) work_on(target(), piece, Work::clear, nullptr);
   }
 }
 
