@@ -25,7 +25,10 @@ void Engine::prepare(ranks::Call /*call*/, StepOptions& request) {
   }
   tensors_.require_disjoint_weights();
   pipeline_.require_streams();
-  for (Tensor* tensor : tensors_.by_index()) tensor->given = {};
+  // Other modes are given none, and the scheduler may be reading that.
+  if (!options_.mode().arrives_in_backward) {
+    for (Tensor* tensor : tensors_.by_index()) tensor->given = {};
+  }
   for (std::int64_t index = 0; index < std::ssize(request.gradients); ++index) {
     const auto* gradient = static_cast<const std::byte*>(request.gradients[index]);
     if (gradient == nullptr) continue;

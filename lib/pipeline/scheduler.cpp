@@ -85,7 +85,7 @@ bool Scheduler::has_halted() {
 
 void Scheduler::admit(Tensor& tensor) {
   if (tensor.pieces.empty()) return;
-  Lock lock(mutex_);
+  const Lock lock(mutex_);
   const PassPlan& pass = tensor.pass;
   Gate& gate = tensor.gate = {.unmeasured = pass.measure ? tensor.pieces.size() : 0};
   gate.is_measured = !pass.measure && pass.norm == nullptr;
@@ -97,7 +97,7 @@ void Scheduler::admit(Tensor& tensor) {
   if (clip_) arrivals_.push_back(&tensor);
   // The caller's thread can read a norm that is in host memory.
   if (pass.norm != nullptr && tensor.spec.device == kHost) note_norm(tensor, *pass.norm);
-  dispatch(lock, gate.is_measured ? &tensor : nullptr);
+  dispatch(gate.is_measured ? &tensor : nullptr);
 }
 
 void Scheduler::note_norm(Tensor& tensor, double norm) {
@@ -110,7 +110,7 @@ void Scheduler::note_norm(Tensor& tensor, double norm) {
 
 void Scheduler::landed(Bucket& bucket) {
   if (!bucket.is_scheduled) return submit(bucket);
-  Lock lock(mutex_);
+  const Lock lock(mutex_);
   Tensor& tensor = bucket.tensor();
   const bool brings_norm = bucket.brings_norm();
   if (brings_norm) note_norm(tensor, *tensor.landed_norm);
@@ -119,7 +119,7 @@ void Scheduler::landed(Bucket& bucket) {
   Tensor* measured = brings_norm && tensor.gate.is_measured ? &tensor : nullptr;
   place(bucket);
   if (abandoned_) move(tensor, tensor.gate.stage);
-  dispatch(lock, measured);
+  dispatch(measured);
 }
 
 void Scheduler::worked(Bucket& bucket) {
@@ -144,7 +144,8 @@ void Scheduler::worked(Bucket& bucket) {
     if (abandoned_) move(tensor, gate.stage);
     if (measured && !clip_ && !abandoned_) open(tensor, 1);
   }
-  dispatch(lock, measured ? &tensor : nullptr);
+  dispatch(measured ? &tensor : nullptr);
+  send_uploads(lock);
   if (is_over) progress_.finished(bucket);
 }
 
@@ -152,7 +153,7 @@ void Scheduler::uploaded(const Bucket& bucket) {
   if (!bucket.is_scheduled) return;
   Lock lock(mutex_);
   --uploading_;
-  dispatch(lock, nullptr);
+  send_uploads(lock);
 }
 
 // The tensor of this bucket will never be measured, so those that wait for a scale end as well.
@@ -249,8 +250,8 @@ bool Scheduler::is_held_back(const Bucket& upload) const {
   });
 }
 
-// Ends every call: starts whatever can now start, and gives up the lock.
-void Scheduler::dispatch(Lock& lock, Tensor* measured) {
+// Starts whatever work can now start.
+void Scheduler::dispatch(Tensor* measured) {
   judge_arrivals();
   if (measured != nullptr) progress_.measured(*measured);
   for (int at = 0; at < std::ssize(nodes_); ++at) {
@@ -258,6 +259,11 @@ void Scheduler::dispatch(Lock& lock, Tensor* measured) {
     while (!node.ready.empty() && node.working.size() < work_window(pool_.threads_on(at)))
       submit(*node.working.emplace_back(&pop(node.ready, is_worked_later)));
   }
+}
+
+// Gives up the lock. Only a worker, or a thread whose own bucket is still in flight, may call this:
+// any other could still be inside another device's copy engine when the pipeline is destroyed.
+void Scheduler::send_uploads(Lock& lock) {
   while (!uploads_.empty() && uploading_ < kUploadWindow && !is_held_back(*uploads_.front())) {
     Bucket& bucket = pop(uploads_, is_sent_later);
     ++uploading_;

@@ -45,7 +45,8 @@ class Scheduler {
   void open(Tensor& tensor, std::optional<double> scale);
   void move(Tensor& tensor, Gate::Stage stage);
   void place(Bucket& bucket);
-  void dispatch(Lock& lock, Tensor* measured);
+  void dispatch(Tensor* measured);
+  void send_uploads(Lock& lock);
   bool is_held_back(const Bucket& upload) const;
   void submit(Bucket& bucket);
 
