@@ -179,7 +179,10 @@ void Engine::step_the_rest(const StepOptions& request) {
 
 // Nothing has been stepped yet, so the step is offload_gradients', with exact clipping.
 void Engine::step_from_whole_sums(StepOptions request) {
-  if (selected_.empty() && !request.measure_norm) return grad_norm_.reset();
+  if (selected_.empty() && !request.measure_norm) {
+    skips_in_a_row_ = 0;
+    return grad_norm_.reset();
+  }
   const bool runs_clip = options_.clipping == Clipping::running;
   if (runs_clip) {
     request.max_grad_norm = std::min(request.max_grad_norm, running_limit_);
@@ -214,6 +217,7 @@ void Engine::abandon_stashes() noexcept {
 }
 
 void Engine::learn_norm_shares() {
+  total_squares();  // which a step that was given its norm has not done
   norm_parts_.clear();
   for (const Tensor* tensor : tensors_.by_index())
     norm_parts_.push_back({tensor->scaled_squares(), tensor->norm_share});

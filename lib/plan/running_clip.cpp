@@ -22,7 +22,8 @@ constexpr double kLargestAdvancedShare = 0.25;
 
 double RunningClip::estimated_scale(NormPart next) const {
   const double squares = seen_.squares + next.squares;
-  if (squares == 0) return 1;
+  // A share that has all but decayed can make the estimate infinite too.
+  if (squares == 0 || std::isinf(limit_)) return 1;
   return clip_scale(std::sqrt(squares / std::min(1.0, seen_.share + next.share)), limit_);
 }
 
