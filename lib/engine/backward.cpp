@@ -88,8 +88,10 @@ void Engine::gradient_ready(int index, const Arrival& arrival) {
 void Engine::scale_sum(int index, double scale) {
   Tensor& tensor = tensor_with_whole_sum(index);
   if (scale == 1) return;
-  if (tensor.stepped_with || !(options_.mode().sums_on_host || tensor.sum.present))
-    refuse_in_backward(text("scale or clip the gradient of ", tensor.spec.name));
+  if (tensor.stepped_with || !(options_.mode().sums_on_host || tensor.sum.present)) {
+    refuse_in_backward(text("scale or clip the gradient of ", tensor.spec.name),
+                       ", or clip with clipping=\"running\" and max_grad_norm");
+  }
   if (tensor.sum.present) tensor.sum.scale *= scale;
 }
 

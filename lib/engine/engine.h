@@ -117,8 +117,8 @@ class Engine {
   void report_skip();
 
   // The parts of step_in_backward.
-  [[noreturn]] static void refuse_in_backward(const std::string& what);
-  void keep_sums_for(const Tensor& tensor);
+  [[noreturn]] static void refuse_in_backward(const std::string& what, const char* remedy = "");
+  void keep_sums_for(const Tensor& tensor, const char* remedy);
   static void plan_passage(Tensor& tensor, const std::byte* gradient, HostSum::Place place);
   void measure_here(Tensor& tensor);
   void launch_in_backward(Tensor& tensor, void* stream);

@@ -13,19 +13,19 @@ using Place = HostSum::Place;
 
 constexpr PassPlan kClearMoments{.work = Work::clear, .cleared = 1U << kExpAvg | 1U << kExpAvgSq};
 
-void Engine::refuse_in_backward(const std::string& what) {
+void Engine::refuse_in_backward(const std::string& what, const char* remedy) {
   fail(Fault::invalid_state, "step_in_backward cannot ", what,
-       ", because each tensor is stepped as its gradient arrives. Use offload_gradients for that. "
-       "If a backward failed half-way, call step() to end its step");
+       ", because each tensor is stepped as its gradient arrives. Use offload_gradients for that",
+       remedy, ". If a backward failed half-way, call step() to end its step");
 }
 
-void Engine::keep_sums_for(const Tensor& tensor) {
-  if (!tensor.has_array(kGradient)) pipeline_.allocate_sums(tensors_.by_index());
+void Engine::keep_sums_for(const Tensor& tensor, const char* remedy) {
+  if (!tensor.has_array(kGradient)) pipeline_.allocate_sums(tensors_.by_index(), remedy);
 }
 
 void Engine::step_on_arrival(Tensor& tensor, const Arrival& arrival) {
   if (accumulating_) {
-    keep_sums_for(tensor);
+    keep_sums_for(tensor, "Use one larger micro-batch");
     return sum_on_arrival(tensor, arrival);
   }
   const bool runs_clip = options_.clipping == Clipping::running;
@@ -34,7 +34,7 @@ void Engine::step_on_arrival(Tensor& tensor, const Arrival& arrival) {
   // Without its norm, all of a gradient must be on the host before any of it can be stepped.
   const bool must_measure_first = runs_clip && arrival.norm == nullptr;
   const bool must_land = must_measure_first && tensor.spec.device != kHost;
-  if (must_land) keep_sums_for(tensor);
+  if (must_land) keep_sums_for(tensor, "Use offstep_gradient_ready_with_norm");
   open_step(false);
 
   const bool has_sum = tensor.sum.micro_batches > 0;
@@ -101,7 +101,10 @@ bool Engine::is_first_step() {
 // There is nothing to estimate the first step's norm from, so its gradients wait for step().
 void Engine::hold(Tensor& tensor, const Arrival& arrival) {
   const bool stashes = !tensor.has_array(kGradient) && can_stash(tensor);
-  if (!stashes) keep_sums_for(tensor);
+  if (!stashes)
+    keep_sums_for(
+        tensor,
+        "Start from moments that can hold the first step: zeros, and not int8 for fp32 weights");
   open_step(true);
   tensor.stepped_with = groups_.at(tensor.spec.group);
   if (!stashes) return sum_on_arrival(tensor, arrival);

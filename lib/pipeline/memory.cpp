@@ -139,7 +139,7 @@ Pipeline::Memory Pipeline::allocate_on_one_device(std::span<const TensorSpec> sp
   return memory;
 }
 
-void Pipeline::allocate_sums(std::span<Tensor* const> tensors) {
+void Pipeline::allocate_sums(std::span<Tensor* const> tensors, const char* remedy) {
   progress_.wait_all();  // passes in flight read each tensor's list of arrays
   std::map<int, std::vector<Tensor*>> by_device;
   std::int64_t bytes = 0;
@@ -150,8 +150,8 @@ void Pipeline::allocate_sums(std::span<Tensor* const> tensors) {
   }
   if (const auto free = host::free_memory(); free && bytes > free->bytes) {
     fail(Fault::out_of_memory, "to keep gradients, step_in_backward needs ", bytes_text(bytes),
-         " more host memory, but ", free->holder, " has ", bytes_text(free->bytes),
-         " free. Use one larger micro-batch");
+         " more host memory, but ", free->holder, " has ", bytes_text(free->bytes), " free. ",
+         remedy);
   }
   for (const auto& [device, on_device] : by_device) allocate_sums_on_one_device(on_device);
 }

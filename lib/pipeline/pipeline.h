@@ -28,7 +28,8 @@ class Pipeline final : device::WaitMeter::Owner {
   // Frees what the last allocate() took. Its tensors must not have been used.
   void undo_allocate() { memory_.resize(memory_before_); }
   // Gives an array for its gradient to each of these that has none. Waits for what is in flight.
-  void allocate_sums(std::span<Tensor* const> tensors);
+  // If the memory is lacking, the error ends with `remedy`.
+  void allocate_sums(std::span<Tensor* const> tensors, const char* remedy);
 
   // These start each tensor's PassPlan, in the order given, and do not wait for it. The first needs
   // its tensor to be at rest, and the second needs all tensors to be.
