@@ -32,6 +32,9 @@ struct offstep_hooks {
     offstep_config_init(&engine, sizeof engine);
     if (given.engine != nullptr) engine = offstep::whole_config(given.engine, "engine");
     engine.offload_gradients = 1;
+    // The learning rate comes only with the step, so hooks cannot step in backward.
+    engine.step_in_backward = 0;
+    engine.clipping = OFFSTEP_CLIPPING_EXACT;
     offstep::hooks::apply_environment(config_, engine);
     if (given.dtype < OFFSTEP_BF16 || given.dtype > OFFSTEP_FP32) {
       fail(Fault::invalid_argument, "dtype must be OFFSTEP_BF16, OFFSTEP_FP16 or OFFSTEP_FP32");
