@@ -188,7 +188,7 @@ def cuda() -> Tally:
 
 def quick() -> Tally:
     """The engine's units, and the Python tests that start no process, but for one of each stage."""
-    folder = build("release", ["test/unit_tests", "test/driver_tests"])
+    folder = build("release", ["test/unit_tests", "test/driver_tests", "test/libnccl.so.2"])
     double = {"LD_LIBRARY_PATH": str(folder), "OFFSTEP_TEST_SAMPLE": "1"}
     programs = [str(folder / name) for name in ("unit_tests", "driver_tests")]
     tally = run_cases([case for one in programs for case in doctest_cases(one, **double)])
