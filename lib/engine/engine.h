@@ -108,6 +108,7 @@ class Engine {
 
   void warn_of_int8(std::span<const TensorSpec> specs);
   void settle_state();
+  void require_streams();
   void require_gradient(const Tensor& tensor, const std::byte* gradient);
   Tensor& tensor_with_whole_sum(int index);
   // Makes the pass that has been planned end in an update.
@@ -125,6 +126,7 @@ class Engine {
   bool is_first_step();
   void hold(Tensor& tensor, const Arrival& arrival);
   void open_step(bool is_held);
+  bool has_updates_to_start() const;
   const char* looks_ahead(const StepOptions& request) const;
   void step_the_rest(const StepOptions& request);
   void step_from_whole_sums(StepOptions request);

@@ -122,6 +122,12 @@ void Engine::open_step(bool is_held) {
                                              : std::nullopt);
 }
 
+// Whether a backward has begun a step, and has left some tensors for step() to update.
+bool Engine::has_updates_to_start() const {
+  const auto is_left = [](const Tensor* x) { return x->sum.present && !x->stepped_with; };
+  return open_step_ && (open_step_->is_held || std::ranges::any_of(tensors_.by_index(), is_left));
+}
+
 // What this request needs that cannot be had once gradients have been stepped, or null.
 const char* Engine::looks_ahead(const StepOptions& request) const {
   const bool runs_clip = options_.clipping == Clipping::running;

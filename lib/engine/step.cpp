@@ -16,6 +16,16 @@ void Engine::require_gradient(const Tensor& tensor, const std::byte* gradient) {
   pipeline_.require_on_device(tensor.spec, gradient, tensor.spec.caller_bytes(), "gradient");
 }
 
+void Engine::require_streams() {
+  try {
+    pipeline_.require_streams();
+  } catch (const Error& error) {
+    // The state then holds part of a step, and must not pass for whole.
+    if (error.fault() == Fault::device && has_updates_to_start()) progress().latch(error);
+    throw;
+  }
+}
+
 void Engine::prepare(ranks::Call /*call*/, StepOptions& request) {
   validate(request);
   if (options_.mode().steps_on_arrival) {
@@ -24,7 +34,7 @@ void Engine::prepare(ranks::Call /*call*/, StepOptions& request) {
     progress().wait_all();  // earlier passes may still be using their plans, and the sums
   }
   tensors_.require_disjoint_weights();
-  pipeline_.require_streams();
+  require_streams();
   // Other modes are given none, and the scheduler may be reading that.
   if (!options_.mode().arrives_in_backward) {
     for (Tensor* tensor : tensors_.by_index()) tensor->given = {};
