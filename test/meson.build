@@ -17,6 +17,7 @@ programs = [
   executable('unit_tests',
              'cpp/simd/kernels_test.cpp', 'cpp/simd/int8_kernels_test.cpp',
              'cpp/simd/rounding_test.cpp', 'cpp/plan/planning_test.cpp', 'cpp/plan/slices_test.cpp',
+             'cpp/plan/running_clip_test.cpp',
              'cpp/host/host_test.cpp', 'cpp/host/share_test.cpp', 'cpp/pipeline/bucket_test.cpp',
              'cpp/checkpoint/manifest_test.cpp',
              dependencies: engine, link_whole: doctest_main, kwargs: quiet),
@@ -49,11 +50,15 @@ if get_option('cuda')
     'cpp/engine/step_test.cpp', 'cpp/engine/sums_test.cpp', 'cpp/pipeline/races_test.cpp',
     'cpp/capi/bad_input_test.cpp', 'cpp/ranks/ranks_test.cpp', 'cpp/ranks/overflow_test.cpp',
     'cpp/checkpoint/checkpoint_test.cpp', 'cpp/hooks/hooks_test.cpp',
+    'cpp/engine/accumulating_test.cpp', 'cpp/engine/running_clipping_test.cpp',
+    'cpp/engine/first_step_test.cpp', 'cpp/capi/older_programs_test.cpp',
+    'cpp/checkpoint/history_test.cpp',
     dependencies: on_cuda, kwargs: quiet)
   with_trainer = quiet + {'dependencies': on_cuda, 'link_with': [trainer, caller]}
 
   programs += executable('pipeline_tests', 'cpp/support/double_main.cpp', 'cpp/gpu/double_test.cpp',
                          'cpp/gpu/nccl_double_test.cpp', 'cpp/gpu/bandwidth_test.cpp',
+                         'cpp/gpu/in_backward_test.cpp', 'cpp/gpu/waits_test.cpp',
                          'cpp/host/thread_limit_test.cpp',
                          link_whole: api_cases,
                          kwargs: with_trainer + {'link_with': [trainer, caller, nccl_double]})

@@ -159,6 +159,46 @@ TEST_CASE("a bad configuration makes no optimizer") {
   REFUSED(create([](C&) {}), kInvalid, "OFFSTEP_SIMD");
 }
 
+TEST_CASE("running clipping is refused where it cannot work, and its calls where it is off") {
+  REFUSED(Trainer({.mode = Mode::in_backward, .clipping = 2}, false).open(),
+          OFFSTEP_INVALID_ARGUMENT, "OFFSTEP_CLIPPING_*");
+  for (const Mode mode : {Mode::at_step, Mode::offloaded}) {
+    REFUSED(Trainer({.mode = mode, .clipping = OFFSTEP_CLIPPING_RUNNING}, false).open(),
+            OFFSTEP_INVALID_ARGUMENT, "for step_in_backward");
+  }
+  const Trainer exact({.mode = Mode::in_backward});
+  REFUSED(offstep_set_running_limit(exact.optimizer, 1), OFFSTEP_INVALID_STATE, "config.clipping");
+  REFUSED(offstep_set_norm_shares(exact.optimizer, nullptr, 0), OFFSTEP_INVALID_STATE,
+          "config.clipping");
+}
+
+TEST_CASE("a bad limit, history or norm is refused, and changes nothing") {
+  Trainer plain(clipped_model(kGpu, true));
+  Trainer trainer(plain.setup);
+  for (const Trainer* each : {&plain, &trainer}) OK(offstep_set_running_limit(each->optimizer, 1));
+  plain.train(1);
+  trainer.train(1);
+  offstep_optimizer* optimizer = trainer.optimizer;
+  for (const double limit : {0.0, -1.0, std::nan("")})
+    REFUSED(offstep_set_running_limit(optimizer, limit), OFFSTEP_INVALID_ARGUMENT, "positive");
+  for (const double share : {-0.1, 1.1, std::nan("")}) {
+    const std::vector shares = {0.5, share};
+    REFUSED(offstep_set_norm_shares(optimizer, shares.data(), 2), OFFSTEP_INVALID_ARGUMENT,
+            "from 0 to 1");
+  }
+  REFUSED(offstep_set_norm_shares(optimizer, nullptr, 1), OFFSTEP_INVALID_ARGUMENT, "is null");
+  REFUSED(offstep_get_norm_shares(optimizer, nullptr, 1), OFFSTEP_INVALID_ARGUMENT, "is null");
+  const float on_host = 1;
+  const auto give = [&](const float* norm) {
+    return offstep_gradient_ready_with_norm(optimizer, 0, trainer.gradients[0], norm, nullptr);
+  };
+  REFUSED(give(nullptr), OFFSTEP_INVALID_ARGUMENT, "norm is null");
+  REFUSED(give(&on_host), OFFSTEP_INVALID_ARGUMENT, "norm pointer of tensor 0 should be on GPU 0");
+  plain.train(1);
+  trainer.train(1);
+  CHECK((trainer.snapshot() == plain.snapshot()));
+}
+
 TEST_CASE("a call on a stream that captures a graph is refused, and spoils neither run nor graph") {
   Trainer plain({});
   plain.train(1);

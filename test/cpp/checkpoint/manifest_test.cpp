@@ -28,7 +28,7 @@ TEST_CASE("a manifest that is wrong in any field is refused with the cause") {
   const Folder folder;
   CHECK(load_any(fixture(), folder).empty());
   const std::vector<std::array<std::string, 3>> cases = {
-      {R"("version":1)", R"("version":2)", "format version 2"},
+      {R"("version":1)", R"("version":3)", "format version 3"},
       {R"("version":1)", R"("version":"1")", R"(no valid "version")"},
       {R"("format":"offstep")", R"("format":"other")", "not offstep's"},
       {R"("generation":")", R"("generation":"../)", "hexadecimal"},
@@ -37,6 +37,8 @@ TEST_CASE("a manifest that is wrong in any field is refused with the cause") {
       {R"("step":2)", R"("step":-2)", R"("step" is not)"},
       {R"("step":2)", R"("step":2.5)", R"("step" is not)"},
       {R"("step":2)", R"("step":18446744073709551615)", R"("step" is not)"},
+      {R"("step":2)", R"("step":2,"norm_share":1.5)", R"("norm_share" is not from 0 to 1)"},
+      {R"("step":2)", R"("step":2,"norm_share":"1")", R"(no valid "norm_share")"},
       {R"("beta1":0.5)", R"("beta1":1.5)", "betas[0] must be"},
       {R"("first":[0,)", R"("first":[1,)", "do not make a whole"},
       {R"("first":[0,)", R"("first":[)", "a part for each shard"},

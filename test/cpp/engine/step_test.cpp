@@ -9,15 +9,6 @@ using namespace reference;
 
 namespace {
 
-const std::vector<Setup> kPrecisions = {
-    {},
-    {.master_weights = true},
-    {.master_weights = true, .moments = OFFSTEP_FP32},
-    {.moments = OFFSTEP_INT8},
-    {.format = Format::fp16},
-    {.format = Format::fp32},
-};
-
 Snapshot trained(const Setup& setup, double max_grad_norm, bool overlap = false) {
   Trainer trainer(setup);
   trainer.options.max_grad_norm = max_grad_norm;

@@ -144,6 +144,7 @@ TEST_CASE("step_in_backward refuses whatever needs to look ahead") {
   REFUSED(trainer.give(1, trainer.gradient(1, 0)), OFFSTEP_INVALID_STATE,
           "second gradient for tensor 1");
   REFUSED(offstep_scale_sum(trainer.optimizer, 1, 0.5), OFFSTEP_INVALID_STATE, "scale or clip");
+  CHECK(offstep_last_error() == doctest::Contains("clipping=\"running\" and max_grad_norm"));
   REFUSED(offstep_reset_sum(trainer.optimizer, 1, 1), OFFSTEP_INVALID_STATE, "discard");
   trainer.options.max_grad_norm = 1;
   REFUSED(trainer.step(), OFFSTEP_INVALID_STATE, "cannot clip");

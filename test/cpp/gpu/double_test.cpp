@@ -8,30 +8,12 @@
 #include <cstdlib>
 
 #include "lib/base/error.h"
-#include "test/cpp/support/trainer.h"
-#include "test/cuda_double/control.h"
+#include "test/cpp/support/on_double.h"
 
 using namespace reference;
 using doctest::Contains;
 
 namespace {
-
-// Settings last as long as the process, and must not reach the next test.
-struct RestoreSettings {
-  ~RestoreSettings() { cuda_double::configure({}); }
-};
-
-std::string joined(const std::vector<std::string>& lines) {
-  std::string all;
-  for (const std::string& line : lines) all += line + "\n";
-  return all;
-}
-
-// Fails the test unless the GPU was left clean: no rule broken, and nothing leaked.
-void require_clean() {
-  REQUIRE(joined(cuda_double::take_violations()) == "");
-  REQUIRE(joined(cuda_double::leaks()) == "");
-}
 
 doctest::String caught() {
   return joined(cuda_double::take_violations()).c_str();

@@ -44,6 +44,8 @@ reference::Bytes through_hooks(const Setup& setup, bool shares_a_buffer) {
   auto engine = initialised(offstep_config_init);
   engine.ranks = setup.ranks;
   engine.transfer = setup.route.transfer;
+  engine.step_in_backward = setup.mode == Mode::in_backward ? 1 : 0;
+  engine.clipping = setup.clipping;
   auto config = initialised(offstep_hooks_config_init);
   config.device = setup.route.device;
   config.overlap = setup.ranks == nullptr ? 1 : 0;
@@ -91,6 +93,11 @@ TEST_CASE("hooks accumulate from a flat buffer, or through one that every layer 
     for (const bool shares : {false, true})
       CHECK((through_hooks({.route = route}, shares) == expected));
   }
+}
+
+TEST_CASE("hooks offload gradients, even if the engine's config asks to step in backward") {
+  const Setup setup{.mode = Mode::in_backward, .clipping = OFFSTEP_CLIPPING_RUNNING};
+  CHECK((through_hooks(setup, false) == through_the_c_api(0.5)));
 }
 
 TEST_CASE("hooks average over ranks, and find the ends of micro-batches themselves") {

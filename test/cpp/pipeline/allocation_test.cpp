@@ -50,3 +50,36 @@ TEST_CASE("a steady step allocates nothing") {
     }
   }
 }
+
+TEST_CASE("nor does a step in backward, with micro-batches, running clipping and measured waits") {
+  const float norm = 100;
+  for (const Route& route : {kInPlace, kStreamed}) {
+    for (const int clipping : {OFFSTEP_CLIPPING_EXACT, OFFSTEP_CLIPPING_RUNNING}) {
+      Trainer trainer(
+          ring_model(route, {.threads = 3, .clipping = clipping, .measure_waits = true}));
+      offstep_optimizer* optimizer = trainer.optimizer;
+      if (clipping == OFFSTEP_CLIPPING_RUNNING) OK(offstep_set_running_limit(optimizer, 1));
+      trainer.train(1);
+      trainer.accumulate(0);
+      trainer.train(1);
+      const std::int64_t before = allocations;
+      int failures = 0;
+      for (int round = 0; round < 24; ++round) {
+        for (int batches_left = round % 3; batches_left >= 0; --batches_left) {
+          failures += offstep_set_accumulating(optimizer, batches_left);
+          // Sometimes the last backward leaves a sum for the step.
+          for (int i = trainer.count() - 1; i >= (batches_left == 0 ? round / 12 : 0); --i) {
+            const std::byte* gradient = trainer.gradients[i];
+            failures += round % 2 == 0 ? offstep_gradient_ready(optimizer, i, gradient, nullptr)
+                                       : offstep_gradient_ready_with_norm(optimizer, i, gradient,
+                                                                          &norm, nullptr);
+          }
+        }
+        failures += trainer.step();
+      }
+      const std::int64_t after = allocations;
+      CHECK(after == before);
+      CHECK(failures == 0);
+    }
+  }
+}

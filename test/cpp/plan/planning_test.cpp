@@ -6,6 +6,7 @@
 
 #include "lib/plan/budget.h"
 #include "lib/plan/layout.h"
+#include "lib/plan/placement.h"
 
 using namespace offstep;
 using doctest::Contains;
@@ -38,6 +39,28 @@ TEST_CASE("each precision takes the bytes that the manual says") {
   CHECK(bytes_each(Format::bf16, {.gradients = GradientMode::offloaded}) == 8);
   CHECK(bytes_each(Format::bf16, {.master_weights = true, .gradients = GradientMode::offloaded}) ==
         12);
+}
+
+TEST_CASE("stepping in backward takes 6.4 bytes a parameter, or 4.4 with int8, from 300M up") {
+  for (const auto& [width, layers] : {std::pair{1024, 22}, {2048, 16}, {4096, 32}, {8192, 80}}) {
+    std::vector<TensorSpec> model;
+    double parameters = 0;
+    const auto add = [&, columns = width](std::int64_t rows) {
+      model.push_back({.name = "w", .element_count = rows * columns, .device = 0});
+      parameters += static_cast<double>(rows * columns);
+    };
+    add(32000);
+    for (int layer = 0; layer < layers; ++layer) {
+      for (const int rows : {1, 3 * width, width, 1, 4 * width, 4 * width}) add(rows);
+    }
+    REQUIRE(parameters > 300e6);
+    for (const auto& [moments, most] : {std::pair{Format::bf16, 6.4}, {Format::int8, 4.4}}) {
+      const Options options{.moments = moments, .gradients = GradientMode::step_in_backward};
+      const std::int64_t bytes = host_bytes_for(placed(model, options, std::nullopt, 0), options);
+      CHECK(static_cast<double>(bytes) / parameters <= most);
+      CHECK(static_cast<double>(bytes) / parameters > most - 0.4);
+    }
+  }
 }
 
 TEST_CASE("a layout covers every element once, with aligned arrays that do not overlap") {

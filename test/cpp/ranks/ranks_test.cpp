@@ -176,6 +176,39 @@ TEST_CASE("shards, copies and sliced tensors each count once in the norm") {
   }
 }
 
+TEST_CASE("shards accumulate and step in backward, with the bits and the norm of one process") {
+  // The second step has only sums, so it can be clipped.
+  const auto train = [](Trainer& trainer) {
+    trainer.options.measure_norm = 1;
+    trainer.accumulate(1);
+    trainer.train(1);
+    const double norm = trainer.stats().grad_norm;
+    trainer.accumulate(2);
+    trainer.options.max_grad_norm = 1;
+    OK(trainer.step());
+    return norm;
+  };
+  Trainer single(ring_model(kInPlace));
+  const double expected_norm = train(single);
+  const Snapshot expected = single.snapshot();
+  for (const Route& route : {kStreamed, kGpu}) {
+    on_ranks(ring_model(route), world_sizes(route).back(), [&](Setup setup, offstep_ranks&) {
+      Trainer model(setup, false);
+      setup.sizes.clear();
+      Trainer empty(setup);
+      std::swap(model.optimizer, empty.optimizer);
+      OK(offstep_set_stream(model.optimizer, route.device, model.caller.stream()));
+      std::vector<offstep_tensor> tensors;
+      for (int i = 0; i < model.count(); ++i)
+        tensors.emplace_back(model.describe(i)).total_elements = model.setup.sizes[i];
+      OK(offstep_add_tensors(model.optimizer, tensors.data(), tensors.size()));
+      CHECK(train(model) == expected_norm);
+      CHECK((model.snapshot() == expected));
+      std::swap(model.optimizer, empty.optimizer);  // whose list of warnings it writes to
+    });
+  }
+}
+
 TEST_CASE("a rank that has joined follows the others' backward, clipping and learning rate") {
   for (const Mode mode : {Mode::at_step, Mode::offloaded}) {
     auto group = initialised(offstep_group_init);
@@ -259,6 +292,9 @@ TEST_CASE("ranks that cannot work are refused by name") {
           "config.ranks");
   on_ranks({.mode = Mode::in_backward}, 2, [&](const Setup& setup, offstep_ranks&) {
     REFUSED(Trainer(setup, false).open(), OFFSTEP_INVALID_ARGUMENT, "step_in_backward cannot step");
+  });
+  on_ranks(clipped_model(kInPlace, false), 2, [&](const Setup& setup, offstep_ranks&) {
+    REFUSED(Trainer(setup, false).open(), OFFSTEP_INVALID_ARGUMENT, "in one process only");
   });
 }
 

@@ -9,6 +9,8 @@ Trainer::Trainer(Setup chosen, bool opens)
     gradients.push_back(caller.allocate(bytes(i)));
     caller.write(weights[i], initial_weights(i));
   }
+  for (int i = 0; i < count() && setup.gives_norms; ++i)
+    norms.push_back(caller.allocate(sizeof(float)));
   if (opens) OK(open());
 }
 
@@ -26,6 +28,8 @@ offstep_status Trainer::open() {
     static_cast<std::vector<std::string>*>(list)->emplace_back(message);
   };
   config.ranks = setup.ranks;
+  config.clipping = setup.clipping;
+  config.measure_waits = setup.measure_waits ? 1 : 0;
   if (const offstep_status status = offstep_create(&config, &optimizer)) return status;
   const auto group = initialised(offstep_group_init);
   OK(offstep_set_group(optimizer, 0, &group));
@@ -56,6 +60,13 @@ Bytes Trainer::gradient(int tensor, int round) const {
 offstep_status Trainer::give(int tensor, const Bytes& gradient) {
   if (const offstep_status status = offstep_before_gradient_write(optimizer, tensor)) return status;
   caller.write(gradients[tensor], gradient);
+  if (setup.gives_norms) {
+    const double norm = reference::norm(reference::decode(gradient, setup.format));
+    caller.write(norms[tensor], reference::encode({norm}, reference::Format::fp32));
+    return offstep_gradient_ready_with_norm(optimizer, tensor, gradients[tensor],
+                                            reinterpret_cast<const float*>(norms[tensor]),
+                                            caller.stream());
+  }
   if (setup.mode != Mode::at_step)
     return offstep_gradient_ready(optimizer, tensor, gradients[tensor], caller.stream());
   given[tensor] = gradients[tensor];
@@ -64,6 +75,12 @@ offstep_status Trainer::give(int tensor, const Bytes& gradient) {
 
 void Trainer::backward(int round) {
   for (int i = count() - 1; i >= 0; --i) OK(give(i, gradient(i, round)));
+}
+
+void Trainer::accumulate(int round) {
+  OK(offstep_set_accumulating(optimizer, 1));
+  backward(round);
+  OK(offstep_set_accumulating(optimizer, 0));
 }
 
 offstep_status Trainer::step() {
@@ -114,4 +131,10 @@ offstep_stats Trainer::stats() const {
   stats.size = sizeof stats;
   OK(offstep_get_stats(optimizer, &stats));
   return stats;
+}
+
+std::vector<double> Trainer::norm_shares() const {
+  std::vector<double> shares(count());
+  OK(offstep_get_norm_shares(optimizer, shares.data(), shares.size()));
+  return shares;
 }

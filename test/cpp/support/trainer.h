@@ -39,7 +39,36 @@ struct Setup {
   std::vector<std::int64_t> sizes = {1, 70001, 0, 130, 8192, 33000};
   bool null_stream = false;
   const offstep_ranks* ranks = nullptr;
+  int clipping = OFFSTEP_CLIPPING_EXACT;
+  bool gives_norms = false;  // with each gradient that is handed over
+  bool measure_waits = false;
 };
+
+inline const std::vector<Setup> kPrecisions = {
+    {},
+    {.master_weights = true},
+    {.master_weights = true, .moments = OFFSTEP_FP32},
+    {.moments = OFFSTEP_INT8},
+    {.format = reference::Format::fp16},
+    {.format = reference::Format::fp32},
+};
+
+// A model for which step_in_backward keeps no array of gradients. Its last tensor, which backward
+// reaches first, is larger than all the staging slots together.
+inline Setup ring_model(Route route, Setup setup = {}) {
+  setup.route = route;
+  setup.mode = Mode::in_backward;
+  setup.bucket_bytes = 1;
+  setup.sizes = {20000, 130, 0, 16384, 16500, 70001};
+  return setup;
+}
+
+inline Setup clipped_model(Route route, bool gives_norms, const Setup& precision = {}) {
+  Setup setup = ring_model(route, precision);
+  setup.clipping = OFFSTEP_CLIPPING_RUNNING;
+  setup.gives_norms = gives_norms;
+  return setup;
+}
 
 struct Snapshot {
   std::vector<reference::Bytes> weights, exp_avg, exp_avg_sq, master;
@@ -70,16 +99,18 @@ class Trainer {
   // Queues the gradient, and hands it over as the mode asks.
   offstep_status give(int tensor, const reference::Bytes& gradient);
   void backward(int round);
-  offstep_status step();  // with `options`
+  void accumulate(int round);  // a backward that only adds to the sums
+  offstep_status step();       // with `options`
   void train(int rounds);
 
   Snapshot host_state() const;
   Snapshot snapshot();
   offstep_stats stats() const;
+  std::vector<double> norm_shares() const;
 
   Setup setup;
   Caller caller;
-  std::vector<std::byte*> weights, gradients;
+  std::vector<std::byte*> weights, gradients, norms;
   std::vector<const void*> given;
   std::vector<std::string> warnings;
   offstep_step_options options = initialised(offstep_step_options_init);
