@@ -139,10 +139,23 @@ void CopyEngine::skip_wait_in_trace(device::Stream& stream, Bucket& bucket) {
   });
 }
 
+std::byte* CopyEngine::take_slot() {
+  if (std::byte* slot = staging_->free_slots.try_take()) return slot;
+  set_short_of_slots(true);
+  return staging_->free_slots.take();
+}
+
+void CopyEngine::set_short_of_slots(bool is_short) {
+  if (std::exchange(is_short_of_slots_, is_short) != is_short) scheduler_.note_shortage(is_short);
+}
+
 // On its own thread, because it sleeps when the staging slots run out.
 void CopyEngine::issue_downloads() {
-  while (Bucket* bucket = issuing_.inbox.take()) {
-    if (bucket->tensor().pass.staged) bucket->staging = staging_->free_slots.take();
+  Bucket* next = nullptr;
+  while (Bucket* bucket = next != nullptr ? next : issuing_.inbox.take()) {
+    if (bucket->tensor().pass.staged) bucket->staging = take_slot();
+    next = issuing_.inbox.try_take();
+    if (next == nullptr) set_short_of_slots(false);  // while this bucket is still in flight
     attempt(*down_, [&] {
       // Backward may still be writing these gradients.
       down_->wait(*bucket->ready);

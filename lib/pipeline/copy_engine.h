@@ -57,6 +57,8 @@ class CopyEngine {
     std::jthread thread;
   };
 
+  std::byte* take_slot();
+  void set_short_of_slots(bool is_short);
   void issue_downloads();
   void watch_downloads();
   void watch_uploads();
@@ -72,6 +74,7 @@ class CopyEngine {
   std::unique_ptr<Staging> staging_;
   std::unique_ptr<device::Event> mark_;  // on the caller's stream
   bool is_marked_ = false;
+  bool is_short_of_slots_ = false;  // from when they run out until no bucket waits for one
   void* checked_stream_ = nullptr;
   std::unique_ptr<device::Stream> down_, up_;
   std::mutex up_mutex_;  // any worker may be the one that finishes a bucket

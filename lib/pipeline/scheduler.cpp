@@ -94,6 +94,7 @@ void Scheduler::admit(Tensor& tensor) {
   } else if (!clip_) {
     gate.stage = Stage::updating;
   }
+  latest_ = &tensor;
   if (clip_) arrivals_.push_back(&tensor);
   // The caller's thread can read a norm that is in host memory.
   if (pass.norm != nullptr && tensor.spec.device == kHost) note_norm(tensor, *pass.norm);
@@ -153,6 +154,12 @@ void Scheduler::uploaded(const Bucket& bucket) {
   if (!bucket.is_scheduled) return;
   Lock lock(mutex_);
   --uploading_;
+  send_uploads(lock);
+}
+
+void Scheduler::note_shortage(bool is_short) {
+  Lock lock(mutex_);
+  shortages_ += is_short ? 1 : -1;
   send_uploads(lock);
 }
 
@@ -242,8 +249,10 @@ void Scheduler::place(Bucket& bucket) {
 }
 
 // A copy up takes memory bandwidth from the workers, so it yields to weights that forward needs
-// sooner.
+// sooner. It frees no slot, so it also yields to a backward that waits for one, unless its tensor
+// may be the last of that backward, and so the first of forward.
 bool Scheduler::is_held_back(const Bucket& upload) const {
+  if (shortages_ > 0 && &upload.tensor() != latest_) return true;
   return std::ranges::any_of(nodes_, [&](const Node& node) {
     return std::ranges::any_of(node.working,
                                [&](const Bucket* other) { return other->turn < upload.turn; });

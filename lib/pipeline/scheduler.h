@@ -30,6 +30,8 @@ class Scheduler {
   void worked(Bucket& bucket);
   void uploaded(const Bucket& bucket);
   void drop(Bucket& bucket);
+  // Whether a device's gradients are waiting for landing slots, and so holding up backward.
+  void note_shortage(bool is_short);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -56,6 +58,8 @@ class Scheduler {
   std::vector<Node> nodes_;
   std::vector<Bucket*> uploads_;  // a heap
   std::size_t uploading_ = 0;
+  int shortages_ = 0;
+  const Tensor* latest_ = nullptr;  // to be admitted
   std::int64_t sequence_ = 0;
   bool abandoned_ = false;
 

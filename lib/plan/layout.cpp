@@ -162,8 +162,9 @@ StagingPlan plan_staging(std::span<const TensorSpec> tensors, const Options& opt
   };
   const std::int64_t slot_bytes =
       round_up(std::max({share, piece_bytes(Format::bf16), piece_bytes(Format::fp32)}), 64);
-  // Without arrays, the slots are all the backlog that can wait for forward. They get twice that.
-  return {slot_bytes, std::max(kFewestSlots, (3 * streamed_bytes / 16 - kept_bytes) / slot_bytes)};
+  // Without arrays, the slots are all the backlog that can wait for forward. They get 0.39.
+  const std::int64_t ring_bytes = 39 * streamed_bytes / 200 - kept_bytes;
+  return {slot_bytes, std::max(kFewestSlots, ring_bytes / slot_bytes)};
 }
 
 std::int64_t host_bytes_for(std::span<const TensorSpec> tensors, const Options& options) {

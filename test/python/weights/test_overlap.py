@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpus import GPU, needs_gpus
 from offstep._native.engine import Engine
 from support import assert_same_bits, loss_of, noise, snapshot, train
 
@@ -79,6 +80,18 @@ def test_a_read_right_after_step_sees_the_new_weights(route, read, late):
         train(model, optimizer, 1)
         results.append((seen, snapshot(optimizer)))
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpus())])
+def test_the_small_tensors_that_step_waits_for_are_always_sent_first(device, monkeypatch):
+    model, call, orders = GPU.model(), Engine.call, []
+    optimizer = GPU.adamw(model.parameters(), offload_gradients=True)
+    optimizer.overlap_forward(model)
+    monkeypatch.setattr(
+        Engine, "call", lambda *a: (a[1] == "set_order" and orders.append([*a[2]]), call(*a))[1]
+    )
+    train(model, optimizer, 3)
+    assert orders == [[0, 1, 3, 4, 5, 2]]
 
 
 def test_each_module_waits_for_its_own_weights_and_they_are_sent_in_order_of_use(

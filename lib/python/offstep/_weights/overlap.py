@@ -123,6 +123,7 @@ class Overlapped(WeightDelivery):
             for bound in params:
                 if bound not in self._guards and not self._guard(bound):
                     self._updates.wait_for(bound)
+                    self._used.append(bound)  # or the next step() would wait for all the others
 
     def _guard(self, bound: BoundParam) -> bool:
         # On a GPU, unpacking is a kernel, which only step() can put before every reader.
