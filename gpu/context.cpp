@@ -26,6 +26,7 @@ Driver load_driver(int ordinal) {
 #define OFFSTEP_QUOTE(symbol) #symbol
 #define OFFSTEP_BIND(name) bind(library, OFFSTEP_QUOTE(name), driver.name);
   OFFSTEP_CUDA_CALLS(OFFSTEP_BIND)
+  bind(library, "cuEventElapsedTime", driver.event_elapsed_time);
   return driver;
 }
 

@@ -45,6 +45,8 @@ struct Driver {
 #define OFFSTEP_DECLARE(name) decltype(&::name) name = nullptr;
   OFFSTEP_CUDA_CALLS(OFFSTEP_DECLARE)
 #undef OFFSTEP_DECLARE
+  // cuEventElapsedTime, which newer headers turn into a symbol that drivers before 12.8 lack.
+  CUresult (*event_elapsed_time)(float* milliseconds, CUevent start, CUevent end) = nullptr;
 };
 
 // Holds one GPU's primary context, and makes driver calls in it.

@@ -45,9 +45,9 @@ PointerFacts look_up(const Context& context, const std::byte* pointer) {
 // A CUDA event that is waited for by sleeping, since spinning would take a core from the workers.
 class CudaEvent final : public device::Event {
  public:
-  explicit CudaEvent(const Context& context) : context_(context) {
-    context.must("make an event", &Driver::cuEventCreate, &handle_,
-                 CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
+  explicit CudaEvent(const Context& context, unsigned flags = CU_EVENT_DISABLE_TIMING)
+      : context_(context) {
+    context.must("make an event", &Driver::cuEventCreate, &handle_, CU_EVENT_BLOCKING_SYNC | flags);
   }
   ~CudaEvent() override { context_.attempt(&Driver::cuEventDestroy, handle_); }
 
@@ -67,11 +67,37 @@ class CudaEvent final : public device::Event {
     return true;
   }
 
+  void hold_caller(void* stream) override {
+    context_.must("order the caller's stream (is it this GPU's?)", &Driver::cuStreamWaitEvent,
+                  static_cast<CUstream>(stream), handle_, 0U);
+  }
+
   static CUevent handle(Event& event) { return static_cast<CudaEvent&>(event).handle_; }
 
  private:
   const Context& context_;
   CUevent handle_ = nullptr;
+};
+
+class CudaStopwatch final : public device::Stopwatch {
+ public:
+  explicit CudaStopwatch(const Context& context)
+      : context_(context), start_(context, CU_EVENT_DEFAULT), stop_(context, CU_EVENT_DEFAULT) {}
+
+  void start(void* stream) override { start_.record_on_caller(stream); }
+  void stop(void* stream) override { stop_.record_on_caller(stream); }
+
+  std::optional<double> seconds() override {
+    if (!stop_.is_reached()) return std::nullopt;
+    float milliseconds = 0;
+    context_.must("time a wait", &Driver::event_elapsed_time, &milliseconds,
+                  CudaEvent::handle(start_), CudaEvent::handle(stop_));
+    return milliseconds / 1e3;
+  }
+
+ private:
+  const Context& context_;
+  CudaEvent start_, stop_;
 };
 
 // A CUDA stream that copies in one direction, whether or not the host memory is pinned.
@@ -210,10 +236,15 @@ class CudaDevice final : public device::Device {
     return std::make_unique<CudaEvent>(context_);
   }
 
+  std::unique_ptr<device::Stopwatch> make_stopwatch() override {
+    return std::make_unique<CudaStopwatch>(context_);
+  }
+
   device::Buffer allocate(std::size_t bytes) override {
     CUdeviceptr address = 0;
-    context_.must("allocate memory (for collectives, a smaller bucket_bytes needs less)",
-                  &Driver::cuMemAlloc, &address, bytes);
+    context_.must(
+        "allocate memory (a pager's budget, or collectives' bucket_bytes, may be too large)",
+        &Driver::cuMemAlloc, &address, bytes);
     return {std::bit_cast<std::byte*>(address),
             [this, address](std::byte*) { context_.attempt(&Driver::cuMemFree, address); }};
   }

@@ -25,6 +25,12 @@ engine_library = static_library('engine',
   'host/share.cpp',
   'host/slab.cpp',
   'host/topology.cpp',
+  'paging/host_pins.cpp',
+  'paging/pager.cpp',
+  'paging/room.cpp',
+  'paging/stall_meter.cpp',
+  'paging/use_order.cpp',
+  'paging/weights.cpp',
   'pipeline/copy_engine.cpp',
   'pipeline/memory.cpp',
   'pipeline/pipeline.cpp',
@@ -36,6 +42,7 @@ engine_library = static_library('engine',
   'plan/budget.cpp',
   'plan/hyperparameters.cpp',
   'plan/layout.cpp',
+  'plan/paged.cpp',
   'plan/placement.cpp',
   'plan/precision.cpp',
   'plan/running_clip.cpp',
@@ -55,7 +62,8 @@ engine = declare_dependency(link_with: [engine_library, arena_library, gpu_libra
 # An optimizer that was not destroyed still has threads, so the library is never unloaded.
 in_wheel = get_option('python')
 exports = meson.current_source_dir() / 'capi/exports.map'
-offstep_library = shared_library('offstep', 'capi/offstep.cpp', 'capi/open.cpp', 'capi/structs.cpp',
+offstep_library = shared_library('offstep',
+  'capi/offstep.cpp', 'capi/open.cpp', 'capi/pager.cpp', 'capi/structs.cpp',
   dependencies: engine, gnu_symbol_visibility: 'hidden',
   link_args: ['-Wl,--version-script=' + exports, '-Wl,-z,nodelete'], link_depends: exports,
   kwargs: in_wheel ? {} : {'version': meson.project_version(), 'soversion': '0'},
@@ -74,7 +82,8 @@ if in_wheel
                  exclude_directories: ['__pycache__'],
                  install_tag: 'python-runtime')
 else
-  install_headers('include/offstep/offstep.h', 'include/offstep/hooks.h', subdir: 'offstep')
+  install_headers('include/offstep/offstep.h', 'include/offstep/hooks.h',
+                  'include/offstep/pager.h', subdir: 'offstep')
   pkgconfig = import('pkgconfig')
   pkgconfig.generate(name: 'offstep', libraries: ['-L${libdir}', '-loffstep'],
                      description: 'AdamW on the CPU, for tensors in host or GPU memory')

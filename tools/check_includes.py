@@ -14,7 +14,7 @@ LAYERS = [
     ["lib/plan", "lib/hooks"],  # the hooks are this low so that they see only the public C API
     ["lib/host"],
     ["lib/device"],
-    ["lib/pipeline", "lib/ranks"],
+    ["lib/pipeline", "lib/ranks", "lib/paging"],
     ["lib/checkpoint", "gpu"],
     ["lib/engine"],
     ["lib/zero"],

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "lib/paging/pager.h"
 #include "lib/ranks/collectives.h"
 
 namespace offstep::capi {
@@ -62,7 +63,7 @@ ParamGroup from_c(const offstep_group& group) {
 
 TensorSpec from_c(const offstep_tensor& tensor) {
   const std::string name = tensor.name != nullptr ? tensor.name : text("tensor ", tensor.index);
-  return {
+  TensorSpec spec{
       .index = tensor.index,
       .name = name,
       .weights = static_cast<std::byte*>(tensor.weights),
@@ -75,6 +76,10 @@ TensorSpec from_c(const offstep_tensor& tensor) {
       .shape = or_empty(tensor.shape),
       .first_element = tensor.first_element,
       .total_elements = tensor.total_elements};
+  if (spec.weights != nullptr && spec.element_count > 0 && spec.element_count <= kMaxElements)
+    spec.paged =
+        paging::Pager::find(name, spec.device, {spec.weights, spec.weights + spec.bytes()});
+  return spec;
 }
 
 StepOptions from_c(const offstep_step_options& options) {

@@ -22,6 +22,18 @@ class Event {
   // Sleeps until the last recording is reached. Returns at once if there was none.
   virtual void synchronize() = 0;
   virtual bool is_reached() = 0;
+  // Holds the work that the caller queues from now on until the last recording is reached.
+  virtual void hold_caller(void* stream) = 0;
+};
+
+// Times the work between two points of the caller's stream.
+class Stopwatch {
+ public:
+  virtual ~Stopwatch() = default;
+  virtual void start(void* stream) = 0;
+  virtual void stop(void* stream) = 0;
+  // Nothing until the stream has reached the second point.
+  virtual std::optional<double> seconds() = 0;
 };
 
 // A queue of copies that runs in order, and is not ordered with any other stream. One thread at a
@@ -55,6 +67,7 @@ class Device {
   virtual ~Device() = default;
   virtual std::unique_ptr<Stream> make_stream(Direction direction) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
+  virtual std::unique_ptr<Stopwatch> make_stopwatch() = 0;
   virtual Buffer allocate(std::size_t bytes) = 0;
   // Pins as much as the system allows. Copies of the rest still work, and may be slower.
   virtual std::unique_ptr<Pin> pin(std::span<std::byte> memory) = 0;

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "lib/base/numbers.h"
 #include "lib/base/thread.h"
 #include "lib/device/device.h"
 #include "lib/host/slab.h"
@@ -19,6 +20,7 @@ struct HostEvent final : Event {
   void record_on_caller(void* /*stream*/) override { stream = nullptr; }
   void synchronize() override;
   bool is_reached() override;
+  void hold_caller(void* /*stream*/) override { synchronize(); }
 
   HostStream* stream = nullptr;
   std::uint64_t count = 0;
@@ -141,6 +143,16 @@ class InlineStream final : public Stream {
   void* handle() override { return nullptr; }
 };
 
+class HostStopwatch final : public Stopwatch {
+ public:
+  void start(void* /*stream*/) override { start_ = now_seconds(); }
+  void stop(void* /*stream*/) override { stop_ = now_seconds(); }
+  std::optional<double> seconds() override { return stop_ - start_; }
+
+ private:
+  double start_ = 0, stop_ = 0;
+};
+
 // The backend for ordinary memory, which needs no pinning and accepts any pointer.
 class HostDevice final : public Device {
  public:
@@ -153,6 +165,7 @@ class HostDevice final : public Device {
     return {slab, slab->bytes().data()};
   }
   std::unique_ptr<Event> make_event() override { return std::make_unique<HostEvent>(); }
+  std::unique_ptr<Stopwatch> make_stopwatch() override { return std::make_unique<HostStopwatch>(); }
   std::unique_ptr<Pin> pin(std::span<std::byte> /*memory*/) override {
     return std::make_unique<Pin>();
   }

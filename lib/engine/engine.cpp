@@ -2,8 +2,10 @@
 #include "lib/engine/engine.h"
 
 #include <algorithm>
+#include <set>
 
 #include "lib/base/error.h"
+#include "lib/paging/pager.h"
 #include "lib/plan/hyperparameters.h"
 #include "lib/plan/placement.h"
 
@@ -74,11 +76,18 @@ void Engine::add_tensors(std::span<const TensorSpec> specs) {
 
 void Engine::set_weights(int index, std::byte* weights) {
   Tensor& tensor = tensors_.at(index);
-  require_valid_pointer(tensor.spec, weights, "weights");
+  const TensorSpec& spec = tensor.spec;
+  require_valid_pointer(spec, weights, "weights");
   progress().wait_finished(tensor);  // an update may still be writing at the old address
-  pipeline_.require_weights(tensor.spec, weights);
+  auto paged = paging::Pager::find(spec.name, spec.device, {weights, weights + spec.bytes()});
+  if (!paged != !spec.paged) {
+    fail(Fault::invalid_argument, "the weights of ", spec.name, paged ? " were not" : " were",
+         " paged when it was added, and that cannot change");
+  }
+  pipeline_.require_weights(spec, weights);
   tensors_.move_weights(tensor, weights);
-  tensor.weights_stale = true;
+  tensor.weights_stale = !paged;
+  tensor.spec.paged = std::move(paged);
 }
 
 void Engine::set_stream(int device, void* stream) {
@@ -121,8 +130,19 @@ void Engine::set_step_count(int index, std::int64_t steps) {
   tensor.steps = steps;
 }
 
+PagingWaits Engine::paging_waits() const {
+  PagingWaits total;
+  std::set<const void*> pagers;
+  for (const Tensor* tensor : tensors_.by_index()) {
+    if (!tensor->spec.paged || !pagers.insert(tensor->spec.paged->pager()).second) continue;
+    const PagingWaits waits = tensor->spec.paged->last_waits();
+    total = {total.for_steps + waits.for_steps, total.for_link + waits.for_link};
+  }
+  return total;
+}
+
 Stats Engine::stats() {
-  Stats stats = pipeline_.stats();
+  Stats stats = pipeline_.stats(options_.measure_waits ? paging_waits() : PagingWaits{});
   stats.grad_norm = grad_norm_.value_or(-1);
   stats.skipped_steps = skipped_steps_;
   stats.last_step_skipped = skips_in_a_row_ > 0 ? 1 : 0;

@@ -109,6 +109,7 @@ class Engine {
   void warn_of_int8(std::span<const TensorSpec> specs);
   void settle_state();
   void require_streams();
+  PagingWaits paging_waits() const;
   void require_gradient(const Tensor& tensor, const std::byte* gradient);
   Tensor& tensor_with_whole_sum(int index);
   // Makes the pass that has been planned end in an update.

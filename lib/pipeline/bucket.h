@@ -40,6 +40,7 @@ struct Bucket final : host::Job {
 
   Tensor& tensor() const { return *pieces.front().tensor; }  // the first, if there are several
   CopyEngine* copy_engine() const;
+  bool goes_up() const { return work == Work::update && tensor().has_array(kWeights); }
   bool brings_norm() const {
     return tensor().pass.norm != nullptr && tensor().spec.device != kHost &&
            pieces.front().first == 0;

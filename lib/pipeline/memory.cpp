@@ -15,6 +15,7 @@ std::unique_ptr<Tensor> make_tensor(const TensorSpec& spec, const TensorLayout& 
   tensor->spec = spec;
   tensor->precision = layout.precision;
   tensor->queue = &queue;
+  tensor->weights_stale = !spec.paged;
   for (std::size_t array = 0; array < kArrayCount; ++array) {
     if (layout.precision.element_bytes[array] == 0) continue;
     const SlabOffset& place = layout.arrays[array];
@@ -196,7 +197,7 @@ StateLease Pipeline::lease_state() const {
   return lease;
 }
 
-Stats Pipeline::stats() {
+Stats Pipeline::stats(PagingWaits paging) {
   Stats stats = progress_.stats();
   stats.size = sizeof stats;
   stats.backend = !queues_.empty() && queues_.rbegin()->first != kHost ? "cuda" : "host";
@@ -204,8 +205,11 @@ Stats Pipeline::stats() {
   stats.threads = pool_.thread_count();
   stats.numa_nodes = pool_.node_count();
   stats.bucket_bytes = options_.bucket_bytes;
-  stats.waited_seconds = progress_.meter().last_iteration().waited_seconds();
-  stats.bound = bound();
+  device::WaitMeter::Totals waits = progress_.meter().last_iteration();
+  waits.seconds[static_cast<std::size_t>(device::Holdup::workers)] += paging.for_steps;
+  waits.seconds[static_cast<std::size_t>(device::Holdup::link)] += paging.for_link;
+  stats.waited_seconds = waits.waited_seconds();
+  stats.bound = bound(waits);
   for (const Memory& memory : memory_) {
     for (const auto& slab : memory.slabs) stats.host_bytes += std::ssize(slab->bytes());
     if (memory.pin) stats.pinned_bytes += memory.pin->bytes();

@@ -39,13 +39,21 @@ Pipeline::Pipeline(const Options& options, device::Opener open_device)
                      kThreadLimits, ", or ask for fewer threads"));
 }
 
-void Pipeline::launch(Tensor& tensor, void* caller_stream) {
+void Pipeline::begin_pass(Tensor& tensor, void* caller_stream) {
+  if (tensor.writes_paged()) {
+    const bool follows_stream = tensor.pass.gradient != nullptr;  // as its download does
+    tensor.spec.paged->begin_write(follows_stream ? std::optional(caller_stream) : std::nullopt);
+  }
   progress_.begin_pass(tensor);
+}
+
+void Pipeline::launch(Tensor& tensor, void* caller_stream) {
+  begin_pass(tensor, caller_stream);
   submit(tensor.pieces, caller_stream);
 }
 
 void Pipeline::launch_scheduled(Tensor& tensor, void* caller_stream) {
-  progress_.begin_pass(tensor);
+  begin_pass(tensor, caller_stream);
   scheduler_.admit(tensor);
   submit(tensor.pieces, caller_stream, true);
 }
@@ -53,7 +61,7 @@ void Pipeline::launch_scheduled(Tensor& tensor, void* caller_stream) {
 void Pipeline::launch(std::span<Tensor* const> tensors) {
   schedule_.clear();
   for (Tensor* tensor : tensors) {
-    progress_.begin_pass(*tensor);
+    begin_pass(*tensor, caller_streams_.at(tensor->spec.device));
     schedule_.insert(schedule_.end(), tensor->pieces.begin(), tensor->pieces.end());
   }
   submit(schedule_, std::nullopt);
@@ -72,8 +80,9 @@ std::size_t bucket_length(std::span<const Piece> pieces, std::int64_t bucket_byt
     const bool fits =
         bucket_bytes >= 0 && piece.node == first.node && piece.tensor->queue == first.tensor->queue;
     const PassPlan& pass = first.tensor->pass;
-    const bool belongs =
-        piece.tensor == first.tensor || (piece.tensor->pass.work == pass.work && !pass.staged);
+    const bool is_alike = piece.tensor->pass.work == pass.work &&
+                          !piece.tensor->spec.paged == !first.tensor->spec.paged;
+    const bool belongs = piece.tensor == first.tensor || (is_alike && !pass.staged);
     if (length > 0 && !(fits && belongs)) break;
     ++length;
   }
@@ -133,8 +142,8 @@ bool Pipeline::have_streams_reached_marks() {
   });
 }
 
-const char* Pipeline::bound() {
-  const auto holdup = progress_.meter().last_iteration().longest();
+const char* Pipeline::bound(const device::WaitMeter::Totals& waits) {
+  const auto holdup = waits.longest();
   if (!holdup) return "none";
   if (*holdup == device::Holdup::link) return "link";
   if (*holdup == device::Holdup::collectives) return "collectives";
@@ -164,6 +173,7 @@ void Pipeline::require_on_device(const TensorSpec& tensor, const std::byte* memo
 }
 
 void Pipeline::require_weights(const TensorSpec& tensor, const std::byte* weights) {
+  if (tensor.paged) return;  // its pager has checked them
   require_on_device(tensor, weights, tensor.caller_bytes(), "weights");
   if (tensor.device == kHost && tensor.caller_bytes() > 0 &&
       !host::is_readable(weights, tensor.caller_bytes())) {

@@ -56,7 +56,7 @@ class Pipeline final : device::WaitMeter::Owner {
   Scheduler& scheduler() { return scheduler_; }
   const simd::Target& target() const { return target_; }
   StateLease lease_state() const;
-  Stats stats();
+  Stats stats(PagingWaits paging);
 
  private:
   // The host memory that one allocate() took for the tensors of one device.
@@ -72,8 +72,9 @@ class Pipeline final : device::WaitMeter::Owner {
   void note_idle(device::Holdup holdup, double start_seconds, double end_seconds) override {
     progress_.trace_idle(holdup, start_seconds, end_seconds);
   }
-  const char* bound();
+  const char* bound(const device::WaitMeter::Totals& waits);
 
+  void begin_pass(Tensor& tensor, void* caller_stream);
   void submit(std::span<const Piece> pieces, std::optional<void*> caller_stream,
               bool is_scheduled = false);
   Memory map(const Layout& layout);

@@ -228,7 +228,7 @@ void Progress::worked(const Bucket& bucket) {
 
 void Progress::finished(Bucket& bucket) {
   const std::lock_guard lock(mutex_);
-  if (bucket.work == Work::update && bucket.uploaded) {
+  if (bucket.goes_up()) {
     times_.upload_seconds = now_seconds() - step_start_;
     trace_stage(Trace::Line::to_device, "copy up", bucket);
   }
@@ -252,6 +252,7 @@ void Progress::end(Bucket& bucket) {
       awaited |= wanted_ == piece.piece_set;
     Tensor& tensor = *piece.tensor;
     if (--tensor.unfinished != 0) continue;
+    if (tensor.writes_paged()) tensor.spec.paged->end_write();
     tensor.unread = 0;  // in place, the workers were the readers
     awaited |= wanted_ == &tensor;
   }

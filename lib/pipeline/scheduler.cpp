@@ -126,7 +126,7 @@ void Scheduler::landed(Bucket& bucket) {
 void Scheduler::worked(Bucket& bucket) {
   release_staging(bucket);
   CopyEngine* copy_engine = bucket.copy_engine();
-  const bool goes_up = copy_engine != nullptr && bucket.work == Work::update;
+  const bool goes_up = bucket.goes_up();
   if (!bucket.is_scheduled)
     return goes_up ? copy_engine->send_up(bucket) : progress_.finished(bucket);
 

@@ -33,7 +33,7 @@ simd::UpdateSpans Piece::spans() const {
   return {.weight_format = precision.weights,
           .gradient_format = kept != nullptr ? precision.gradient : tensor->spec.format,
           .moment_format = precision.moments,
-          .weights = precision.streamed ? host(kWeights) : caller_weights(),
+          .weights = tensor->has_array(kWeights) ? host(kWeights) : caller_weights(),
           .master = host(kMaster),
           .gradient = kept != nullptr ? kept : incoming_gradient(),
           .exp_avg = host(kExpAvg),

@@ -13,6 +13,8 @@
 //                    use them again once Progress::wait_finished() returns.
 //
 // A tensor that is updated in place has no copies, so its worker uses the caller's memory itself.
+// A paged tensor has neither kWeights nor an upload. Its worker writes the pager's host memory, and
+// the pager is told when that begins and ends.
 #pragma once
 
 #include <bitset>
@@ -140,6 +142,7 @@ struct Tensor {
   bool is_measured = false;  // before the pass has ended
 
   bool has_array(Array array) const { return precision.element_bytes[array] > 0; }
+  bool writes_paged() const { return spec.paged && pass.work == Work::update; }
   bool has_gradient() const { return given.present || sum.present; }  // which may be all zeros
   bool has_values() const { return given.present || sum.micro_batches > 0; }
   double gradient_scale() const { return given.scale * sum.scale; }

@@ -24,6 +24,10 @@ std::vector<TensorSpec> placed(std::span<const TensorSpec> specs, const Options&
   std::vector<TensorSpec> all(specs.begin(), specs.end());
   std::int64_t room = kMaxElements;
   for (TensorSpec& spec : all) {
+    if (spec.paged && position) {
+      fail(Fault::invalid_argument, spec.name,
+           " is paged, so the ranks cannot train it. Freeze it, or keep it on the device");
+    }
     if (spec.element_count < 0) {
       fail(Fault::invalid_argument, spec.name, " has a negative element_count");
     }

@@ -43,7 +43,7 @@ Precision choose_precision(const TensorSpec& tensor, const Options& options) {
       tensor.format == Format::fp16 ? Format::fp32 : options.moments.value_or(tensor.format);
 
   PerArray<std::int64_t> bytes{};
-  if (streamed) bytes[kWeights] = size_of(tensor.format);
+  if (streamed && !tensor.paged) bytes[kWeights] = size_of(tensor.format);
   if ((streamed && !passes_through) || mode.sums_on_host) bytes[kGradient] = size_of(gradient);
   if (weights == WeightFormat::bf16_split || weights == WeightFormat::fp16_split)
     bytes[kMaster] = 2;

@@ -4,12 +4,14 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "lib/plan/gradient_mode.h"
+#include "lib/plan/paged.h"
 #include "simd/kernels.h"
 
 namespace offstep {
@@ -80,6 +82,8 @@ struct TensorSpec {
   std::int64_t first_element = 0, total_elements = -1;
   bool sliced = false;  // the caller's memory holds the whole tensor, and not just those elements
   bool in_small_model = false;  // one that would save little by keeping no gradients
+  // If set, `weights` is a pager's host memory, whatever the device, and is stepped where it is.
+  std::shared_ptr<PagedWeight> paged = nullptr;
 
   std::int64_t bytes() const { return element_count * size_of(format); }
   std::int64_t caller_bytes() const { return sliced ? total_elements * size_of(format) : bytes(); }

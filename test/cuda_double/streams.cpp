@@ -182,6 +182,18 @@ CUresult cuEventQuery(CUevent handle) {
   });
 }
 
+// Under its first name, whichever cuda.h gives it.
+extern "C" CUresult event_elapsed_time(float* milliseconds, CUevent start,
+                                       CUevent end) __asm__("cuEventElapsedTime");
+CUresult event_elapsed_time(float* milliseconds, CUevent start, CUevent end) {
+  return driver_call("cuEventElapsedTime", [&](Call& call) {
+    const cuda_double::Mark &first = call.event(start).mark, &second = call.event(end).mark;
+    call.require(first && second, "the event was never recorded");
+    if (!first || !second || !*first || !*second) throw cuda_double::Refusal{CUDA_ERROR_NOT_READY};
+    *milliseconds = std::chrono::duration<float, std::milli>(**second - **first).count();
+  });
+}
+
 CUresult cuEventSynchronize(CUevent handle) {
   return driver_call("cuEventSynchronize", [&](Call& call) {
     const CUevent_st& event = call.event(handle);

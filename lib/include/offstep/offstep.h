@@ -182,7 +182,7 @@ OFFSTEP_API offstep_status offstep_get_group(offstep_optimizer* optimizer, int32
 typedef struct offstep_tensor {
   size_t size;
   const char* name; /* for messages; copied; may be null */
-  void* weights;    /* contiguous, and overlapping no other tensor's */
+  void* weights;    /* contiguous, and overlapping no other tensor's; or paged, as pager.h says */
   int64_t element_count;
   int32_t
       index; /* yours to choose, below 2^24. Names the tensor in calls, and seeds its rounding */
@@ -342,7 +342,7 @@ OFFSTEP_API offstep_status offstep_set_norm_shares(offstep_optimizer* optimizer,
 typedef struct offstep_state {
   size_t size;
   /* The host's copy of streamed weights, which matches the moments even after a device error. Null
-   * in place, and while it is out of date. */
+   * in place, if paged, and while it is out of date. */
   const void* weights;
   void* exp_avg;
   void* exp_avg_sq;

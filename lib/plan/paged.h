@@ -1,0 +1,35 @@
+// What planning and the pipeline know of paged weights. lib/paging has the pager itself.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+namespace offstep {
+
+// As PyTorch's allocator aligns tensors, so that a GPU chooses the same kernels for a paged weight.
+inline constexpr std::int64_t kPagedAlignmentBytes = 512;
+
+// The device memory that keeps the link busy, for weights of these sizes.
+std::int64_t default_paging_bytes(std::span<const std::int64_t> weight_bytes);
+
+// How long the caller's streams waited for paged weights, by what those were waiting for.
+struct PagingWaits {
+  double for_steps = 0, for_link = 0;
+};
+
+// A weight whose host memory a pager copies from, and which an update therefore announces itself
+// to.
+class PagedWeight {
+ public:
+  virtual ~PagedWeight() = default;
+  // Returns once no copy will read the memory as the update writes it. `follows` is a stream of the
+  // caller's whose queued work the update waits for in any case.
+  virtual void begin_write(std::optional<void*> follows) noexcept = 0;
+  virtual void end_write() noexcept = 0;  // on any thread
+  // The same for all weights of one pager, which `pager` tells apart.
+  virtual PagingWaits last_waits() = 0;
+  virtual const void* pager() const = 0;
+};
+
+}  // namespace offstep
