@@ -5,6 +5,7 @@
 
 #include "gpu/backend.h"
 #include "lib/base/c_boundary.h"
+#include "lib/host/limits.h"
 #include "lib/paging/pager.h"
 
 using namespace offstep;
@@ -90,6 +91,14 @@ offstep_status offstep_pager_end_pass(offstep_pager* pager) {
 
 offstep_status offstep_pager_before_host_use(offstep_pager* pager, int32_t index, int32_t edits) {
   return with_pager(pager, [&](Pager& own) { own.before_host_use(index, edits != 0); });
+}
+
+int64_t offstep_free_host_bytes() {
+  std::int64_t bytes = -1;
+  guarded([&] {
+    if (const auto free = host::free_memory()) bytes = free->bytes;
+  });
+  return bytes;
 }
 
 offstep_status offstep_pager_get_stats(offstep_pager* pager, offstep_pager_stats* stats) {

@@ -62,6 +62,10 @@ OFFSTEP_API offstep_status offstep_pager_end_pass(offstep_pager* pager);
 OFFSTEP_API offstep_status offstep_pager_before_host_use(offstep_pager* pager, int32_t index,
                                                          int32_t edits);
 
+/* The memory that the machine and this process's cgroups can still give, or -1 if that is unknown.
+ * It tells whether weights should stay in a mapped file. */
+OFFSTEP_API int64_t offstep_free_host_bytes(void);
+
 typedef struct offstep_pager_stats {
   size_t size;
   int64_t host_bytes;        /* of the weights */

@@ -6,9 +6,10 @@ from offstep._dropin.attach import attach
 from offstep._dropin.install import install
 from offstep._native.abi import library as _library
 from offstep._optim.adamw import AdamW
+from offstep._paging.pager import page
 
 __version__: str = _library.offstep_version().decode()
-__all__ = ["AdamW", "attach", "install"]
+__all__ = ["AdamW", "attach", "install", "page"]
 
 # Pickles that were written by the first release name these modules.
 sys.modules["offstep._adamw"] = sys.modules["offstep._optim.adamw"]

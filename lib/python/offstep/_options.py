@@ -45,6 +45,10 @@ def _whole_number(least: int, bits: int, name: str, value: Any) -> int:
     return whole
 
 
+def size_in_bytes(name: str, value: Any) -> int:
+    return _whole_number(0, 63, name, value)
+
+
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"offstep: {name} must be True or False, not {value!r}")
@@ -102,7 +106,7 @@ class Options(_Checked):
         "exact", partial(_choice, abi.CLIPPINGS), str, "exact, or running for step_in_backward"
     )
     gpu_gradient_bytes: int | None = _option(
-        None, partial(_whole_number, 0, 63), int, "the most GPU memory for offloaded gradients"
+        None, size_in_bytes, int, "the most GPU memory for offloaded gradients"
     )
     transfer: str = _option(
         "auto", partial(_choice, abi.TRANSFERS), str, "auto, stream or in_place"
@@ -151,6 +155,8 @@ class TrainerOptions(_Checked):
     seed: int = _option(0, partial(_whole_number, 0, 64), int, "seeds stochastic rounding")
     shard: bool = _switch("slice the state over the ranks")
     overlap_forward: bool = _switch("start forward while the step is still running")
+    page: bool = _switch("page each model that moves to a GPU, and leave its weights on the host")
+    page_activations: bool = _switch("also keep the tensors saved for backward on the host")
 
 
 DROP_IN_OPTIONS = {

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from offstep._dist.collectives import Collectives, open_collectives
 from offstep._options import Options
-from offstep._params.checks import refuse_fsdp1
+from offstep._params.checks import is_plain, refuse_fsdp1
 from offstep._params.index import ParamPosition
 from offstep._torch import cuda
 from offstep._torch.distributed import device_types
@@ -118,7 +118,8 @@ def start_from_rank_0(named: list[tuple[str, Tensor]], group: Any) -> None:
 
     whole = [tensor for _, tensor in named if not (tensor.is_meta or is_dtensor(tensor))]
     for run in _runs(sorted(whole, key=lambda param: str(param.dtype))):
-        if len(run) == 1 and run[0].is_contiguous() and run[0].device == device:
+        is_direct = is_plain(run[0]) and run[0].is_contiguous() and run[0].device == device
+        if len(run) == 1 and is_direct:
             collectives.broadcast(run[0].view(-1).view(torch.uint8), 0)()
             continue
         flat = torch.cat([param.reshape(-1).to(device) for param in run])

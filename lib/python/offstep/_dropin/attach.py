@@ -42,5 +42,10 @@ def attach(trainer: Target, **options: Any) -> Target:
         overlap_forward: Call AdamW.overlap_forward on the model.
         options: offstep.AdamW's own, other than `process_group` and `reduce_gradients`.
     """
-    attach_with(trainer, Settings(options, takes_all=True))
+    if (settings := Settings(options, takes_all=True)).page:
+        raise ValueError(
+            "offstep: attach() cannot page, since a trainer may have moved its model already. Call "
+            "offstep.page(model) before you make the trainer"
+        )
+    attach_with(trainer, settings)
     return trainer

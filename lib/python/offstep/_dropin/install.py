@@ -18,6 +18,7 @@ from offstep._dist.groups import find_ddp
 from offstep._dropin.adopt import apply, is_adopted, on_first_forward, params_of, rank_count
 from offstep._dropin.attach import attach_with
 from offstep._dropin.imports import LIGHTNING, when_imported
+from offstep._dropin.paging import page_on_moving
 from offstep._dropin.settings import Settings, warn_of_changes
 from offstep._gradients.hooks import weakly
 from offstep._optim import adamw
@@ -31,6 +32,7 @@ class _Installation:
 
     settings: Settings | None = None
     taken = False
+    has_paged = False
     # Spawned processes remove this file to say that they have taken an optimizer over.
     receipt: Path | None = None
 
@@ -132,6 +134,7 @@ def _install_in_child(options: dict[str, Any], receipt: Path | None) -> None:
     install(**options)
     _Installation.receipt = receipt
     atexit.unregister(_warn_if_unused)
+    atexit.unregister(_warn_if_nothing_was_paged)
 
 
 def _reach_spawned_processes() -> None:
@@ -155,12 +158,32 @@ def _warn_if_unused() -> None:
         receipt.unlink(missing_ok=True)
 
 
+def _announce_paging(model: torch.nn.Module) -> None:
+    _Installation.has_paged = True
+    count = sum(param.numel() for param in model.parameters())
+    _say(f"paging the weights of {type(model).__name__}, which has {count:,} parameters")
+
+
+def _warn_if_nothing_was_paged() -> None:
+    if not (_Installation.has_paged or _Installation.receipt):
+        _say("warning: paged nothing, because the script moved no model from the CPU to a GPU")
+
+
+@functools.cache
+def _start_paging() -> None:
+    page_on_moving(lambda: _settings().page_activations, _announce_paging)
+    atexit.register(_warn_if_nothing_was_paged)
+
+
 def install(**options: Any) -> None:
     """Replaces torch.optim.AdamW, and attaches to every Trainer and Accelerator from now on.
 
-    Takes the options of attach(). Call it before the script imports AdamW by name.
+    Takes the options of attach(), and `page` and `page_activations`, with which moving a model to a
+    GPU pages it. Call it before the script imports AdamW by name.
     """
     settings = Settings(options, takes_all=False)
+    if settings.page:
+        _start_paging()
     if _Installation.settings:
         _Installation.settings = _Installation.settings.then(settings)
         return

@@ -32,6 +32,7 @@ class Settings:
         self.given, self.takes_all = given, takes_all
         own = TrainerOptions(**TrainerOptions.among(given))
         self.seed, self.shard, self.overlap_forward = own.seed, own.shard, own.overlap_forward
+        self.page, self.page_activations = own.page or own.page_activations, own.page_activations
         self.options = self.over(Options())
         with contextlib.closing(Engine(self.options.native_config())) as engine:
             engine.start()  # which checks their ranges

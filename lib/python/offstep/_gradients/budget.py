@@ -52,7 +52,9 @@ class Budget:
         can_stay = [
             x
             for x in params
-            if x in streamed and x.form.dtype != torch.float16 and not (x.sliced or x.shard)
+            if (x in streamed or (x.paged and x.local.is_cuda))
+            and x.form.dtype != torch.float16
+            and not (x.sliced or x.shard)
         ]
         spare = (given_bytes or 0) - needed
         self.sums_that_stay = _spread(can_stay, spare) if spare > 0 else set()

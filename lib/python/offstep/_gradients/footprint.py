@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from offstep._native import abi
+from offstep._paging.tensor import paged_weight_of
 from offstep._params.index import ParamIndex
 from offstep._torch import cuda
 from offstep._torch.autograd import compiled_node_classes
@@ -50,7 +51,7 @@ def warn_if_gradients_cannot_fit(index: ParamIndex, offloads: bool) -> bool:
     for device, found in by_device.items():
         if (room := cuda.memory_bytes(device)) is None:
             continue
-        weights = sum(map(_bytes, found))
+        weights = sum(_bytes(param) for param in found if not paged_weight_of(param))
         trained = [param for param in found if param.requires_grad]
         # The search for ties is slow, so it is left out where the worst case fits.
         worst = sorted(trained, key=_bytes)[-2:]

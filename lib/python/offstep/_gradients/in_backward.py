@@ -17,7 +17,7 @@ from offstep._params.bound import BoundParam
 from offstep._params.checks import is_plain
 from offstep._torch import cuda
 from offstep._torch.autograd import backward_id, mark_written
-from offstep._torch.holders import is_view, is_viewed_elsewhere
+from offstep._torch.holders import is_view
 from offstep._torch.tensors import without_subclass_hooks
 
 _SMALL_ELEMENTS = 1 << 14  # the engine keeps smaller gradients, and measures them at once
@@ -70,7 +70,7 @@ class InBackward(Offloaded):
         is_sum = bound in self.sums and bound not in self._stepped and self._is_in_grad(bound)
         if not is_sum or self._accumulating_depth:
             super()._arrived(bound)
-        elif bound.shard or not (_is_like_a_bias(bound) or is_viewed_elsewhere(bound.local)):
+        elif bound.shard or not (_is_like_a_bias(bound) or bound.is_viewed_elsewhere()):
             self._step_sum(bound)
         else:  # for the reasons in _must_postpone()
             if not _is_like_a_bias(bound):
@@ -91,7 +91,7 @@ class InBackward(Offloaded):
         # Backward may have saved a view of the weight, such as .data, to read later. But the view
         # may as well be a state dict's, so only a few gradients wait for that.
         return super()._must_postpone(bound) or (
-            is_viewed_elsewhere(bound.local)
+            bound.is_viewed_elsewhere()
             and sum(x.local.nbytes for x in self._postponed if x is not bound)
             <= self._most_held_bytes
         )

@@ -1,5 +1,8 @@
 """Watches weights from their step in backward until step(), when torch would still have the old."""
 
+import functools
+
+from offstep._paging.store import PagedWeight
 from offstep._params.bound import BoundParam
 from offstep._params.checksum import Checksum, checksum, differing
 from offstep._torch.autograd import backward_id, mark_written
@@ -29,12 +32,17 @@ class SteppedWeights:
         self._guards = Guards(self._on_use, updates.turn)
         self._unmarked: dict[BoundParam, None] = {}
         self._checksums: dict[BoundParam, Checksum] = {}
+        self._paged: dict[BoundParam, tuple[PagedWeight, int]] = {}  # with their counts of edits
         self._has_backward_ended = False
 
     def guard(self, params: list[BoundParam]) -> None:
         self._has_backward_ended = False
         for bound in params:
             self._unmarked[bound] = None
+            if bound.paged:
+                self._paged.setdefault(bound, (bound.paged, bound.paged.edit_count()))
+                bound.paged.watcher = functools.partial(self._refuse_read_in_backward, bound)
+                continue
             if bound.shard:  # backward reads only FSDP's gathered copy
                 continue
             with without_subclass_hooks():
@@ -50,6 +58,8 @@ class SteppedWeights:
         self._has_backward_ended = True
         with without_subclass_hooks():
             for bound in params:
+                if bound.paged:
+                    continue
                 if bound.shard and can_guard(bound):
                     self._guards.put(bound)
                 elif bound not in self._guards or is_viewed_elsewhere(bound.local):
@@ -60,6 +70,19 @@ class SteppedWeights:
         with without_subclass_hooks():
             mark_written([bound.param for bound in self._unmarked])
         self._unmarked.clear()
+
+    def _refuse_read_in_backward(self, bound: BoundParam) -> None:
+        if self._updates.in_backward and backward_id() >= 0:
+            raise RuntimeError(_late_read(bound))
+
+    def _stop_watching_paged(self) -> list[BoundParam]:
+        watched, self._paged = self._paged, {}
+        for weight, _ in watched.values():
+            weight.watcher = None
+        edited = (
+            x for x, (old, count) in watched.items() if x.has_moved() or old.edit_count() != count
+        )
+        return list(edited) if self._has_backward_ended else []
 
     def _on_use(self, bound: BoundParam, use: Use) -> bool:
         if self._updates.in_backward and backward_id() >= 0:
@@ -83,9 +106,11 @@ class SteppedWeights:
         for bound in before:
             self._updates.wait_for(bound)  # which unlocks it
         pairs = unobserved(lambda: [(old, checksum(x.local)) for x, old in before.items()])
-        return [bound for bound, differs in zip(before, differing(pairs), strict=True) if differs]
+        edited = [x for x, differs in zip(before, differing(pairs), strict=True) if differs]
+        return edited + self._stop_watching_paged()
 
     def clear(self) -> None:
         self._guards.lift_all()
+        self._stop_watching_paged()
         self._unmarked.clear()
         self._checksums.clear()

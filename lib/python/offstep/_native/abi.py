@@ -1,4 +1,4 @@
-"""offstep.h, through ctypes. That header documents each struct. Calls release the GIL."""
+"""offstep.h and pager.h, through ctypes. They document each struct. Calls release the GIL."""
 
 import ctypes
 import errno
@@ -126,7 +126,15 @@ class Stats(Struct):
     )
 
 
-# The arguments that follow the optimizer.
+class PagerStats(Struct):
+    _fields_ = _fields(
+        (c_int64, "host_bytes pinned_bytes unpinnable_bytes default_bytes device_bytes"),
+        (c_int64, "peak_device_bytes bytes_to_device misses"),
+        (c_double, "waited_seconds"),
+    )
+
+
+# The arguments that follow the optimizer, or the pager.
 _METHODS: dict[str, list[Any]] = {
     "destroy": [],
     "set_group": [c_int32, POINTER(Group)],
@@ -160,6 +168,15 @@ _METHODS: dict[str, list[Any]] = {
     "save": [c_char_p, c_char_p, c_int32],
     "load": [c_char_p, c_int32],
     "get_stats": [POINTER(Stats)],
+    "pager_destroy": [],
+    "pager_add": [c_int32, c_char_p, c_void_p, c_int64, c_int32],
+    "pager_remove": [c_int32],
+    "pager_set_memory": [c_void_p, c_int64],
+    "pager_acquire": [c_void_p, c_size_t, c_void_p, c_void_p],
+    "pager_release": [c_void_p, c_size_t, c_void_p],
+    "pager_end_pass": [],
+    "pager_before_host_use": [c_int32, c_int32],
+    "pager_get_stats": [POINTER(PagerStats)],
 }
 
 
@@ -175,6 +192,8 @@ def _load() -> ctypes.CDLL:
     for name, arguments in _METHODS.items():
         getattr(loaded, f"offstep_{name}").argtypes = [c_void_p, *arguments]
     loaded.offstep_create.argtypes = [POINTER(Config), POINTER(c_void_p)]
+    loaded.offstep_pager_create.argtypes = [c_int32, POINTER(c_void_p)]
+    loaded.offstep_free_host_bytes.restype = c_int64
     loaded.offstep_read_notes.argtypes = [c_char_p, POINTER(c_char_p)]
     for convert in (loaded.offstep_decode_int8, loaded.offstep_encode_int8):
         convert.argtypes = [c_void_p, c_size_t, c_int32, c_void_p]

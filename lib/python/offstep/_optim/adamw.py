@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, cast
 
 import torch
@@ -18,8 +18,12 @@ from offstep._gradients import running
 from offstep._native.engine import Engine
 from offstep._optim import checkpoints
 from offstep._optim.join import Follower
+from offstep._optim.paged import options_for_paging, refuse_ranks
 from offstep._optim.session import Session
 from offstep._options import Options, TrainerOptions, norm_limit
+from offstep._paging.moving import to_be_paged
+from offstep._paging.pager import call_before_paging, is_any_of_a_paged_model
+from offstep._paging.tensor import paged_weight_of
 from offstep._params.checks import require_floating
 from offstep._params.index import params_in, positions_in
 from offstep._state.adamw import AdamWState
@@ -113,16 +117,22 @@ class AdamW(torch.optim.Optimizer, Joinable):
         if seed != 0:
             defaults["seed"] = seed
         super().__init__(params, defaults)
-        self._require_one_process(self._options, process_group)
+        self._require_fit_for_ranks(self._options, process_group)
         self._validate_groups()
         normalize(self.defaults)
         self._start(process_group)
         self._share_weights(0)
 
-    def _start(self, process_group: Any) -> None:
+    def _start(self, process_group: Any, coming: Collection[Tensor] | None = None) -> None:
+        """`coming` has the parameters of a model that is about to be paged, which will be."""
         Joinable.__init__(self)
-        self._owner = id(self)
-        self._session = Session(self, self._options, process_group, AdamWState)
+        self._owner, options = id(self), self._options
+        params = list(params_in(self.param_groups))
+        if is_paged := coming is not None or is_any_of_a_paged_model(params):
+            trains_paged = any(x.requires_grad for _, x in self._paged(coming or ()))
+            options = options_for_paging(options, process_group, trains_paged)
+        self._session = Session(self, options, process_group, AdamWState, is_paged)
+        call_before_paging(self._before_paging)
         self._session.look_at_parameters()
         if self._options.gpu_gradient_bytes is not None and not self._session.gradients.offloads:
             warnings.warn(
@@ -131,7 +141,21 @@ class AdamW(torch.optim.Optimizer, Joinable):
                 stacklevel=3,
             )
 
-    def _require_one_process(self, options: Options, process_group: Any) -> None:
+    def _paged(self, coming: Collection[Tensor] = ()) -> list[tuple[str, Tensor]]:
+        ids, positions = set(map(id, coming)), positions_in(self.param_groups).values()
+        return [
+            (x.name, x.param) for x in positions if id(x.param) in ids or paged_weight_of(x.param)
+        ]
+
+    def _before_paging(self, model: torch.nn.Module) -> None:
+        ours, session = set(map(id, params_in(self.param_groups))), self._session
+        if not session.engine.closed and not ours.isdisjoint(map(id, model.parameters())):
+            coming = to_be_paged(model).values()
+            refuse_ranks(self._paged(coming), session.process_group)
+            self._restart(self._options, session.process_group, coming)
+
+    def _require_fit_for_ranks(self, options: Options, process_group: Any) -> None:
+        refuse_ranks(self._paged(), process_group)
         has_ranks = process_group is not None or any(map(is_dtensor, params_in(self.param_groups)))
         if has_ranks and options.clipping == "running":
             raise ValueError(
@@ -140,15 +164,19 @@ class AdamW(torch.optim.Optimizer, Joinable):
                 "which clips exactly"
             )
 
-    def _restart(self, options: Options, process_group: Any) -> None:
+    def _restart(
+        self, options: Options, process_group: Any, coming: Collection[Tensor] | None = None
+    ) -> None:
         """Starts a session with new options, and keeps the state. A framework knows its process
         group only after the optimizer exists."""
         if process_group is not None:
             require_shardable(process_group, options)
-        self._require_one_process(options, process_group)
+        self._require_fit_for_ranks(options, process_group)
         models, history = [], {}
         if session := self.__dict__.get("_session"):
-            if (options, process_group) == (self._options, session.process_group):
+            is_paged = coming is not None or is_any_of_a_paged_model(params_in(self.param_groups))
+            is_same = (options, process_group) == (self._options, session.process_group)
+            if is_same and (session.is_paged or not is_paged):
                 return
             if session.gradients.with_visible_sums():
                 raise RuntimeError(
@@ -161,7 +189,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
             history = session.gradients.running.saved()
             session.close()
         self._options = options
-        self._start(process_group)
+        self._start(process_group, coming)
         self._session.gradients.running.go_on_from(history)
         for model in models:
             self._session.overlap_forward(model)
@@ -214,9 +242,12 @@ class AdamW(torch.optim.Optimizer, Joinable):
         super().add_param_group(param_group)
         if hasattr(self, "_session"):
             try:
-                self._require_one_process(self._options, self._session.process_group)
+                self._require_fit_for_ranks(self._options, self._session.process_group)
                 self._validate_groups()
                 self._share_weights(len(self.param_groups) - 1)
+                self._restart(
+                    self._options, self._session.process_group
+                )  # if it is the first paged
             except BaseException:
                 self.param_groups.pop()
                 raise

@@ -40,6 +40,7 @@ from offstep._torch.tensors import without_subclass_hooks
 from offstep._weights.delivery import WeightDelivery
 from offstep._weights.edits import make_detectors
 from offstep._weights.overlap import Overlapped
+from offstep._weights.paged import ThroughPager
 from offstep._weights.updates import Updates
 
 
@@ -60,7 +61,12 @@ class Session:
     """
 
     def __init__(
-        self, optimizer: Any, options: Options, process_group: Any, rule: type[RuleState]
+        self,
+        optimizer: Any,
+        options: Options,
+        process_group: Any,
+        rule: type[RuleState],
+        is_paged: bool = False,
     ) -> None:
         self.options, self.process_group = options, process_group
         self._slices = process_group is not None
@@ -79,6 +85,7 @@ class Session:
         self.state = rule(self.engine, self.entries)
         self._updates = Updates(self.engine, weakly(self._show_state))
         self._delivery = WeightDelivery(self._updates)
+        self.is_paged = is_paged
         calls = SessionCalls(
             look_at_parameters=weakly(self.look_at_parameters),
             bind_for_gradient=weakly(self._bind_for_gradient),
@@ -90,6 +97,8 @@ class Session:
         parts = (options, self.engine, self._index, self.bound, self._updates, calls)
         self.gradients = _gradient_mode(options, self._slices)(*parts)
         self.access = StateAccess(self.state, self.gradients, self._updates, weakly(self.wait))
+        if is_paged and not self._slices:
+            self._delivery = ThroughPager(self._updates, self.bound, self.access.is_held)
         self.replicas = ReplicaChecks(self.engine, self._slices, options.reduce_gradients)
 
         self.on_collective: Callable[[], None] | None = None  # set inside a Join
@@ -126,7 +135,7 @@ class Session:
     def _bind_for_gradient(self, param: Tensor) -> None:
         bound = self.bound.get(id(param)) if self._is_bound_for_backward else None
         position = self._index.positions.get(id(param))
-        if not (bound and bound.address == bound.local.data_ptr() and bound.still_fits(position)):
+        if not bound or bound.has_moved() or not bound.still_fits(position):
             self.bind_for_training()
             self._is_bound_for_backward = True
 
@@ -195,8 +204,9 @@ class Session:
         self.replicas.before_binding(collectives, positions, is_training)
         params = [BoundParam(position, self._slices) for position in positions]
         require_disjoint([*self.bound.values(), *params])
+        streamed = (x for x in params if x.device != abi.HOST or self.options.transfer == "stream")
         detectors = make_detectors(
-            [x for x in params if x.device != abi.HOST or self.options.transfer == "stream"],
+            [x for x in streamed if not x.paged],
             # FSDP reads weights on streams of its own, and collectives pack slices themselves.
             packs_weights=self.gradients.packs_weights and not collectives,
             packs_gradients=not self.gradients.offloads,
@@ -219,12 +229,12 @@ class Session:
         self.engine.pass_on_warnings()
 
     def _follow_moves(self) -> None:
-        moved = [x for x in self.bound.values() if x.local.data_ptr() != x.address]
+        moved = [x for x in self.bound.values() if x.has_moved()]
         try:
             for bound in moved:
                 require_steppable(bound.local, bound.name)
                 realign(bound.param)
-                bound.address = bound.local.data_ptr()
+                bound.note_address()
                 self.engine.call("set_weights", bound.index, bound.weights_address)
             require_disjoint(self.bound.values() if moved else ())
         except BaseException:

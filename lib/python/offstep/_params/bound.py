@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from offstep._native import abi
+from offstep._paging.store import PagedWeight
+from offstep._paging.tensor import has_other_views, paged_weight_of
 from offstep._params.checks import DTYPES, is_plain, memory_order
 from offstep._params.index import ParamPosition
 from offstep._params.shards import local_gradient, shard_of
 from offstep._torch.dtensor import is_dtensor, local_of
+from offstep._torch.holders import is_viewed_elsewhere
 from offstep._torch.proxy import ProxyTensor
 from offstep._torch.tensors import is_lazy
 
@@ -41,7 +44,8 @@ class BoundParam:
         self.sliced = slices and self.shard is None
         local = self.local
         self.device = local.get_device()  # which for the CPU is abi.HOST
-        self.address = local.data_ptr()
+        self.paged: PagedWeight | None = None
+        self.note_address()
         self.form = Form(local.dtype, local.device, local.shape, local.stride())
         self.order = memory_order(local)
         # Small tensors travel in packs. The engine then uses the two views below, and not the
@@ -54,6 +58,27 @@ class BoundParam:
     def local(self) -> Tensor:
         """The weights that this process has. FSDP may replace them."""
         return local_of(self.param) if self.shard else self.param
+
+    def note_address(self) -> None:
+        """Of paged weights, that is the host's copy."""
+        local = self.local
+        if self.paged:
+            self.paged.binders.discard(self)
+        self.paged = paged_weight_of(local)
+        if self.paged:
+            self.paged.binders.add(self)
+            self.address = self.paged.host.data_ptr() + local.storage_offset() * local.itemsize
+        else:
+            self.address = local.data_ptr()
+
+    def has_moved(self) -> bool:
+        if (paged := paged_weight_of(self.param)) or self.paged:
+            return paged is not self.paged or self.address < 0
+        return self.local.data_ptr() != self.address
+
+    def is_viewed_elsewhere(self) -> bool:
+        """Whether a tensor other than the parameter can read the weights on the device."""
+        return has_other_views(self.param) if self.paged else is_viewed_elsewhere(self.local)
 
     @property
     def weights_address(self) -> int:
@@ -96,6 +121,8 @@ class BoundParam:
             if position is None or position[1:4] != self._position[1:4]:
                 return False
             self._position = position
+        if bool(self.paged) != bool(paged_weight_of(self.param)) and not on_any_device:
+            return False
         form, old = _form(self.local), self.form
         return form == old or (on_any_device and (form[0], form[2:]) == (old[0], old[2:]))
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from offstep._native import abi
+from offstep._paging.tensor import copied_into, paged_weight_of
 from offstep._torch.fsdp import is_fsdp1
 
 DTYPES = {torch.bfloat16: abi.BF16, torch.float16: abi.FP16, torch.float32: abi.FP32}
@@ -47,7 +48,7 @@ def require_steppable(tensor: Tensor, name: str) -> None:
     refuse_fsdp1(tensor, name)
     require_floating(tensor, name)
     require_real_device(tensor, name)
-    if not is_plain(tensor):
+    if not (is_plain(tensor) or paged_weight_of(tensor)):
         raise TypeError(f"offstep: {name} is a {type(tensor).__name__}, which is not supported")
     if tensor.dtype not in DTYPES:
         raise TypeError(
@@ -61,7 +62,10 @@ def require_steppable(tensor: Tensor, name: str) -> None:
 
 
 def realign(param: Tensor) -> None:
-    """Weights that are mapped from a safetensors file can start at any byte."""
+    """Weights that are mapped from a safetensors file can start at any byte. Paged ones that
+    have stayed in their file get memory that can be pinned."""
+    if (paged := paged_weight_of(param)) and paged.is_mapped:
+        param.data = copied_into(paged.owner, paged.name, param.on_host())  # type: ignore[attr-defined]
     if is_plain(param) and param.data_ptr() % param.element_size():
         param.data = param.data.clone()
 

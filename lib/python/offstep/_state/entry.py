@@ -15,9 +15,9 @@ from offstep._params.bound import BoundParam
 from offstep._params.checks import is_plain
 from offstep._params.index import ParamPosition
 from offstep._params.shards import from_byte_pairs, is_sharded_like, shard_of
-from offstep._state.forks import hide_from_children
 from offstep._state.int8 import Int8Array, Int8Moment, address_of
 from offstep._torch.dtensor import as_byte_pairs, is_dtensor, local_of, sharded_like
+from offstep._torch.forks import hide_from_children
 from offstep._torch.holders import are_referenced_elsewhere, is_viewed_elsewhere, tensors_behind
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from offstep._native import abi
-from offstep._state.forks import NOT_INHERITED
 from offstep._torch.autograd import edit_count
 from offstep._torch.dtensor import local_of, sharded_like
+from offstep._torch.forks import NOT_INHERITED
 from offstep._torch.proxy import ProxyTensor
 
 

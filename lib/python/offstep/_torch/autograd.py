@@ -26,6 +26,25 @@ def next_node_of_outer_backward() -> Any:
     return next((node for node, _ in outer.next_functions if node), None) if outer else None
 
 
+def at_end_of_outermost_backward(callback: Callable[[], None]) -> None:
+    def ended() -> None:
+        if (node := next_node_of_outer_backward()) is None:
+            return callback()
+
+        def resume(*_: Any) -> None:
+            handle.remove()
+            at_end_of_backward(ended)
+
+        handle = node.register_prehook(resume)
+
+    at_end_of_backward(ended)
+
+
+def current_saved_tensor_hooks() -> Any:
+    """The innermost pair, which is the only one that runs, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+
+
 def is_last_gradient_hook(param: Tensor, handle: RemovableHandle) -> bool:
     """Whether it is the last to run. A handle does not notice if converting a model drops it."""
     return handle.id == next(reversed(param._post_accumulate_grad_hooks or ()), None)

@@ -14,7 +14,8 @@ from offstep._native import abi
 
 
 def current_stream(device: int) -> int | None:
-    return None if device == abi.HOST else int(torch.cuda.current_stream(device).cuda_stream)
+    """Paging asks for every operator, and the public way is many times slower."""
+    return None if device == abi.HOST else int(torch._C._cuda_getCurrentRawStream(device))
 
 
 def memory_bytes(device: int) -> int | None:
@@ -57,6 +58,42 @@ def ahead_of_current_stream(stream: Any) -> Iterator[None]:
     with torch.cuda.stream(stream):
         yield
     current.wait_stream(stream)
+
+
+def side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device) if device.type == "cuda" else None
+
+
+def copy_aside(target: Tensor, source: Tensor, stream: Any) -> Any:
+    """Copies on that stream, after the current one's work. Returns the event that ends it."""
+    if stream is None:
+        target.copy_(source)
+        return None
+    stream.wait_stream(torch.cuda.current_stream(stream.device))
+    with torch.cuda.stream(stream):
+        target.copy_(source, non_blocking=True)
+    return stream.record_event()
+
+
+def follow(stream: Any, event: Any) -> None:
+    if stream is not None and event is not None:
+        stream.wait_event(event)
+
+
+def keep_for(stream: Any, tensor: Tensor) -> None:
+    """The allocator then reuses its memory only after the work of that stream."""
+    if stream is not None:
+        tensor.record_stream(stream)
+
+
+def finish_work(device: int) -> None:
+    if device != abi.HOST:
+        torch.cuda.synchronize(device)
+
+
+def return_cached_memory(device: int) -> None:
+    if device != abi.HOST:
+        torch.cuda.empty_cache()
 
 
 def is_capturing() -> bool:

@@ -20,3 +20,8 @@ def describe_backend(group: Any, device: torch.device) -> tuple[bool, float]:
 
 def is_first_in_join(joinable: Any) -> bool:
     return bool(joinable._join_config.is_first_joinable)
+
+
+def finish_collective(boxed_work: Any) -> None:
+    """For what a collective's operator returns. On a GPU, only the current stream waits."""
+    dist.Work.unbox(boxed_work).wait()

@@ -22,6 +22,10 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_viewed_elsewhere(tensor: Tensor, known: int = 1) -> bool:
     """Whether the memory has more than `known` tensors, or is shared with another process."""
     storage = tensor.untyped_storage()

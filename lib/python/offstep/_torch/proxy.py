@@ -102,7 +102,8 @@ class ProxyTensor(Tensor):
             return _view(func, args, kwargs)
         if _is_for_each(func, args):  # so that only one copy exists at a time
             each = [
-                [[x[i]] if isinstance(x, list) else x for x in args] for i in range(len(args[0]))
+                [x[i : i + 1] if isinstance(x, list) else x for x in args]
+                for i in range(len(args[0]))
             ]
             results = [func(*one, **kwargs) for one in each]
             return None if results[0] is None else [result[0] for result in results]
@@ -141,5 +142,5 @@ def _view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _is_for_each(func: Any, args: tuple[Any, ...]) -> bool:
     """Whether the operator treats each of several positions in its lists alike."""
     shared = (x for x in args if isinstance(x, Tensor))
-    is_named_so = func.__name__.startswith("_foreach_")
+    is_named_so = func.__name__.startswith(("_foreach_", "_fused_adam", "_fused_sgd"))
     return is_named_so and len(args[0]) > 1 and all(x.numel() == 1 for x in shared)

@@ -18,6 +18,7 @@ without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 leaves_of, map_leaves = _pytree.tree_leaves, _pytree.tree_map_only
 # Each of these takes one kernel launch for a whole list, and has no public form.
 copy_each, norm_each, scale_each = torch._foreach_copy_, torch._foreach_norm, torch._foreach_mul_
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]  # whether two share a storage
 unscale_each = torch._amp_foreach_non_finite_check_and_unscale_
 
 
@@ -46,6 +47,16 @@ def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     formal = operator._schema.arguments
     given = {argument.name: value for argument, value in zip(formal, args, strict=False)} | kwargs
     return leaves_of([given.get(a.name) for a in formal if a.alias_info and a.alias_info.is_write])
+
+
+def writes_arguments(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def is_autocasting(device_type: str) -> bool:
+    """In __torch_dispatch__, which runs below autocast, and so with that turned off."""
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        return bool(torch.is_autocast_enabled(device_type))
 
 
 def allow_in_foreach(kind: Any) -> None:

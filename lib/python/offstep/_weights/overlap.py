@@ -26,6 +26,7 @@ from offstep._torch.modules import own_parameters, runs_as_one
 from offstep._torch.tensors import never_compiled, without_subclass_hooks
 from offstep._weights.delivery import WeightDelivery
 from offstep._weights.guards import Guards, Use, announce_use, can_guard
+from offstep._weights.paged import in_order_of_use
 from offstep._weights.updates import Updates
 
 _STEPS_BEFORE_WARNING = 20  # what is held only for a few steps costs little
@@ -97,7 +98,7 @@ class Overlapped(WeightDelivery):
 
     def before_step(self) -> None:
         """Has the weights sent back in the order that the last forward used them."""
-        used, self._used = self._used, []
+        used, self._used = self._used + in_order_of_use(list(self._bound.values())), []
         if used and used != self._order:
             self._updates.set_order([x for x in used if self._bound.get(id(x.param)) is x])
             self._order = used
@@ -126,6 +127,8 @@ class Overlapped(WeightDelivery):
                     self._used.append(bound)  # or the next step() would wait for all the others
 
     def _guard(self, bound: BoundParam) -> bool:
+        if bound.paged:
+            return not bound.paged.is_lent()
         # On a GPU, unpacking is a kernel, which only step() can put before every reader.
         if (bound.pack and bound.local.is_cuda) or not can_guard(bound):
             return False

@@ -54,6 +54,9 @@ class Updates:
         """Comes after notice_edits, and before any call that makes the engine write the weights."""
         self.in_flight = True
         self._checksum_streams.clear()
+        for bound in params:
+            if bound.paged:
+                bound.paged.freeze_casts()
         for detector in dict.fromkeys(filter(None, map(self.detectors.get, params))):
             self._returning[detector] = cuda.stream_of(detector.params[0].device)
 
