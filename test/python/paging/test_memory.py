@@ -167,8 +167,11 @@ def test_release_frees_the_buffer_and_a_pass_after_running_out_of_memory_is_righ
     pager.release()
     assert before - torch.cuda.memory_allocated() == 3 * MATRIX_BYTES
     assert pager.stats()["device_bytes"] == 0
-    with pytest.raises(torch.OutOfMemoryError):
-        torch.ones(1, 1, device=device).expand(1 << 30, WIDTH) + model[0][0].weight[0]
+    with (
+        model[3][0].weight.register_hook(lambda gradient: gradient.new_empty(1 << 40)),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        stack_loss(model).backward()
     assert_same_backward(model, resident)
 
 

@@ -46,6 +46,7 @@ class ActivationStore:
         self._device, self._number = device, number
         self._down, self._up = cuda.side_stream(device), cuda.side_stream(device)
         self._parked: weakref.WeakValueDictionary[Any, _Parked] = weakref.WeakValueDictionary()
+        self._all: weakref.WeakSet[_Parked] = weakref.WeakSet()
         self._latest: weakref.ref[_Parked] | None = None
         self._leaving: deque[tuple[_Parked, Any]] = deque()
         self._back: deque[weakref.ref[_Parked]] = deque()
@@ -54,7 +55,7 @@ class ActivationStore:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack())
 
     def host_bytes(self) -> int:
-        return sum(parked.host.nbytes for parked in list(self._parked.values()))
+        return sum(parked.host.nbytes for parked in list(self._all))
 
     def _is_worth_parking(self, tensor: Tensor) -> bool:
         is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
@@ -82,7 +83,7 @@ class ActivationStore:
         return unpack
 
     def _park(self, values: Tensor, source: Tensor) -> _Parked:
-        parked = _Parked(values, source)
+        self._all.add(parked := _Parked(values, source))
         parked.earlier, self._latest = self._latest, weakref.ref(parked)
         parked.left = cuda.copy_aside(parked.host, values, self._down)
         self._leaving.append((parked, cuda.stream_of(self._number)))
