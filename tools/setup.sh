@@ -5,7 +5,7 @@ python=$venv/bin/python
 export PATH=$venv/bin:$PATH
 simulator=$root/test/simgpu
 test_packages=(pytest pytest-xdist hypothesis transformers matplotlib auditwheel xxhash accelerate lightning peft trl
-  chardet)
+  chardet diffusers)
 
 die() {
   echo "tools/dev: $*" >&2

@@ -11,7 +11,7 @@ from ranks import World, run_on_ranks
 # What waits, orders streams, or keeps a gradient's memory from being used again.
 GUARDS = re.compile(
     r'synchronize\(|wait_(stream|event)\(|record_stream\(|"(before_use|before_gradient_write|wait)"'
-    r"|(?<!torch\.)cuda\.(\w*current_stream|on_stream|before_pinning|await)|\._announce_streams\("
+    r"|(?<!torch\.)cuda\.(\w*current_stream|on_stream|before_pinning|await|follow|keep_for|finish_work)|\._announce_streams\("
     r"|\.wait_for\w*\(|\.wait\b(?![(\w])|finish\(\)|0\)\(\)|\._release\("
     r"|(_held|gradients)\.append\(|gradient(\.detach\(\))?\.clone\("
 )

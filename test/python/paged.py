@@ -63,7 +63,7 @@ def assert_same_backward(model, other, loss_of=stack_loss):
 
 @contextlib.contextmanager
 def poisoned():
-    """Fills each weight's place with NaNs once an operator has read it, and has it fetched again."""
+    """Fills each weight's place with NaNs after each use, and has it fetched again."""
     use = WeightStore.use
 
     def poisoning(store, weights, action):

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from torch import nn
 
+import offstep
 from support import Route, interrupted, late_steps, noise
 
 # Each mode's options. The limit of running clipping is never reached, so torch's result is due.
@@ -40,11 +41,12 @@ class Setup:
     amsgrad: bool
     bucket_bytes: int | None
     gpu_gradient_bytes: int | None
+    pages: bool
 
 
-def setups(routes, modes=tuple(MODES)):
+def setups(routes, modes=tuple(MODES), pages=(False, True)):
     choices = (routes, modes, [True, False], [True, False], [False, True], [None, 1])
-    return st.builds(Setup, *map(st.sampled_from, (*choices, [None, 1, 1 << 40])))
+    return st.builds(Setup, *map(st.sampled_from, (*choices, [None, 1, 1 << 40], pages)))
 
 
 class Model(nn.Module):
@@ -65,8 +67,11 @@ class Model(nn.Module):
 class Side:
     """A model, its optimizer, and whatever the user has kept of them."""
 
-    def __init__(self, device, make):
-        self.model = Model().to(device)
+    def __init__(self, device, make, pages=False):
+        self.model = Model()
+        if pages:
+            offstep.page(self.model, device, gpu_bytes=70_000)  # which holds one weight
+        self.model.to(device)
         self.params = list(self.model.parameters())
         self.optimizer = make(self.params)
         self.views, self.gradients, self.moments, self.saved = {}, {}, {}, None
@@ -145,7 +150,8 @@ class UserActions(RuleBasedStateMachine):
         own = {key: getattr(setup, key) for key in ("bucket_bytes", "gpu_gradient_bytes")}
         own |= MODES[setup.mode]
         self.theirs = Side("cpu", lambda params: torch.optim.AdamW(params, **options))
-        self.ours = Side(setup.route.device, lambda x: setup.route.adamw(x, **options, **own))
+        route = setup.route
+        self.ours = Side(route.device, lambda x: route.adamw(x, **options, **own), setup.pages)
         self.sides = (self.ours, self.theirs)
         self.folder = self.cleanup.enter_context(tempfile.TemporaryDirectory())
         if setup.overlaps:

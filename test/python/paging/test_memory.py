@@ -198,8 +198,8 @@ def test_loading_never_holds_the_model_twice(source, width, tmp_path):
             return 1024 * int(open("/proc/self/status").read().split(key + ":")[1].split()[0])
 
         def make():
-            layers = [torch.nn.Linear({width}, {width}, False) for _ in range((1 << 27) // {width}**2)]
-            return torch.nn.Sequential(*layers)
+            layers = range((1 << 27) // {width}**2)
+            return torch.nn.Sequential(*(torch.nn.Linear({width}, {width}, False) for _ in layers))
 
         offstep.page(torch.nn.Linear(200, 200), "cpu")
         if "{source}" == "file":

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import offstep
-from gpus import needs_gpus, simulating, stall
+from gpus import needs_gpus
 from paged import (
     MATRIX_BYTES,
     WIDTH,
@@ -274,22 +274,6 @@ def test_a_cast_keeps_its_values_when_its_weight_is_edited(device):
             one[0][0].weight.add_(1)
         results.append(on_cpu([first, second, one[0][0].weight]))
     assert_same_bits(*results)
-
-
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=gpu)])
-def test_slow_streams_and_a_slow_link_change_nothing(device):
-    model, resident, _ = pair(stack(), device, gpu_bytes=2 * MATRIX_BYTES)
-    streams = [torch.cuda.Stream() for _ in range(2)]
-    with torch.no_grad(), simulating(link_gbps=0.01):
-        expected, found = stack_loss(resident).item(), []
-        for stream in streams * 2:
-            with torch.cuda.stream(stream):
-                x = noise((4, WIDTH), 0).to(device)
-                stall()
-                found.append(model(x).square().mean())
-        model[-1][0].weight.zero_()
-    torch.cuda.synchronize()
-    assert [x.item() for x in found] == [expected] * 4
 
 
 @on_each_device

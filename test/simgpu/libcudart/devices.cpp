@@ -81,10 +81,22 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->pciBusID = 0xE0 + device;
   properties->major = 8;
   properties->warpSize = 32;
+  properties->memoryBusWidth = 384;
   properties->multiProcessorCount = 108;
   properties->maxThreadsPerBlock = 1024;
   properties->maxThreadsPerMultiProcessor = 2048;
   return note_error(cuDeviceTotalMem(&properties->totalGlobalMem, device));
+}
+
+// Transformers works out a GPU's bandwidth from this.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
+  if (!is_device(device)) return note_error(CUDA_ERROR_INVALID_DEVICE);
+  if (attr != cudaDevAttrMemoryClockRate) {
+    simgpu_refuse("cudaDeviceGetAttribute");
+    return note_error(CUDA_ERROR_NOT_SUPPORTED);
+  }
+  *value = 10'000'000;
+  return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int device) {

@@ -40,11 +40,11 @@ class _Parked:
 
 
 class ActivationStore:
-    """A stream for each direction. Backward asks in roughly the opposite order to forward's."""
+    """Fetches ahead of backward, which asks in roughly the opposite order to forward's."""
 
     def __init__(self, device: torch.device, number: int) -> None:
         self._device, self._number = device, number
-        self._down, self._up = cuda.side_stream(device), cuda.side_stream(device)
+        self._stream = cuda.side_stream(device)  # one, so that no copy overtakes an earlier one
         self._parked: weakref.WeakValueDictionary[Any, _Parked] = weakref.WeakValueDictionary()
         self._all: weakref.WeakSet[_Parked] = weakref.WeakSet()
         self._latest: weakref.ref[_Parked] | None = None
@@ -85,7 +85,7 @@ class ActivationStore:
     def _park(self, values: Tensor, source: Tensor) -> _Parked:
         self._all.add(parked := _Parked(values, source))
         parked.earlier, self._latest = self._latest, weakref.ref(parked)
-        parked.left = cuda.copy_aside(parked.host, values, self._down)
+        parked.left = cuda.copy_aside(parked.host, values, self._stream)
         self._leaving.append((parked, cuda.stream_of(self._number)))
         self.let_go(_IN_FLIGHT)
         return parked
@@ -99,9 +99,7 @@ class ActivationStore:
 
     def _bring_back(self, parked: _Parked) -> Tensor:
         while self._leaving:  # backward needs these first, so they stay
-            staying = self._leaving[0][0]
-            cuda.keep_for(self._down, self._fetch(staying))
-            self._back.append(weakref.ref(staying))
+            self._back.append(weakref.ref(self._leaving[0][0]))
             self._leaving.popleft()
         values, coming = self._fetch(parked), [parked]
         while len(coming) <= _IN_FLIGHT and (earlier := _before(coming[-1])):
@@ -117,9 +115,8 @@ class ActivationStore:
     def _fetch(self, parked: _Parked) -> Tensor:
         if parked.on_device is None:
             values = torch.empty_like(parked.host, device=self._device)
-            cuda.follow(self._up, parked.left)
-            parked.arrived = cuda.copy_aside(values, parked.host, self._up)
-            cuda.keep_for(self._up, values)  # backward may drop it unused
+            parked.arrived = cuda.copy_aside(values, parked.host, self._stream)
+            cuda.keep_for(self._stream, values)  # backward may drop it unused
             parked.on_device = values
             self._back.append(weakref.ref(parked))
         return parked.on_device

@@ -62,7 +62,8 @@ class MappedFiles:
         ]
 
     def __contains__(self, tensor: Tensor) -> bool:
-        if not tensor.is_cpu or tensor.untyped_storage().resizable():
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+        if not (is_plain and tensor.is_cpu) or tensor.untyped_storage().resizable():
             return False
         address = tensor.data_ptr()
         return any(address in mapped for mapped in self._ranges)

@@ -27,7 +27,7 @@ from offstep._paging.tensor import (
 )
 from offstep._torch.holders import is_viewed_elsewhere
 from offstep._torch.identity import is_held_by_cpp
-from offstep._torch.modules import add_state_dict_hook, own_parameters
+from offstep._torch.modules import add_state_dict_hook, convert, own_parameters
 
 _TRIM_BYTES = 16 << 20
 
@@ -140,6 +140,12 @@ def page_weights(model: nn.Module, store: WeightStore) -> None:
                 host_memory.return_freed_memory()
                 freed_bytes = 0
         made[memories[name]] = param
+
+
+def move_the_rest(model: nn.Module, device: torch.device) -> None:
+    """Even on the CPU, none stays in a file, since that would keep all of the file mapped."""
+    files = host_memory.MappedFiles()
+    convert(model, lambda x: x if paged_weight_of(x) else x.to(device, copy=x in files))
 
 
 def _is_on_earlier_weight(param: Tensor) -> bool:

@@ -46,6 +46,7 @@ class Pager:
         self._forward = AroundForward(store, self._activations)
         self._hooks: list[Any] = []
         self._is_closed = False
+        self._open(model)
 
     def release(self) -> None:
         """Frees all the device memory that paging holds. The next use fetches again."""
@@ -93,7 +94,7 @@ class Pager:
         store = self._store
         with outside_autograd():
             moving.page_weights(model, store)
-            convert(model, lambda tensor: tensor.to(store.device))
+            moving.move_the_rest(model, store.device)
         store.take_buffer()
         if refused := store.native.stats().unpinnable_bytes:
             warnings.warn(
@@ -101,7 +102,7 @@ class Pager:
                 "under WSL2 and in some containers. Those go through a small pinned buffer, which "
                 "is slower",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _stop(self, model: nn.Module) -> None:
@@ -174,6 +175,4 @@ def page(
     moving.require_unheld(model)
     for optimizer, method in list(_followers.items()):
         method(optimizer, model)
-    pager = Pager(model, WeightStore(target, given_bytes), parks)
-    pager._open(model)
-    return pager
+    return Pager(model, WeightStore(target, given_bytes), parks)

@@ -16,10 +16,18 @@ from offstep._paging.store import SMALL_ELEMENTS, PagedWeight, WeightStore
 from offstep._torch.autograd import outside_autograd
 from offstep._torch.distributed import finish_collective
 from offstep._torch.identity import become, mark_as_parameter, set_data
-from offstep._torch.proxy import ProxyTensor
+from offstep._torch.proxy import ProxyTensor, calling_module
 from offstep._torch.tensors import is_autocasting, map_leaves, never_compiled, writes_arguments
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+# These ask for a weight's address only to find ties or to check alignment, and get the host's.
+_COMPARING_ADDRESSES = (
+    "peft.tuners.tuners_utils",
+    "transformers.trainer",
+    "transformers.modeling_utils",
+    "transformers.integrations.moe",
+    "accelerate.utils.modeling",
+)
 
 
 class PagedTensor(ProxyTensor):
@@ -54,6 +62,11 @@ class PagedTensor(ProxyTensor):
                 self.backing = value.backing
 
     data = property(_alias, assign)  # type: ignore[assignment]
+
+    def data_ptr(self) -> int:
+        if calling_module() not in _COMPARING_ADDRESSES:
+            raise RuntimeError(self.backing.memory_message)
+        return self.backing.host.data_ptr() + int(self.storage_offset()) * self.itemsize
 
     def on_host(self, edits: bool = False) -> Tensor:
         return self.within(self.backing.on_host(edits))
@@ -199,7 +212,7 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format)
     is_cast = device == source.device and dtype != source.dtype and keeps_layout
     if is_cast and is_autocasting(device.type) and source.backing.is_paged:
-        return lazy_cast(source, dtype, functools.partial(_read, func, (source._alias(),), kwargs))
+        return lazy_cast(source, dtype, functools.partial(_read, func, (source.data,), kwargs))
     return _read(func, args, kwargs)
 
 

@@ -13,6 +13,11 @@ from offstep._torch.tensors import leaves_of, map_leaves, written_by
 _COMPILER = ("torch._subclasses.", "torch._dynamo.", "torch._functorch.", "torch._inductor.")
 
 
+def calling_module() -> str:
+    """The module that called the function which calls this."""
+    return str(sys._getframe(2).f_globals.get("__name__", ""))
+
+
 class Backing(Protocol):
     """Keeps the values of a proxy and of all its views."""
 
@@ -64,7 +69,7 @@ class ProxyTensor(Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """The compiler asks for that of every parameter's gradient, only to tell them apart."""
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith(_COMPILER):
+        if not calling_module().startswith(_COMPILER):
             raise RuntimeError(self.backing.memory_message)
         storage: torch.UntypedStorage = self.backing.stand_in().untyped_storage()
         return storage

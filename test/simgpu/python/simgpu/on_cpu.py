@@ -46,9 +46,15 @@ def _dropout(
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
+def _histogram(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Only the GPU's kernel takes integers."""
+    return torch.histc(x if x.is_floating_point() else x.double(), *args, **kwargs).to(x.dtype)
+
+
 _PRODUCTS = "mm addmm bmm baddbmm mv addmv convolution convolution_backward"
 _UNLIKE_CUDA: dict[OpOverload, Compute] = {
     aten.native_dropout.default: _dropout,
+    aten.histc.default: _histogram,
     **{
         (op := getattr(aten, name).default): adapt(op)
         for names, adapt in [
