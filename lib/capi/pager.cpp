@@ -13,7 +13,7 @@ using paging::Pager;
 
 // The C handle of a pager, which lets one thread of its own process in at a time.
 struct offstep_pager {
-  std::shared_ptr<Pager> pager;
+  Pager pager;
   std::mutex turn{};
   pid_t owner = getpid();
 };
@@ -28,7 +28,7 @@ offstep_status with_pager(offstep_pager* handle, Body body) noexcept {
            "these weights were paged before a fork, and belong to the parent");
     }
     const std::lock_guard lock(handle->turn);
-    body(*handle->pager);
+    body(handle->pager);
   });
 }
 
@@ -38,13 +38,12 @@ offstep_status offstep_pager_create(int32_t device, offstep_pager** created) {
   return guarded([&] {
     required(created, "created") = nullptr;
     if (device < OFFSTEP_HOST) fail(Fault::invalid_argument, "there is no device ", device);
-    *created = new offstep_pager{std::make_shared<Pager>(device, gpu::open_device(device))};
+    *created = new offstep_pager{Pager(device, gpu::open_device(device))};
   });
 }
 
 void offstep_pager_destroy(offstep_pager* pager) {
   if (pager == nullptr || pager->owner != getpid()) return;
-  pager->pager->close();
   delete pager;
 }
 

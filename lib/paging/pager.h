@@ -9,6 +9,7 @@
 #include <exception>
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "lib/paging/host_pins.h"
 #include "lib/paging/room.h"
@@ -19,12 +20,14 @@
 namespace offstep::paging {
 
 // Keeps weights in a buffer on the device around their uses. pager.h documents each call, and one
-// thread at a time may make them. An engine's threads may announce writes at any time.
-class Pager : public std::enable_shared_from_this<Pager> {
+// thread at a time may make them. An engine's threads may announce writes at any time, and may hold
+// Progress's mutex as they do, so the pager never calls an engine.
+class Pager {
  public:
   using Indices = std::span<const std::int32_t>;
 
   Pager(int device_number, std::unique_ptr<device::Device> device);
+  ~Pager();
 
   // The weight of any pager that has exactly this memory, or null. Throws if one only overlaps it.
   static std::shared_ptr<PagedWeight> find(const std::string& name, int device,
@@ -33,7 +36,6 @@ class Pager : public std::enable_shared_from_this<Pager> {
   void add(int index, std::string name, std::span<std::byte> host, bool pins);
   void remove(int index);
   void set_memory(std::byte* memory, std::int64_t bytes);
-  void close() noexcept;
 
   void prefetch(int index);
   void acquire(Indices indices, void* stream, std::span<void*> pointers);
@@ -48,29 +50,37 @@ class Pager : public std::enable_shared_from_this<Pager> {
   // The state of the device's copy. One that is `wanted` has its room, and waits for a write.
   enum class Copy { stale, wanted, issued };
 
+  // One handle can name another stream on each thread, as CUDA's per-thread default stream does.
+  struct CallerStream {
+    void* handle;
+    std::thread::id thread = std::this_thread::get_id();
+    bool operator==(const CallerStream&) const = default;
+  };
+
+  // An engine may keep one longer than its pager does, and longer than that pager lives.
   struct Weight final : PagedWeight {
-    void begin_write(std::optional<void*> follows) noexcept override;
+    std::shared_ptr<PagedWeight> successor() noexcept override;
+    void begin_write(int follows_device, std::optional<void*> follows) noexcept override;
     void end_write() noexcept override;
     PagingWaits last_waits() override;
-    const void* pager() const override { return owner_address; }
+    const void* pager() const override;
     std::int64_t room_bytes() const;
 
-    std::weak_ptr<Pager> owner;  // an engine may keep this weight longer than its pager does
-    const void* owner_address = nullptr;
+    std::shared_ptr<std::mutex> mutex;  // the pager's
     int index = 0, device = 0;
     std::string name;
     std::span<std::byte> host;
 
-    // The pager's mutex guards the rest.
-    bool is_removed = false;
-    bool is_promised = false;    // by prefetch(), until its next use
+    // That mutex guards the rest.
+    Pager* owner = nullptr;      // until the weight is removed, which waits for its writers
+    int promised_passes = 0;     // by prefetch(), until its next use or that many ends of passes
     bool is_handed_out = false;  // the caller has its pointer
     std::optional<std::int64_t> offset;
     Copy copy = Copy::stale;
     int holds = 0, writers = 0;
     std::unique_ptr<device::Event> arrived, released;
     // The caller's streams that last waited for that copy, and that released the weight.
-    std::optional<void*> awaited_on, released_on;
+    std::optional<CallerStream> awaited_on, released_on;
   };
 
   // All pagers' weights, by their host memory.
@@ -80,6 +90,7 @@ class Pager : public std::enable_shared_from_this<Pager> {
   Lock enter();
   Weight& at(int index);
   void remove(Lock& lock, Weight& weight);
+  void forget(Weight& weight);
   void drop_memory();
   void take_memory(std::byte* memory, std::int64_t bytes);
   std::int64_t default_bytes();
@@ -87,9 +98,12 @@ class Pager : public std::enable_shared_from_this<Pager> {
   void make_room_for(std::span<Weight* const> weights);
   bool place(Weight& weight, std::size_t least_distance);
   void evict(Weight& weight);
+  static void require_current(const Weight& weight);
   static void let_go(Weight& weight);
   void await_readers(Weight& weight);
+  void mark_readers(Indices indices, void* stream);
   void fetch(Weight& weight);
+  void finish_copy(const Weight& weight) noexcept;
   void look_ahead();
   void await_copies(Lock& lock, std::span<Weight* const> weights, void* stream);
   template <class Action>
@@ -102,7 +116,7 @@ class Pager : public std::enable_shared_from_this<Pager> {
   device::Buffer own_memory_;
   std::unique_ptr<device::Stream> up_;
 
-  std::mutex mutex_;
+  const std::shared_ptr<std::mutex> mutex_ = std::make_shared<std::mutex>();
   std::condition_variable written_;
   std::exception_ptr error_;  // from a call that could not report it
   std::map<int, std::shared_ptr<Weight>> weights_;
@@ -115,5 +129,16 @@ class Pager : public std::enable_shared_from_this<Pager> {
   bool is_ever_stepped_ = false, is_stepped_in_pass_ = false;
   offstep_pager_stats stats_{};
 };
+
+// For what must work after a device error too. Says whether the action worked.
+template <class Action>
+bool ignoring_errors(Action action) noexcept {
+  try {
+    action();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
 
 }  // namespace offstep::paging

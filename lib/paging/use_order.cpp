@@ -18,7 +18,7 @@ void UseOrder::expect(int index) {
 }
 
 void UseOrder::note(int index) {
-  if (std::exchange(has_begun_, true) && index == log_.back().index) {
+  if (std::exchange(has_begun_, true) && !log_.empty() && index == log_.back().index) {
     is_in_run_ = log_.back().repeats = true;
     return;
   }
@@ -41,21 +41,25 @@ std::size_t UseOrder::place_after(int index) const {
   return index == kEndOfPass ? pass_start_ : cursor_;
 }
 
+// The log changes first, so that running out of memory leaves no place that is outside it.
 void UseOrder::append(Entry entry) {
-  if (!log_.empty()) latest_pairs_[{log_.back().index, entry.index}] = log_.size();
-  places_[entry.index].push_back(log_.size());
   log_.push_back(entry);
+  remember(log_.size() - 1);
+}
+
+void UseOrder::remember(std::size_t place) {
+  if (place > 0) latest_pairs_[{log_[place - 1].index, log_[place].index}] = place;
+  places_[log_[place].index].push_back(place);
 }
 
 void UseOrder::forget_older_half() {
   const std::size_t half = log_.size() / 2;
-  const std::vector<Entry> kept(log_.begin() + static_cast<std::ptrdiff_t>(half), log_.end());
-  log_.clear();
-  places_.clear();
-  latest_pairs_.clear();
-  for (const Entry entry : kept) append(entry);
+  log_.erase(log_.begin(), log_.begin() + static_cast<std::ptrdiff_t>(half));
   cursor_ -= std::min(cursor_, half);
   pass_start_ -= std::min(pass_start_, half);
+  places_.clear();
+  latest_pairs_.clear();
+  for (std::size_t place = 0; place < log_.size(); ++place) remember(place);
 }
 
 std::size_t UseOrder::distance(int index) const {

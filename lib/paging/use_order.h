@@ -29,10 +29,12 @@ class UseOrder {
   std::span<const Entry> upcoming() const { return std::span(log_).subspan(cursor_); }
   // 0 for a weight that is in the middle of a run. Otherwise 1 more than its place in upcoming().
   std::size_t distance(int index) const;
+  std::size_t logged_count() const { return log_.size(); }
 
  private:
   std::size_t place_after(int index) const;
   void append(Entry entry);
+  void remember(std::size_t place);
   void forget_older_half();
 
   std::vector<Entry> log_;

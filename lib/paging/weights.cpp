@@ -2,28 +2,20 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "lib/base/error.h"
 #include "lib/base/numbers.h"
 #include "lib/host/slab.h"
 #include "lib/paging/pager.h"
+#include "lib/plan/types.h"
 
 namespace offstep::paging {
-namespace {
-
-// For what must work after a device error too, when no copy runs any more.
-template <class Action>
-void ignoring_errors(Action action) noexcept {
-  try {
-    action();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-  }
-}
-
-}  // namespace
 
 class Pager::Directory {
  public:
+  const pid_t process = getpid();
+
   std::shared_ptr<Weight> overlapping(std::span<const std::byte> host) {
     const Lock lock(mutex_);
     return overlapping_while_locked(host);
@@ -44,33 +36,41 @@ class Pager::Directory {
   }
 
  private:
-  // A forked child inherits its parent's entries, but may have other things at those addresses.
-  using Key = std::pair<pid_t, std::uintptr_t>;
-  static Key key_of(const std::byte* address) {
-    return {getpid(), reinterpret_cast<std::uintptr_t>(address)};
+  static std::uintptr_t key_of(const std::byte* address) {
+    return reinterpret_cast<std::uintptr_t>(address);
   }
 
   std::shared_ptr<Weight> overlapping_while_locked(std::span<const std::byte> host) const {
     const auto next = by_end_.upper_bound(key_of(host.data()));
-    const bool overlaps = !host.empty() && next != by_end_.end() && next->first.first == getpid() &&
+    const bool overlaps = !host.empty() && next != by_end_.end() &&
                           key_of(next->second->host.data()) < key_of(host.data() + host.size());
     return overlaps ? next->second : nullptr;
   }
 
   std::mutex mutex_;
-  std::map<Key, std::shared_ptr<Weight>> by_end_;
+  std::map<std::uintptr_t, std::shared_ptr<Weight>> by_end_;
 };
 
-// Never destroyed, since a pager may outlive the static objects.
+// Never destroyed, since a pager may outlive the static objects. A forked child makes its own: it
+// may have other things at its parent's addresses, and the parent's mutex may have been locked.
 Pager::Directory& Pager::directory() {
-  static auto* const directory = new Directory;
-  return *directory;
+  static std::atomic<Directory*> latest = nullptr;
+  Directory* found = latest;
+  if (found != nullptr && found->process == getpid()) return *found;
+  auto made = std::make_unique<Directory>();
+  return latest.compare_exchange_strong(found, made.get()) ? *made.release() : *found;
 }
 
 Pager::Pager(int device_number, std::unique_ptr<device::Device> device)
     : device_number_(device_number),
       device_(std::move(device)),
       up_(device_->make_stream(device::Direction::to_device)) {}
+
+Pager::~Pager() {
+  Lock lock(*mutex_);
+  while (!weights_.empty()) remove(lock, *weights_.rbegin()->second);
+  ignoring_errors([&] { drop_memory(); });
+}
 
 std::shared_ptr<PagedWeight> Pager::find(const std::string& name, int device,
                                          std::span<const std::byte> host) {
@@ -87,12 +87,21 @@ std::shared_ptr<PagedWeight> Pager::find(const std::string& name, int device,
   return weight;
 }
 
+std::shared_ptr<PagedWeight> Pager::Weight::successor() noexcept {
+  return pager() == nullptr ? directory().overlapping(host) : nullptr;
+}
+
+const void* Pager::Weight::pager() const {
+  const Lock lock(*mutex);
+  return owner;
+}
+
 std::int64_t Pager::Weight::room_bytes() const {
   return round_up(std::ssize(host), kPagedAlignmentBytes);
 }
 
 Pager::Lock Pager::enter() {
-  Lock lock(mutex_);
+  Lock lock(*mutex_);
   if (error_) std::rethrow_exception(error_);
   return lock;
 }
@@ -112,8 +121,8 @@ void Pager::add(int index, std::string name, std::span<std::byte> host, bool pin
   if (!host::is_readable(host.data(), std::ssize(host)))
     fail(Fault::invalid_argument, name, " is not all in host memory");
   const auto weight = std::make_shared<Weight>();
-  weight->owner = weak_from_this();
-  weight->owner_address = this;
+  weight->mutex = mutex_;
+  weight->owner = this;
   weight->index = index;
   weight->device = device_number_;
   weight->name = std::move(name);
@@ -126,8 +135,7 @@ void Pager::add(int index, std::string name, std::span<std::byte> host, bool pin
     order_.expect(index);
     weights_.emplace(index, weight);
   } catch (...) {
-    pins_.remove(index);
-    directory().remove(*weight);
+    forget(*weight);
     throw;
   }
   stats_.host_bytes += std::ssize(host);
@@ -135,7 +143,7 @@ void Pager::add(int index, std::string name, std::span<std::byte> host, bool pin
 }
 
 void Pager::remove(int index) {
-  Lock lock(mutex_);
+  Lock lock(*mutex_);
   Weight& weight = at(index);
   if (weight.holds > 0) fail(Fault::invalid_state, weight.name, " is acquired. Release it first");
   remove(lock, weight);
@@ -145,31 +153,37 @@ void Pager::remove(Lock& lock, Weight& weight) {
   if (weight.copy == Copy::wanted) weight.copy = Copy::stale;
   written_.wait(lock, [&] { return weight.writers == 0; });
   if (weight.offset) placed_.erase(*weight.offset);
-  ignoring_errors([&] { await_readers(weight); });
-  ignoring_errors([&] { weight.arrived->synchronize(); });
-  weight.is_removed = true;
-  weight.arrived.reset();
-  weight.released.reset();
+  // The copy stream takes over the wait for the weight's readers, or else this thread does.
+  if (!ignoring_errors([&] { await_readers(weight); }))
+    ignoring_errors([&] { weight.released->synchronize(); });
+  finish_copy(weight);  // the caller may free the memory that it reads
   stats_.host_bytes -= std::ssize(weight.host);
   default_bytes_.reset();
-  pins_.remove(weight.index);
-  directory().remove(weight);
+  forget(weight);
   weights_.erase(int{weight.index});
 }
 
-void Pager::close() noexcept {
-  Lock lock(mutex_);
-  while (!weights_.empty()) remove(lock, *weights_.rbegin()->second);
-  ignoring_errors([&] { drop_memory(); });
+// Leaves the weight nothing of the device's, which it may outlive.
+void Pager::forget(Weight& weight) {
+  weight.owner = nullptr;
+  weight.arrived.reset();
+  weight.released.reset();
+  pins_.remove(weight.index);
+  directory().remove(weight);
 }
 
 void Pager::set_memory(std::byte* memory, std::int64_t bytes) {
   const Lock lock = enter();
-  if (bytes < 0) fail(Fault::invalid_argument, "the pager's budget cannot be ", bytes, " bytes");
+  if (bytes < 0 || bytes > kMaxElements)
+    fail(Fault::invalid_argument, "the pager's budget cannot be ", bytes, " bytes");
   const char* fault = memory != nullptr && bytes > 0 ? device_->fault_in(memory, bytes) : nullptr;
   if (fault != nullptr) {
     fail(Fault::invalid_argument, "the pager's memory should be on GPU ", device_number_, ", but ",
          fault);
+  }
+  if (device_number_ == OFFSTEP_HOST && memory != nullptr && bytes > 0 &&
+      !host::is_readable(memory, bytes)) {
+    fail(Fault::invalid_argument, "the pager's memory is not all in host memory");
   }
   for (const auto& [offset, weight] : placed_) {
     if (weight->holds > 0)
@@ -206,7 +220,7 @@ std::int64_t Pager::default_bytes() {
 }
 
 offstep_pager_stats Pager::stats() {
-  const Lock lock(mutex_);
+  const Lock lock(*mutex_);
   offstep_pager_stats stats = stats_;
   stats.size = sizeof stats;
   stats.pinned_bytes = pins_.pinned_bytes();

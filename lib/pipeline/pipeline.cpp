@@ -41,8 +41,10 @@ Pipeline::Pipeline(const Options& options, device::Opener open_device)
 
 void Pipeline::begin_pass(Tensor& tensor, void* caller_stream) {
   if (tensor.writes_paged()) {
+    if (auto successor = tensor.spec.paged->successor()) tensor.spec.paged = std::move(successor);
     const bool follows_stream = tensor.pass.gradient != nullptr;  // as its download does
-    tensor.spec.paged->begin_write(follows_stream ? std::optional(caller_stream) : std::nullopt);
+    tensor.spec.paged->begin_write(tensor.spec.device,
+                                   follows_stream ? std::optional(caller_stream) : std::nullopt);
   }
   progress_.begin_pass(tensor);
 }

@@ -44,14 +44,17 @@ OFFSTEP_API offstep_status offstep_pager_remove(offstep_pager* pager, int32_t in
 OFFSTEP_API offstep_status offstep_pager_set_memory(offstep_pager* pager, void* memory,
                                                     int64_t bytes);
 
-/* Starts fetching a weight that the learnt order would not foresee, if there is room. */
+/* Starts fetching a weight that the learnt order would not foresee, if there is room. It keeps
+ * that room until its use, or the end of the next pass, unless an acquire needs it. */
 OFFSTEP_API offstep_status offstep_pager_prefetch(offstep_pager* pager, int32_t index);
 /* Gives each weight's device pointer, which work that you now queue on `stream` may read. On a GPU,
  * your thread waits only for a step of these weights; the stream waits for their copies. Fails with
- * OFFSTEP_OUT_OF_MEMORY if they do not fit in the budget, beside those that are acquired. */
+ * OFFSTEP_OUT_OF_MEMORY if they do not fit in the budget, around those that are acquired, which
+ * cannot move. So acquire the weights of one kernel in one call. */
 OFFSTEP_API offstep_status offstep_pager_acquire(offstep_pager* pager, const int32_t* indices,
                                                  size_t count, void* stream, void** pointers);
-/* Says that all the work which reads those pointers is queued on `stream`. One for each acquire. */
+/* Says that all the work which reads those pointers is queued on `stream`. One for each acquire.
+ * After OFFSTEP_DEVICE_ERROR the weights are released too, but the pager can fetch no more. */
 OFFSTEP_API offstep_status offstep_pager_release(offstep_pager* pager, const int32_t* indices,
                                                  size_t count, void* stream);
 /* Call this after each backward, or after a forward that has none. It helps to learn the order. */
