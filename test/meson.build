@@ -19,11 +19,14 @@ programs = [
              'cpp/simd/rounding_test.cpp', 'cpp/plan/planning_test.cpp', 'cpp/plan/slices_test.cpp',
              'cpp/plan/running_clip_test.cpp',
              'cpp/host/host_test.cpp', 'cpp/host/share_test.cpp', 'cpp/pipeline/bucket_test.cpp',
-             'cpp/checkpoint/manifest_test.cpp',
+             'cpp/checkpoint/manifest_test.cpp', 'cpp/paging/room_test.cpp',
+             'cpp/paging/use_order_test.cpp',
              dependencies: engine, link_whole: doctest_main, kwargs: quiet),
   executable('language_model', '../docs/examples/language_model.c',
              dependencies: [offstep, cpp.find_library('m')], c_args: '-pedantic-errors',
              build_by_default: false),
+  executable('paged_model', '../docs/examples/paged_model.c', dependencies: offstep,
+             c_args: '-pedantic-errors', build_by_default: false),
 ]
 
 mpi = dependency('mpi', language: 'c', required: false, include_type: 'system')
@@ -54,19 +57,26 @@ if get_option('cuda')
     'cpp/engine/first_step_test.cpp', 'cpp/capi/older_programs_test.cpp',
     'cpp/checkpoint/history_test.cpp',
     dependencies: on_cuda, kwargs: quiet)
+  paging_cases = static_library('paging_cases',
+    'cpp/paging/uses_test.cpp', 'cpp/paging/training_test.cpp', 'cpp/paging/refusals_test.cpp',
+    dependencies: on_cuda, kwargs: quiet)
+  paging_double_cases = static_library('paging_double_cases',
+    'cpp/paging/ordering_test.cpp', 'cpp/paging/faults_test.cpp',
+    get_option('b_sanitize') == 'none' ? ['cpp/paging/fork_test.cpp'] : [],
+    dependencies: on_cuda, kwargs: quiet)
   with_trainer = quiet + {'dependencies': on_cuda, 'link_with': [trainer, caller]}
 
   programs += executable('pipeline_tests', 'cpp/support/double_main.cpp', 'cpp/gpu/double_test.cpp',
                          'cpp/gpu/nccl_double_test.cpp', 'cpp/gpu/bandwidth_test.cpp',
                          'cpp/gpu/in_backward_test.cpp', 'cpp/gpu/waits_test.cpp',
                          'cpp/host/thread_limit_test.cpp',
-                         link_whole: api_cases,
+                         link_whole: [api_cases, paging_cases, paging_double_cases],
                          kwargs: with_trainer + {'link_with': [trainer, caller, nccl_double]})
   if get_option('b_sanitize') == 'none'
     programs += [
       # Uses only what a real driver has.
-      executable('driver_tests', 'cpp/support/driver_main.cpp', link_whole: api_cases,
-                 kwargs: with_trainer),
+      executable('driver_tests', 'cpp/support/driver_main.cpp',
+                 link_whole: [api_cases, paging_cases], kwargs: with_trainer),
       executable('disk_tests', 'cpp/checkpoint/disk_faults_test.cpp', link_whole: doctest_main,
                  export_dynamic: true, kwargs: with_trainer),
       executable('allocation_tests', 'cpp/pipeline/allocation_test.cpp',

@@ -90,7 +90,9 @@ def cpp() -> Tally:
     folder = build("release", ["tests"])
     programs = ("unit_tests", "pipeline_tests", "allocation_tests", "disk_tests")
     cases = [case for program in programs for case in doctest_cases(folder / program)]
-    return run_cases([*cases, example_case(folder / "language_model")])
+    trained = r"loss [1-9]\.\d+ -> 0\.1\d+, with 12288 of 98304 bytes on the device"
+    paged = Case("paged_model", [str(folder / "paged_model")], expects=trained)
+    return run_cases([*cases, example_case(folder / "language_model"), paged])
 
 
 def sanitized(

@@ -172,6 +172,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     call.require(context.retained > 0, "released more often than retained");
     if (--context.retained > 0) return;
     const auto stream = std::move(context.null_stream);
+    const auto per_thread_streams = std::exchange(context.per_thread_streams, {});
     call.lock.unlock();
   });
 }

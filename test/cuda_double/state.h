@@ -58,6 +58,7 @@ struct CUctx_st {
   int retained = 0;
   bool lost = false;
   std::shared_ptr<CUstream_st> null_stream = {};
+  std::map<std::thread::id, std::shared_ptr<CUstream_st>> per_thread_streams = {};
 };
 
 // What a stream was given while it was capturing, in an order in which it may be replayed.

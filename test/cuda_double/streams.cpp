@@ -98,6 +98,11 @@ CUstream_st& Call::stream(CUstream handle) const {
     if (!current->null_stream) current->null_stream = make_stream(current);
     return *current->null_stream;
   }
+  if (handle == CU_STREAM_PER_THREAD) {
+    auto& own = current->per_thread_streams[std::this_thread::get_id()];
+    if (!own) own = make_stream(current);
+    return *own;
+  }
   require(state().streams.contains(handle), "not a live stream");
   require(handle->context == current, "the stream belongs to another context");
   return *handle;

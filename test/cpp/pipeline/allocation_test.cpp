@@ -2,11 +2,12 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "test/cpp/support/trainer.h"
+#include "test/cpp/paging/paged_weights.h"
 
 namespace {
 std::atomic<std::int64_t> allocations = 0;
-}
+thread_local std::int64_t mallocs_until_failure = 0;  // 0: none fails
+}  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier): glibc's own names
 extern "C" {
@@ -15,6 +16,7 @@ void* __libc_memalign(std::size_t alignment, std::size_t size);
 
 void* malloc(std::size_t size) noexcept {
   ++allocations;
+  if (mallocs_until_failure > 0 && --mallocs_until_failure == 0) return nullptr;
   return __libc_malloc(size);
 }
 
@@ -82,4 +84,38 @@ TEST_CASE("nor does a step in backward, with micro-batches, running clipping and
       CHECK(failures == 0);
     }
   }
+}
+
+TEST_CASE("a pager reports any allocation that fails, and leaves no weight acquired") {
+  std::int64_t failing = 0;
+  for (bool more = true; more;) {
+    ++failing;
+    INFO("allocation ", failing);
+    PagedWeights weights(OFFSTEP_HOST, {1000, 1000, 1000});
+    weights.close();
+    OK(offstep_pager_create(OFFSTEP_HOST, &weights.pager));
+    offstep_pager* pager = weights.pager;
+    int wrong = 0;
+    const auto works = [&](offstep_status status) {
+      wrong += status != OFFSTEP_OK && status != OFFSTEP_OUT_OF_MEMORY ? 1 : 0;
+      return status == OFFSTEP_OK;
+    };
+
+    mallocs_until_failure = failing;
+    for (int i = 0; i < 3; ++i) wrong += works(weights.add(i)) || works(weights.add(i)) ? 0 : 1;
+    works(offstep_pager_set_memory(pager, nullptr, 2048));
+    for (std::int32_t use = 0; use < 9; ++use) {
+      const std::int32_t index = use % 3;
+      void* pointer = nullptr;
+      if (!works(offstep_pager_acquire(pager, &index, 1, nullptr, &pointer))) continue;
+      wrong += std::memcmp(pointer, weights.host[index].data(), 1000) != 0 ? 1 : 0;
+      wrong += offstep_pager_release(pager, &index, 1, nullptr);
+      if (index == 2) works(offstep_pager_end_pass(pager));
+    }
+    more = std::exchange(mallocs_until_failure, 0) == 0;
+
+    CHECK(wrong == 0);
+    for (int i = 0; i < 3; ++i) OK(offstep_pager_remove(pager, i));
+  }
+  CHECK(failing > 20);
 }
