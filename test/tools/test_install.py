@@ -87,12 +87,12 @@ def test_a_c_program_builds_with_pkg_config_and_trains(prefix, tmp_path):
     assert "roof" in output_of(prefix / "bin/offload-bench", "step", "--params", "1M")
 
 
-@pytest.mark.parametrize(("name", "header"), [("offstep", "offstep"), ("offstep_hooks", "hooks")])
-def test_a_library_exports_its_header_alone_and_needs_no_cuda(prefix, name, header):
-    library, text = (
-        prefix / f"lib/lib{name}.so.0",
-        (prefix / f"include/offstep/{header}.h").read_text(),
-    )
+@pytest.mark.parametrize(
+    ("name", "headers"), [("offstep", ["offstep", "pager"]), ("offstep_hooks", ["hooks"])]
+)
+def test_a_library_exports_its_headers_alone_and_needs_no_cuda(prefix, name, headers):
+    library = prefix / f"lib/lib{name}.so.0"
+    text = "".join((prefix / f"include/offstep/{header}.h").read_text() for header in headers)
     symbols = output_of("nm", "-D", "--defined-only", library)
     declared = set(re.findall(r"OFFSTEP_API [^(;]*?(offstep_\w+)\(", text))
     assert set(re.findall(r" [^A] (\w+)", symbols)) == declared
