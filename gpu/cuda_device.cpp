@@ -253,6 +253,10 @@ class CudaDevice final : public device::Device {
     return pinning_.pin(memory);
   }
 
+  std::unique_ptr<device::Pin> pin_as_one(std::span<std::byte> memory) override {
+    return pinning_.pin_as_one(memory);
+  }
+
   void require_not_capturing(void* caller_stream) override {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     const CUresult result = context_.attempt(&Driver::cuStreamIsCapturing,

@@ -49,6 +49,10 @@ class Pinning::Prefix final : public device::Pin {
     return true;
   }
 
+  void grow_at_once(std::size_t bytes) {
+    if (pinning_.add_region(end_, bytes)) end_ += bytes;
+  }
+
   void shrink_by(std::size_t bytes) {
     std::byte* const end = end_ - bytes;
     end_ = pinning_.remove_regions(end, end_);
@@ -67,6 +71,12 @@ std::unique_ptr<device::Pin> Pinning::pin(std::span<std::byte> memory) {
     spared_bytes = std::clamp(whole_pages(pinned / 8), spared_bytes.load(), kMostSparedBytes);
     prefix->shrink_by(std::min(pinned, spared_bytes.load()));
   }
+  return prefix;
+}
+
+std::unique_ptr<device::Pin> Pinning::pin_as_one(std::span<std::byte> memory) {
+  auto prefix = std::make_unique<Prefix>(*this, memory.data());
+  prefix->grow_at_once(memory.size());
   return prefix;
 }
 

@@ -15,6 +15,7 @@ class Pinning {
 
   // Registers `memory`, which is whole pages, in regions from its start, as far as the driver lets.
   std::unique_ptr<device::Pin> pin(std::span<std::byte> memory);
+  std::unique_ptr<device::Pin> pin_as_one(std::span<std::byte> memory);
 
   // The bytes from here to the end of their region, which one copy must not leave. 0 if not pinned.
   std::size_t bytes_pinned_at(const std::byte* memory) const;

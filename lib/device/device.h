@@ -71,6 +71,8 @@ class Device {
   virtual Buffer allocate(std::size_t bytes) = 0;
   // Pins as much as the system allows. Copies of the rest still work, and may be slower.
   virtual std::unique_ptr<Pin> pin(std::span<std::byte> memory) = 0;
+  // Pins all of it or none. The caller's own copies, which cannot span two regions, then work too.
+  virtual std::unique_ptr<Pin> pin_as_one(std::span<std::byte> memory) { return pin(memory); }
   // Throws Fault::invalid_state if work on this stream would go into a graph, and not run.
   virtual void require_not_capturing(void* caller_stream) = 0;
   // Why this is not the device's memory, or null if it is.

@@ -10,9 +10,14 @@ namespace {
 // Data loaders, NCCL and the optimizer's landing buffers are slow or fail if they can pin nothing.
 constexpr std::int64_t kMostSparedBytes = std::int64_t{1} << 30;
 
-// A page that is shared with a neighbour could be pinned for only one of the two.
-std::span<std::byte> whole_pages_in(std::span<std::byte> memory) {
+// Some drivers refuse a larger range, however much they would still pin.
+constexpr std::int64_t kSurelyPinnedBytes = std::int64_t{1} << 30;
+
+// A page that two weights share can be pinned for only one, which is one that starts a page.
+std::span<std::byte> pages_of(std::span<std::byte> memory) {
   const auto page_bytes = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  if (reinterpret_cast<std::uintptr_t>(memory.data()) % page_bytes == 0)
+    return {memory.data(), (memory.size() + page_bytes - 1) / page_bytes * page_bytes};
   void* start = memory.data();
   std::size_t bytes = memory.size();
   if (std::align(page_bytes, page_bytes, start, bytes) == nullptr) return {};
@@ -22,13 +27,13 @@ std::span<std::byte> whole_pages_in(std::span<std::byte> memory) {
 }  // namespace
 
 void HostPins::add(int index, std::span<std::byte> memory, device::Stream& copies) {
-  memory = whole_pages_in(memory);
+  memory = pages_of(memory);
   Entry& added = entries_.emplace_front(Entry{index, std::ssize(memory), nullptr});
   wanted_bytes_ += added.wanted_bytes;
   if (is_at_limit_ || memory.empty()) return;
-  added.pin = device_.pin(memory);
+  added.pin = device_.pin_as_one(memory);
   pinned_bytes_ += added.pin->bytes();
-  if (added.pin->bytes() == added.wanted_bytes) return;
+  if (added.pin->bytes() == added.wanted_bytes || added.wanted_bytes > kSurelyPinnedBytes) return;
   is_at_limit_ = true;
   copies.synchronize();
   const std::int64_t kept = pinned_bytes_ - std::min(pinned_bytes_ / 8, kMostSparedBytes);

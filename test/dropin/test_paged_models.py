@@ -1,6 +1,8 @@
 """Models from their real libraries, paged, against the same models on the device."""
 
 import copy
+import re
+from pathlib import Path
 
 import peft
 import pytest
@@ -11,6 +13,7 @@ import offstep
 from paged import (
     assert_same_backward,
     assert_same_weights,
+    gradients_of,
     on_cpu,
     on_each_device,
     pair,
@@ -167,3 +170,24 @@ def test_a_model_from_mapped_files_lets_go_of_them_and_can_be_resized(device, tm
     assert "paged" in repr(model.lm_head.weight)
     assert_same_weights(model, resident)
     assert on_cpu([model.lm_head.weight])[0].shape == (300, 128)
+
+
+@on_each_device
+def test_the_manuals_chunked_loss_works_with_a_paged_output_layer(device):
+    manual, names = (Path(__file__).parents[2] / "docs/paging.md").read_text(), {"torch": torch}
+    exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1], names)
+    model = llama(128, 4096)
+    model.gradient_checkpointing_enable()
+    model, resident, pager = pair(model, device, activations=True)
+
+    def chunked(one):
+        return names["chunked_loss"](one, TOKENS.to(device), 16)
+
+    for _ in range(2):
+        before = pager.stats()
+        assert_same_backward(model, resident, chunked)
+    assert pager.stats()["misses"] == before["misses"]
+    assert pager.stats()["bytes_to_device"] - before["bytes_to_device"] < 3 * before["host_bytes"]
+    resident.zero_grad()
+    on_tokens(resident).backward()
+    torch.testing.assert_close(gradients_of(model), gradients_of(resident))

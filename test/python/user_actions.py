@@ -156,7 +156,7 @@ class UserActions(RuleBasedStateMachine):
         self.folder = self.cleanup.enter_context(tempfile.TemporaryDirectory())
         if setup.overlaps:
             self.ours.optimizer.overlap_forward(self.ours.model)
-        if setup.is_late:
+        if setup.is_late and not setup.pages:  # the pager would not know of a step that is held
             self.cleanup.enter_context(late_steps())
         self.cleanup.callback(self.ours.optimizer.close)
 

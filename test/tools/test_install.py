@@ -134,7 +134,8 @@ def test_pythons_structs_are_the_headers(prefix, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{x}.md" for x in ("python", "gpu", "ranks", "checkpoints"))]
+    "page",
+    ["README.md", *(f"docs/{x}.md" for x in ("python", "gpu", "paging", "ranks", "checkpoints"))],
 )
 def test_the_manuals_python_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -144,7 +145,7 @@ class Model(torch.nn.Linear):
     def forward(self, x):
         return super().forward(x).square().mean()
 model, batches = Model(8, 8, dtype=torch.bfloat16), torch.randn(6, 4, 8).bfloat16()
-before = model(batches).item()
+before, device = model(batches).item(), "cpu"
 store = torch.distributed.HashStore()
 torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 """

@@ -29,9 +29,9 @@ OFFSTEP_API offstep_status offstep_pager_create(int32_t device, offstep_pager** 
 OFFSTEP_API void offstep_pager_destroy(offstep_pager* pager);
 
 /* `host` stays yours, and holds the weight's values already. `index` is yours to choose, from 0;
- * `name` is for messages, and may be null. With `pin`, the pager pins the whole pages in it, which
- * makes copies faster: leave that off for a mapped file. Add weights in the order that forward uses
- * them, which is the first guess. */
+ * `name` is for messages, and may be null. With `pin`, the pager pins it, which makes copies
+ * faster; leave that off for a mapped file. Memory that does not start a page has its two ends left
+ * unpinned. Add weights in the order that forward uses them, which is the first guess. */
 OFFSTEP_API offstep_status offstep_pager_add(offstep_pager* pager, int32_t index, const char* name,
                                              void* host, int64_t bytes, int32_t pin);
 /* Waits until the pager has done with that memory. */

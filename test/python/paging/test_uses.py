@@ -162,6 +162,14 @@ def test_a_state_dict_views_the_hosts_copy_and_its_edits_count(device):
     assert pager.stats()["bytes_to_device"] == sent
 
 
+@on_each_device
+def test_a_weight_that_ends_inside_a_page_is_copied_whole_either_way(device):
+    model, resident, _ = pair(stack(width=131), device)
+    model[0][0].weight.data.mul_(2)
+    resident.load_state_dict(model.state_dict())
+    assert_same_backward(model, resident)
+
+
 def test_a_state_dict_that_is_kept_for_long_is_warned_of():
     model = stack()
     offstep.page(model, "cpu")
