@@ -43,6 +43,14 @@ def test_transformers_trains_evaluates_and_resumes(world, attaches, tmp_path):
     assert is_paged(trainer.model)
 
 
+@on_ranks(case(ONE))
+def test_the_trainer_is_kept_from_data_parallel(world, tmp_path):
+    trainer = offstep.attach(trainer_for(tmp_path, wide(world, True)))
+    trainer.args._n_gpu = 2
+    with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES"):
+        trainer.create_optimizer()
+
+
 @on_each_device
 def test_accelerate_trains_in_mixed_precision_and_resumes(world, tmp_path):
     def run(pages, resumes=False):

@@ -138,6 +138,16 @@ def test_a_backward_that_fails_inside_leaves_the_sums_that_it_made(route):
     assert_same_bits(*results)
 
 
+def test_measuring_a_gradient_that_has_replaced_a_sum_does_not_step_it(route):
+    (param,) = route.params(shapes=[(4,)])
+    optimizer, before = route.adamw([param], **IN_BACKWARD), param.clone()
+    with optimizer.accumulating():
+        param.sum().backward()
+    param.grad = torch.full_like(param, 3)
+    assert optimizer.clip_grad_norm_(torch.inf).item() == 6
+    assert torch.equal(param, before)
+
+
 def test_zero_grad_discards_the_sums(route):
     params = route.params()
     twin, optimizer = Twin(params), route.adamw(params, **IN_BACKWARD)

@@ -219,7 +219,7 @@ def test_parameters_keep_their_identity_attributes_and_hooks(device):
 def test_converting_the_model_keeps_it_paged(device):
     model, resident, pager = pair(stack(), device)
     assert_same_backward(model.bfloat16(), resident.bfloat16())
-    assert pager.stats()["host_bytes"] == 3 * MATRIX_BYTES
+    assert pager.stats()["host_bytes"] == 3 * MATRIX_BYTES == 2 * pager.stats()["device_bytes"]
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=gpu)])

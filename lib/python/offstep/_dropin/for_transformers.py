@@ -12,6 +12,7 @@ from offstep._dropin.adopt import TORCH_ADAMW, unwrapped
 from offstep._dropin.for_accelerate import Accelerator, saving
 from offstep._optim.adamw import AdamW
 from offstep._options import Options
+from offstep._paging.tensor import paged_weight_of
 
 
 class Trainer(routing.Attached):
@@ -31,6 +32,11 @@ class Trainer(routing.Attached):
         if given.max_grad_norm:
             wanted = settings.over(ours._options if ours else Options())
             wanted.require_clipping("max_grad_norm in the training arguments")
+        if given.n_gpu > 1 and any(map(paged_weight_of, self.model.parameters())):
+            raise ValueError(
+                "offstep: the Trainer would copy this paged model to every GPU with DataParallel. "
+                "Set CUDA_VISIBLE_DEVICES to one GPU"
+            )
         if settings.shard and given.n_gpu > 1:
             raise ValueError(
                 "offstep: shard=True needs a process for each GPU. Start with torchrun"

@@ -273,6 +273,8 @@ class InBackward(Offloaded):
         """Sending the gradients that are still in `.grad` would step them."""
         norms, self._wants_norms = [], True  # which spares later ones the wait for the workers
         for bound in self._bound.values():
+            if not (bound.shard or bound in self._stepped or self._is_in_grad(bound)):
+                self.forget(bound)  # a sum that has been replaced
             if bound.shard or bound in self.sums:
                 self._take(bound)
             elif (gradient := bound.param.grad) is not None:

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from offstep._torch.modules import compiled_call_name
 from offstep._torch.tensors import never_compiled
 
 _INNER = "_offstep_inner_forward"  # one that the module had of its own
+_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @never_compiled
@@ -67,7 +69,8 @@ class AroundForward:
         signature = inspect.signature(module.forward)  # which trainers read
         itself = inspect.Parameter("_", inspect.Parameter.POSITIONAL_ONLY)
         parameters = [itself, *signature.parameters.values()]
-        vars(forward).update(__signature__=signature.replace(parameters=parameters), is_paging=True)
+        vars(forward).update(__signature__=signature.replace(parameters=parameters))
+        _wrappers.add(forward)
         if "forward" in vars(module):
             vars(module)[_INNER] = vars(module)["forward"]
         vars(module)["forward"] = types.MethodType(forward, module)
@@ -110,7 +113,7 @@ def unwrap(model: nn.Module) -> None:
     """A wrapper that other code has wrapped in turn has to stay."""
     for module in model.modules():
         own = vars(module)
-        if getattr(own.get("forward"), "is_paging", False):
+        if getattr(own.get("forward"), "__func__", None) in _wrappers:
             del own["forward"]
             own.update({"forward": own.pop(_INNER)} if _INNER in own else {})
         if isinstance(call := own.get(name := compiled_call_name(module)), WithPlainWeights):

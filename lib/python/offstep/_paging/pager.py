@@ -129,7 +129,9 @@ class Pager:
             elif target == device:
                 moving.require_pageable(model, self._store.given_bytes)
                 self._start(model)
-        return convert(model, fn, recurse)
+        convert(model, fn, recurse)
+        self._store.fit_buffer()  # to weights of another type
+        return model
 
 
 def _device_for(device: Any) -> torch.device:

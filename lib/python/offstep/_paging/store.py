@@ -148,18 +148,19 @@ class WeightStore:
 
     def budget_bytes(self) -> int:
         if self.given_bytes is not None:
-            return min(self.given_bytes, max(self._all_bytes(), self._most_needed_bytes))
+            usable_bytes = self.given_bytes // _ALIGNMENT_BYTES * _ALIGNMENT_BYTES
+            return min(usable_bytes, max(self._all_bytes(), self._most_needed_bytes))
         return max(int(self.native.stats().default_bytes), self._most_needed_bytes)
 
     def _all_bytes(self) -> int:
-        return int(self.native.stats().host_bytes) + _ALIGNMENT_BYTES * self.native.count
+        return room_for_bytes(self.native.stats().host_bytes) + _ALIGNMENT_BYTES * self.native.count
 
     def can_hold(self, weights: list[PagedWeight]) -> bool:
         return room_for(weights) <= self._bytes
 
     def take_buffer(self) -> None:
         self.drop_buffer()
-        if size := self.budget_bytes() // _ALIGNMENT_BYTES * _ALIGNMENT_BYTES:
+        if size := self.budget_bytes():
             with outside_autograd():
                 buffer = unobserved(
                     lambda: torch.empty(size, dtype=torch.uint8, device=self.device)
@@ -167,6 +168,11 @@ class WeightStore:
             cuda.finish_work(self.number)  # which may still be using that memory
             self.native.set_memory(buffer, buffer.data_ptr(), size)
             self._buffer, self._address, self._bytes = buffer, buffer.data_ptr(), size
+
+    def fit_buffer(self) -> None:
+        with self.turn:
+            if self._bytes not in (0, self.budget_bytes()):
+                self.take_buffer()
 
     def drop_buffer(self) -> None:
         with self.turn:

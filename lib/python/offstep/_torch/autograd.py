@@ -41,8 +41,9 @@ def at_end_of_outermost_backward(callback: Callable[[], None]) -> None:
 
 
 def current_saved_tensor_hooks() -> Any:
-    """The innermost pair, which is the only one that runs, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    """The innermost pair, which is the only one that runs, or None. Older versions cannot tell."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top(False) if top else None
 
 
 def is_last_gradient_hook(param: Tensor, handle: RemovableHandle) -> bool:
