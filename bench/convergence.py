@@ -125,8 +125,10 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     task = Task(arguments.model, default_text(), device)
     curves = {}
-    for setting in itertools.product(arguments.optimizers, arguments.lr, range(arguments.seeds)):
-        run = Run(arguments.model, arguments.steps, points, *setting, arguments.noisy_every)
+    for name, lr, seed in itertools.product(
+        arguments.optimizers, arguments.lr, range(arguments.seeds)
+    ):
+        run = Run(arguments.model, arguments.steps, points, name, lr, seed, arguments.noisy_every)
         curves[run] = logged.get(run) or train(task, run)
         if log and run not in logged:
             with log.open("a") as file:

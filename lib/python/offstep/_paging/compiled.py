@@ -1,7 +1,7 @@
 """Compiled code needs ordinary tensors, so a compiled block gets copies of its weights on entry."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ class WithPlainWeights:
         return result
 
 
-def _pack(by_address: dict[int, Tensor], outer: Any, tensor: Tensor) -> Callable[[], Tensor]:
+def _pack(by_address: Mapping[int, Tensor], outer: Any, tensor: Tensor) -> Callable[[], Tensor]:
     is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
     param = by_address.get(tensor.untyped_storage().data_ptr()) if is_dense else None
     if param is None or tensor.dtype != param.dtype or edit_count(tensor):

@@ -189,7 +189,7 @@ class WeightStore:
         return typed.as_strided(like.shape, like.stride(), offset)
 
     def is_in_buffer(self, tensor: Tensor) -> bool:
-        return is_alias_of(tensor, self._buffer)
+        return bool(is_alias_of(tensor, self._buffer))
 
     def use(self, weights: list[PagedWeight], action: Callable[[Any], Result]) -> Result:
         """Calls the action with the weights' addresses, which hold for the work that it queues."""

@@ -67,7 +67,7 @@ class BoundParam:
         self.paged = paged_weight_of(local)
         if self.paged:
             self.paged.binders.add(self)
-            self.address = self.paged.host.data_ptr() + local.storage_offset() * local.itemsize
+            self.address = self.paged.host.data_ptr() + int(local.storage_offset()) * local.itemsize
         else:
             self.address = local.data_ptr()
 

@@ -14,11 +14,11 @@ def _is_dtensor_class(kind: Any) -> bool:
 
 
 def is_dtensor(tensor: Any) -> bool:
-    return _is_dtensor_class(type(tensor))
+    return _is_dtensor_class(tensor.__class__)
 
 
 def local_of(tensor: Any) -> Tensor:
-    local: Tensor = tensor._local_tensor if _is_dtensor_class(type(tensor)) else tensor
+    local: Tensor = tensor._local_tensor if _is_dtensor_class(tensor.__class__) else tensor
     return local
 
 
