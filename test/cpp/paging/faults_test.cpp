@@ -95,13 +95,12 @@ TEST_CASE("an error while a pager is made or filled leaks nothing") {
 
 TEST_CASE("a copy that failed half-way has ended by the time that its call returns") {
   const RestoreSettings restore;
-  PagedWeights weights(0, {20000, 20000});
+  PagedWeights weights(0, {20000, 20000}, 2);
   weights.set_budget(room_for(20000));
   weights.use({1}, 0, 60'000);
   cuda_double::configure({.failing_call = 1, .failing_name = "cuEventRecord"});
   REFUSED(weights.acquire({0}), OFFSTEP_DEVICE_ERROR, "mark a copy stream");
-  OK(offstep_pager_remove(weights.pager, 0));
-  CHECK(joined(cuda_double::take_violations()) == "");  // as unpinning under that copy would be
+  CHECK(weights.callers[1].read(weights.budget.data(), 20000) == weights.host[0]);
   weights.use({1});
   weights.verify();
 }
