@@ -19,7 +19,7 @@ void page_and_step(PagedTrainer& paged) {
     }
     works(offstep_pager_end_pass(weights.pager));
     OK(offstep_pager_before_host_use(weights.pager, 1, 1));
-    std::ranges::rotate(weights.host[1], weights.host[1].begin() + 2);
+    std::ranges::reverse(weights.host[1]);
     if (pass == 1) break;
     paged.trainer.given[0] = paged.trainer.gradients[0];
     works(paged.trainer.step());

@@ -63,7 +63,7 @@ TEST_CASE("a pass with recomputation is foreseen exactly from its second time on
     Uses pass = recomputing_pass(blocks, weights_in_block);
     for (int& index : pass) index = index >= 0 ? names[index] : index;
     Uses runs = pass;
-    runs.erase(std::ranges::unique(runs).begin(), runs.end());
+    runs.erase(std::unique(runs.begin(), runs.end()), runs.end());
 
     UseOrder order = expecting(static_cast<int>(names.size()));
     surprises_in(order, pass);
