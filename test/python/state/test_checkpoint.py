@@ -396,3 +396,18 @@ def test_a_saved_state_dict_is_sent_to_load_state_dict(tmp_path):
     torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
     with pytest.raises(OSError, match=r"is a file.* load_state_dict"):
         optimizer.load(tmp_path / "optimizer.pt")
+
+
+def test_version_2_opens_with_its_clipping_history():
+    """It took one step, on gradients of ones that were clipped to half."""
+    params = IN_PLACE.params(shapes=[(9,), (16,)])
+    optimizer = IN_PLACE.adamw(params, step_in_backward=True, clipping="running")
+    optimizer.load(FIXTURE.with_name("checkpoint-v2"))
+    history = optimizer.state_dict()["running_clipping"]
+    assert history == {"norm_shares": pytest.approx([9 / 25, 16 / 25]), "limit": 2.5}
+    for param in params:
+        expected = {
+            "exp_avg": torch.full_like(param, 1 / 4),
+            "exp_avg_sq": param.detach() * 0 + 1 / 16,
+        }
+        torch.testing.assert_close(optimizer.state[param], expected | {"step": torch.tensor(1.0)})
