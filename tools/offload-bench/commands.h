@@ -18,7 +18,13 @@ struct PlanArguments {
   int accumulation = 1;
   std::int64_t tokens = 2048;
   bool recomputes = false;
+  bool chunks_loss = false;
+  bool pages_activations = false;
+  std::int64_t trainable = 0;  // in adapters; 0: the model itself is trained
   std::int64_t gpu_gradient_bytes = 0;
+  std::int64_t bucket_bytes = Options().bucket_bytes;
+  std::int64_t gpu_memory_bytes = 0;   // 0: that of GPU 0, if there is one
+  std::int64_t host_memory_bytes = 0;  // 0: what is free here
   // These rates are for a second. The GPU's defaults are like an RTX 4090's.
   double teraflops = 140;
   double gpu_gigabytes = 850;

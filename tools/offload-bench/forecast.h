@@ -2,20 +2,10 @@
 #pragma once
 
 #include "tools/offload-bench/iteration.h"
-#include "tools/offload-bench/model_files.h"
+#include "tools/offload-bench/memory.h"
 #include "tools/offload-bench/workload.h"
 
 namespace offstep::bench {
-
-// The training run that is being planned.
-struct Job {
-  ModelSizes sizes;
-  int ranks;  // all on this machine
-  int accumulation;
-  std::int64_t tokens;              // in each rank's micro-batch
-  bool recomputes;                  // activation checkpointing
-  std::int64_t gpu_gradient_bytes;  // 0 for the default
-};
 
 // How fast the whole machine works, in one precision.
 struct Rates {
@@ -27,19 +17,13 @@ struct Rates {
   double flops_per_second;       // of each GPU
 };
 
-// One way to handle gradients, with the name that the plan's table gives it.
-struct NamedMode {
-  const char* name;
-  GradientMode gradients;
-  bool fsdp;
-};
-
-// Those that the job can use.
-std::vector<NamedMode> modes_for(const Job& job);
+// Those that the job can use, with its weights on the GPU, and with them paged.
+std::vector<NamedMode> resident_modes_for(const Job& job);
+std::vector<NamedMode> paged_modes_for(const Job& job);
 
 // The memory and the time that a job would take in one precision and mode.
 struct Forecast {
-  std::int64_t host_bytes, gpu_bytes;  // of one rank; the GPU's leave out activations
+  Memory memory;
   double step_seconds;
   double backward_seconds;  // the work that gradients make in each backward
   double seconds_to_hide;   // the compute that a whole iteration needs, for all of that to overlap

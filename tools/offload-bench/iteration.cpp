@@ -40,8 +40,61 @@ Delay before_a_forward(const Compute& compute, Delay pass) {
   return {beside(compute.backward_seconds, compute, pass).seconds - hidden, pass.bound};
 }
 
+// Every forward and backward fetches the weights, and the update has no copy of its own.
+std::vector<Delay> paged_delays_of(const Compute& compute, const Traffic& traffic,
+                                   const ParameterBytes& bytes, const Schedule& schedule,
+                                   const Paging& paging) {
+  const double copy = bytes.gradient;
+  const auto forward = [&](double more_bytes, bool updates) {
+    return Pass{more_bytes + copy * (paging.forward + paging.activations),
+                std::max(paging.forward, paging.activations), 0, updates};
+  };
+  const auto backward = [&](double more_bytes, double sent, bool updates) {
+    const double fetched = paging.backward + paging.activations;
+    return Pass{more_bytes + copy * fetched, std::max(sent, fetched), 0, updates};
+  };
+  // An embedding that no update holds back is fetched before its forward begins.
+  const Delay fetch = forward(0, false).through(traffic);
+  const Delay plain_forward{
+      std::max(0.0, fetch.seconds - (1 - compute.head_share) * compute.forward_seconds),
+      fetch.bound};
+
+  const double added = 2 * copy + 2 * bytes.sum;
+  const double first = bytes.sum == copy ? 2 * copy : added;
+  const int earlier = schedule.micro_batches - 1;
+  const double on_host = earlier > 0 ? 1 - schedule.gpu_sum_share : 0;
+  std::vector<Delay> delays(earlier, plain_forward);
+  for (int batch = 0; batch < earlier; ++batch) {
+    const Pass pass = backward(on_host * (batch == 0 ? first : added), on_host, false);
+    delays.push_back(before_a_forward(compute, pass.through(traffic)));
+  }
+  if (!schedule.mode.steps_on_arrival) {
+    const Pass last = backward(std::lerp(first, added, on_host), 1, false);
+    delays.push_back(beside(compute.backward_seconds, compute, last.through(traffic)));
+    const Pass update = forward(bytes.update, true);
+    delays.push_back(beside(compute.forward_seconds, compute, update.through(traffic)));
+    return delays;
+  }
+  // The update is spread over backward and the next forward, but each must fetch its own weights,
+  // and backward cannot leave more gradients to be stepped than the host has room for.
+  const Pass back = backward(bytes.update + copy + on_host * copy, 1, true);
+  const Pass next = forward(back.host_bytes, true);
+  const Pass both{next.host_bytes, paging.forward + paging.backward + paging.activations, 0, true};
+  const Delay together =
+      beside(compute.backward_seconds + compute.forward_seconds, compute, both.through(traffic));
+  const Pass least = backward(copy + (1 - paging.backlog) * bytes.update, 1, false);
+  const Delay alone = beside(compute.backward_seconds, compute, least.through(traffic));
+  if (together.seconds >= alone.seconds + plain_forward.seconds) {
+    delays.push_back(together);
+  } else {
+    delays.insert(delays.end(), {alone, plain_forward});
+  }
+  return delays;
+}
+
 std::vector<Delay> delays_of(const Compute& compute, const Traffic& traffic,
                              const ParameterBytes& bytes, const Schedule& schedule) {
+  if (schedule.paging) return paged_delays_of(compute, traffic, bytes, schedule, *schedule.paging);
   // Without FSDP2, offstep runs the collectives, and the step ends before forward begins.
   const double collectives = traffic.collective_seconds > 0 && !schedule.fsdp ? 1 : 0;
   const double copy = bytes.gradient;
@@ -97,7 +150,8 @@ Delay iteration_delay(const Compute& compute, const Traffic& traffic, const Para
 
 double extra_gpu_bytes(const ParameterBytes& bytes, const Schedule& schedule) {
   // Weights have a checksum taken after a step and before the next, each by rows and by columns.
-  const double checksums = 4 * bytes.gradient;
+  // Paged weights need none.
+  const double checksums = schedule.paging ? 0 : 4 * bytes.gradient;
   const double norm = bytes.gradient;
   if (!schedule.mode.arrives_in_backward)
     return checksums + norm + (schedule.micro_batches - 1) * 3 * bytes.gradient;

@@ -34,12 +34,20 @@ struct ParameterBytes {
   double update;    // all that it reads and writes
 };
 
+// What paging moves in each micro-batch, in multiples of the trained weights' size.
+struct Paging {
+  double forward, backward;  // the weights that each fetches
+  double activations;        // which forward sends to the host, and backward brings back
+  double backlog;  // the gradients that the host has room for, while they wait for their update
+};
+
 // How the training loop is set up.
 struct Schedule {
   GradientModeTraits mode;
   int micro_batches;
   bool fsdp;
   double gpu_sum_share;  // of the parameters, whose sums stay on the GPU between micro-batches
+  std::optional<Paging> paging;
 };
 
 // How much longer than its compute an iteration takes, with what accounts for most of that.

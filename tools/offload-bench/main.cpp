@@ -35,19 +35,45 @@ CLI::Option* add_choice(CLI::App& command, const char* flag, Value& value,
           choices, [](const auto& choice) { return choice.first; }, "|"));
 }
 
+void add_count(CLI::App& command, const std::string& names, std::int64_t& count, const char* help) {
+  const auto set = [&count, flag = names.substr(0, names.find(','))](const std::string& word) {
+    const auto parsed = parse_count(word);
+    if (!parsed)
+      fail(Fault::invalid_argument, flag, " must be a count such as 350M, 1.5B or 7e9, not \"",
+           word, '"');
+    count = *parsed;
+  };
+  command.add_option_function<std::string>(names, set, help)->type_name("COUNT");
+}
+
+// Memory is sold in powers of two, so GB, GiB and g all mean the same here.
+void add_memory(CLI::App& command, const char* flag, std::int64_t& bytes, const char* help) {
+  const auto set = [&bytes, flag](const std::string& word) {
+    double value = 0;
+    const char* rest = std::from_chars(word.data(), word.data() + word.size(), value).ptr;
+    const std::string unit = CLI::detail::to_lower(CLI::detail::trim_copy(rest));
+    double scale = unit.empty() || unit == "b" ? 1 : 0;
+    for (double power = 1; const std::string prefix : {"k", "m", "g", "t"}) {
+      power *= 1024;
+      if (unit == prefix || unit == prefix + "b" || unit == prefix + "ib") scale = power;
+    }
+    value *= scale;
+    if (!(value >= 1 << 20 && value <= 1e18))
+      fail(Fault::invalid_argument, flag, " must be a size such as 24GB, not \"", word, '"');
+    bytes = static_cast<std::int64_t>(value);
+  };
+  command.add_option_function<std::string>(flag, set, help)->type_name("SIZE");
+}
+
+void add_bucket_bytes(CLI::App& command, std::int64_t& bytes) {
+  command.add_option("--bucket-bytes", bytes, "Such as 4194304 or 4MiB (default: 16MiB)")
+      ->transform(CLI::AsSizeValue(true).description(""))
+      ->check(between(16384, 1e15));
+}
+
 // Returns the flags that choose a precision and a route.
 std::vector<CLI::Option*> add_workload(CLI::App& command, Workload& workload) {
-  const auto set_params = [&workload](const std::string& word) {
-    const auto count = parse_count(word);
-    if (!count)
-      fail(Fault::invalid_argument, "--params must be a count such as 350M, 1.5B or 7e9, not \"",
-           word, '"');
-    workload.params = *count;
-  };
-  command
-      .add_option_function<std::string>("--params,params", set_params,
-                                        "Such as 350M or 1.5B (default: 134M)")
-      ->type_name("COUNT");
+  add_count(command, "--params,params", workload.params, "Such as 350M or 1.5B (default: 134M)");
   command.add_option("--gpu", workload.device, "Keep the model on this GPU")
       ->check(between(0, 1023));
   Options& options = workload.options;
@@ -81,10 +107,7 @@ int run(int argc, char** argv) {
   std::vector<CLI::Option*> single = add_workload(step, workload);
   step.add_option("--threads", workload.options.threads, "Default: one for each core")
       ->check(between(1, kMaxThreads));
-  step.add_option("--bucket-bytes", workload.options.bucket_bytes,
-                  "Such as 4194304 or 4MiB (default: 16MiB)")
-      ->transform(CLI::AsSizeValue(true).description(""))
-      ->check(between(16384, 1e15));
+  add_bucket_bytes(step, workload.options.bucket_bytes);
   step.add_option("--repeats", stepping.repeats, "Timed rounds (default: 15)")
       ->check(between(1, 100000));
   single.push_back(step.add_option("--trace", workload.options.trace_path,
@@ -103,7 +126,7 @@ int run(int argc, char** argv) {
   CLI::App& plan =
       *app.add_subcommand("plan", "Say whether a model fits, and how long its step would take");
   plan.add_option("--params,params", planning.model,
-                  "A count such as 8B, or a folder of safetensors files")
+                  "A count such as 8B, a folder of safetensors files, or a config.json")
       ->required()
       ->type_name("MODEL");
   plan.add_option("--ranks", planning.ranks, "GPUs, all in this machine (default: 1)")
@@ -113,6 +136,16 @@ int run(int argc, char** argv) {
   plan.add_option("--tokens", planning.tokens, "In each GPU's micro-batch (default: 2048)")
       ->check(between(1, 1e9));
   plan.add_flag("--recompute", planning.recomputes, "Backward repeats forward (checkpointing)");
+  plan.add_flag("--chunked-loss", planning.chunks_loss, "The loss takes 1024 tokens at a time");
+  plan.add_flag("--page-activations", planning.pages_activations,
+                "The paged rows keep saved activations on the host");
+  add_count(plan, "--trainable", planning.trainable,
+            "The model is frozen, and adapters of this size are trained, as with LoRA");
+  add_memory(plan, "--gpu-memory", planning.gpu_memory_bytes,
+             "Of each GPU, such as 24GB (default: GPU 0's)");
+  add_memory(plan, "--host-memory", planning.host_memory_bytes,
+             "The machine's RAM, of which 4 GiB is left to the system (default: what is free)");
+  add_bucket_bytes(plan, planning.bucket_bytes);
   plan.add_option("--gpu-gradient-bytes", planning.gpu_gradient_bytes,
                   "As in offstep.AdamW, such as 40GB")
       ->transform(CLI::AsSizeValue(true).description(""))

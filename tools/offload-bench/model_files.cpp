@@ -234,6 +234,13 @@ void add_modules(Weights& weights) {
   }
 }
 
+bool has_only_a_config(const Path& folder) {
+  if (!is_directory(folder) || !shape_in_config(read_json(folder / "config.json"))) return false;
+  const auto has_files = [](const WeightSet& set) { return !set.files.empty(); };
+  return std::ranges::none_of(weight_sets_in(folder), has_files) &&
+         subfolders_with_weights(folder).empty();
+}
+
 }  // namespace
 
 std::optional<std::int64_t> parse_count(const std::string& word) {
@@ -253,7 +260,20 @@ std::optional<std::int64_t> parse_count(const std::string& word) {
   return static_cast<std::int64_t>(value);
 }
 
+ModelSizes sizes_for(const ModelShape& shape, bool is_tied) {
+  const std::int64_t embedding = shape.vocabulary * shape.width;
+  ModelSizes model{.tensors = {embedding, shape.width}, .embedding = embedding, .shape = shape};
+  (is_tied ? model.tied : model.head) = embedding;
+  if (!is_tied) model.tensors.push_back(embedding);
+  const std::vector<std::int64_t> block = shape.block_tensors();
+  for (std::int64_t layer = 0; layer < shape.layers; ++layer)
+    model.tensors.insert(model.tensors.end(), block.begin(), block.end());
+  return model;
+}
+
 ModelSizes read_model_sizes(const std::string& path) {
+  if (Path(path).filename() == "config.json") return parameters_in_config(path);
+  if (has_only_a_config(path)) return parameters_in_config(Path(path) / "config.json");
   if (fs::is_directory(path)) {
     Weights weights = weights_in(path);
     add_modules(weights);

@@ -141,11 +141,26 @@ ModelSizes parameters_in(const StoredTensors& tensors, const nlohmann::json& con
   }
   if (sizes.empty()) refuse(path, "it has no parameters");
   ModelSizes model{{}, merge_tied_embedding(sizes, config)};
-  if (const auto found = find_embedding(sizes); found != sizes.end())
+  if (const auto found = find_embedding(sizes); found != sizes.end()) {
     model.embedding = found->second;
+    model.shape = shape_of_tensors(tensors, tensors.at(found->first), config);
+  }
   if (const auto found = find_output(sizes); found != sizes.end()) model.head = found->second;
   model.tensors.reserve(sizes.size());
   for (const auto& [name, count] : sizes) model.tensors.push_back(count);
+  return model;
+}
+
+ModelSizes parameters_in_config(const Path& path) {
+  const nlohmann::json config = read_json(path);
+  const auto shape = shape_in_config(config);
+  if (!shape || config.contains("quantization_config")) {
+    refuse(path,
+           "a config alone gives only the tensors of an unquantized, dense decoder like Llama. "
+           "Pass the folder with the safetensors files, or a parameter count");
+  }
+  ModelSizes model = sizes_for(*shape, tie_in(config).value_or(true));  // Transformers' default
+  model.source = path.string();
   return model;
 }
 

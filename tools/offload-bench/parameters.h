@@ -13,5 +13,7 @@ bool is_adapter(const StoredTensors& tensors);
 // Throws if they are not a model that can be trained. `path` names them in errors.
 ModelSizes parameters_in(const StoredTensors& tensors, const nlohmann::json& config,
                          const Path& path);
+// The same from a config.json alone, which must be that of a decoder like Llama.
+ModelSizes parameters_in_config(const Path& path);
 
 }  // namespace offstep::bench
