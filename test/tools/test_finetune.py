@@ -73,7 +73,19 @@ def test_a_real_model_learns_on_the_simulated_gpu(tmp_path):
     assert re.search("GPU +simulated", printed)
 
 
-def test_a_run_that_is_saved_and_resumed_ends_with_the_bits_of_an_unbroken_one(tmp_path, capsys):
+def test_a_real_model_learns_while_it_is_paged():
+    run = [ROOT / "tools/dev", "run", "--page", "--text", ROOT / "LICENSE", "--steps", 4]
+    printed = output_of(ROOT / "tools/dev", "sim", *run)
+    before, after = map(float, re.search(r"held-out loss +(\S+) -> (\S+)", printed).groups())
+    assert after < before - 0.02
+    assert 4 <= float(re.search(r"(\S+)x the model", printed)[1]) < 4.2
+    assert re.search("paged +164 MB of weights through 96 MB on the device", printed)
+
+
+@pytest.mark.parametrize("page", [False, True])
+def test_a_run_that_is_saved_and_resumed_ends_with_the_bits_of_an_unbroken_one(
+    tmp_path, capsys, page
+):
     transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(
         tmp_path / "m"
     )
@@ -81,7 +93,7 @@ def test_a_run_that_is_saved_and_resumed_ends_with_the_bits_of_an_unbroken_one(t
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "m")
 
     def run(steps, resume, save):
-        train(str(tmp_path / "m"), (ROOT / "LICENSE").read_text(), steps, resume, save)
+        train(str(tmp_path / "m"), (ROOT / "LICENSE").read_text(), steps, resume, save, page)
         return [load_file(path) for path in sorted(save.glob("*.safetensors"))]
 
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"

@@ -24,6 +24,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=40, metavar="N", help="default: %(default)s")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="save the run here at the end")
     parser.add_argument("--resume", type=Path, metavar="FOLDER", help="go on from a saved run")
+    parser.add_argument(
+        "--page", action="store_true", help="keep the weights in host memory, with offstep.page"
+    )
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, not {arguments.steps}")
@@ -38,7 +41,14 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def train(model_name: str, text: str, steps: int, resume: Path | None, save: Path | None) -> None:
+def train(
+    model_name: str,
+    text: str,
+    steps: int,
+    resume: Path | None,
+    save: Path | None,
+    page: bool = False,
+) -> None:
     # These take seconds to import, and a mistake in the arguments should not wait for them.
     import torch
 
@@ -49,7 +59,8 @@ def train(model_name: str, text: str, steps: int, resume: Path | None, save: Pat
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     print(f"Loading {model_name} ...", flush=True)
     task = Task(model_name, text, device)
-    model = task.load_model(torch.bfloat16)
+    model = task.load_model(torch.bfloat16, moves=not page)
+    pager = offstep.page(model, device) if page else None
     optimizer = offstep.AdamW(model.parameters(), lr=5e-5, max_grad_norm=1.0, transfer="stream")
     params = sum(param.numel() for param in model.parameters())
     print(
@@ -79,17 +90,24 @@ def train(model_name: str, text: str, steps: int, resume: Path | None, save: Pat
         print(f"Saved to {save}")
 
     stats = optimizer.stats()
+    paging = pager.stats() if pager else {}
+    host_bytes = stats["host_bytes"] + paging.get("host_bytes", 0)
     report = {
         "held-out loss": f"{loss_before:.3f} -> {task.held_out_loss(model):.3f}",
         "tokens a second": f"{tokens / seconds:,.0f}",
         "optimizer step": f"{step_seconds / seconds:.1%} of the time, "
         f"{step_seconds / steps * 1e3:.0f} ms each",
-        "host memory": f"{stats['host_bytes'] / (2 * params):.2f}x the model, "
-        f"{stats['host_bytes'] / 1e6:.0f} MB",
+        "host memory": f"{host_bytes / (2 * params):.2f}x the model, {host_bytes / 1e6:.0f} MB",
         "streamed": f"{stats['bytes_to_host'] / 1e9:.2f} GB down, "
         f"{stats['bytes_to_device'] / 1e9:.2f} GB up, on the {stats['backend']} backend",
         "SIMD target": f"{stats['simd_target']}, {stats['threads']} threads",
     }
+    if pager:
+        report["paged"] = (
+            f"{paging['host_bytes'] / 1e6:.0f} MB of weights through "
+            f"{paging['peak_device_bytes'] / 1e6:.0f} MB on the device, "
+            f"{paging['bytes_to_device'] / 1e9:.2f} GB up, {paging['misses']} misses"
+        )
     if device.type == "cuda":
         report["GPU"] = torch.cuda.get_device_name()
         if "simulated" in report["GPU"]:
@@ -103,7 +121,9 @@ def main() -> None:
     arguments = parse_arguments()
     try:
         text = read_text(arguments.text) if arguments.text else default_text()
-        train(arguments.model, text, arguments.steps, arguments.resume, arguments.save)
+        train(
+            arguments.model, text, arguments.steps, arguments.resume, arguments.save, arguments.page
+        )
     except (InputError, MemoryError) as error:
         sys.exit(f"tools/dev run: {error}")
     except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import timeit
 from typing import Any
 
@@ -23,11 +24,15 @@ class _WidenProducts(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def fast_products(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """A context for forward and backward."""
-    if device.type != "cpu":
-        return contextlib.nullcontext()
+@functools.cache  # the two round differently, so all of a process's runs must choose alike
+def _is_widening_faster() -> bool:
     narrow = torch.ones(384, 384, dtype=torch.bfloat16)
     native = min(timeit.repeat(lambda: narrow @ narrow, number=1, repeat=5))
     widened = min(timeit.repeat(lambda: narrow.float() @ narrow.float(), number=1, repeat=5))
-    return _WidenProducts() if widened < native else contextlib.nullcontext()
+    return widened < native
+
+
+def fast_products(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """A context for forward and backward."""
+    widens = device.type == "cpu" and _is_widening_faster()
+    return _WidenProducts() if widens else contextlib.nullcontext()

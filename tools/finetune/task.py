@@ -48,12 +48,14 @@ class Task:
         held_out = min(_MOST_HELD_OUT_WINDOWS, max(1, count // 10))
         self._held_out, self.training_windows = windows[:held_out], windows[held_out:]
 
-    def load_model(self, dtype: torch.dtype) -> Any:
+    def load_model(self, dtype: torch.dtype, moves: bool = True) -> Any:
+        """Unless it `moves` to the device, the model stays on the CPU, to be paged."""
         # On the CPU, attention is spelled out as products, so that they can be widened.
         attention = {"attn_implementation": "eager"} if self._device.type == "cpu" else {}
         loader = transformers.AutoModelForCausalLM
         model = _pretrained(loader, self._model_name, dtype=dtype, **attention)
-        return model.to(self._device).eval()  # no dropout, so that runs compare exactly
+        model.eval()  # no dropout, so that runs compare exactly
+        return model.to(self._device) if moves else model
 
     def batches(self, steps: int, steps_done: int = 0, seed: int = 0) -> Iterator[Tensor]:
         windows = self.training_windows
