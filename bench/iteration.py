@@ -17,12 +17,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from machines import PARAMS, ROWS, Row, llama_3_8b
+from machines import ADAPTER_PARAMS, PARAMS, ROWS, Row, llama_3_8b
 
 LABEL = "SIMULATED: no GPU was involved, and the machines' rates are assumptions."
 HEADINGS = [
     "Row (simulated)", "Iteration", "Bound", "`plan`", "Idle in forward", "in backward", "between",
-    "Other kernels", "Host bytes", "`stats()`",
+    "Other kernels", "Host bytes", "`stats()`", "Misses",
 ]  # fmt: skip
 
 
@@ -31,7 +31,8 @@ def plan(row: Row, scratch: Path) -> dict[str, Any]:
     shapes = {f"{name}.weight": {"dtype": "BF16", "shape": x} for name, x in llama_3_8b().items()}
     header, model = json.dumps(shapes).encode(), scratch / "model.safetensors"
     model.write_bytes(struct.pack("<Q", len(header)) + header)
-    flags = [*row.machine.plan_flags(), *row.loop.plan_flags(PARAMS), "--json"]
+    trained = ADAPTER_PARAMS if row.loop.lora else PARAMS
+    flags = [*row.machine.plan_flags(), *row.loop.plan_flags(trained), "--json"]
     printed = subprocess.check_output(["offload-bench", "plan", str(model), *flags])
     found = row.loop.row_in(json.loads(printed))
     return {key: found[key] for key in ("least_ratio", "iteration_ratio", "bound")}
@@ -66,6 +67,7 @@ def cells_of(result: dict[str, Any]) -> list[str]:
         share(result["kernel_seconds"]),
         f"{result['host_bytes_per_param']:.1f}",
         "" if waited is None else f"{share(waited)}, {result['bound']}",
+        "" if result["misses"] is None else str(result["misses"]),
     ]
 
 

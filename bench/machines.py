@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from loops import EIGHT_SMALL, GPU_SUMS, INT8, ONE_LARGE, TWO_HALVES, ZERO_2, Loop
+from loops import EIGHT_SMALL, GPU_SUMS, INT8, LORA_RANK, ONE_LARGE, PAGED, TWO_HALVES, ZERO_2, Loop
 
 SHRINK = 256  # the simulated model has this many times fewer elements, and so do its buckets
 
@@ -38,18 +38,33 @@ class Row(NamedTuple):
     machine: Machine
     loop: Loop
 
+    @property
+    def backward_in_forwards(self) -> int:
+        """Backward makes the inputs' gradients, and those of weights that are not frozen."""
+        return (1 if self.loop.lora else 2) + self.machine.recomputes
+
 
 ROWS = {
     f"{machine.name} {loop.name}": Row(machine, loop)
     for machine, loops in [
         (SERVER, [*ONE_LARGE, *TWO_HALVES, ZERO_2]),
-        (DESKTOP, [*ONE_LARGE, INT8, *EIGHT_SMALL, GPU_SUMS]),
+        (DESKTOP, [*ONE_LARGE, INT8, *EIGHT_SMALL, GPU_SUMS, *PAGED]),
     ]
     for loop in loops
 }
 
 
-def llama_3_8b() -> dict[str, tuple[int, ...]]:
+def _with_adapters(layer: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for name, shape in layer.items():
+        shapes[name] = shape
+        if len(shape) == 2:
+            shapes[f"{name}_lora_A"] = (LORA_RANK, shape[1])
+            shapes[f"{name}_lora_B"] = (shape[0], LORA_RANK)
+    return shapes
+
+
+def llama_3_8b(lora: bool = False) -> dict[str, tuple[int, ...]]:
     """The shapes of its weights, in the order in which forward uses them."""
     width, inner, key_width, vocabulary = 4096, 14336, 1024, 128256
     layer = {
@@ -63,6 +78,8 @@ def llama_3_8b() -> dict[str, tuple[int, ...]]:
         "up_proj": (inner, width),
         "down_proj": (width, inner),
     }
+    if lora:
+        layer = _with_adapters(layer)
     return {
         "embed_tokens": (vocabulary, width),
         **{f"layer_{i}_{name}": shape for i in range(32) for name, shape in layer.items()},
@@ -72,3 +89,4 @@ def llama_3_8b() -> dict[str, tuple[int, ...]]:
 
 
 PARAMS = sum(map(math.prod, llama_3_8b().values()))
+ADAPTER_PARAMS = sum(map(math.prod, llama_3_8b(lora=True).values())) - PARAMS

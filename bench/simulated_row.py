@@ -33,19 +33,31 @@ def import_metered_offstep() -> None:
         assert importlib.import_module("offstep._native.abi").library is metered
 
 
+def page_shrunk(model: TimedLlama) -> Any:
+    """The size from which a tensor is paged shrinks too, or LoRA's adapters would fall below it."""
+    import offstep
+    from offstep._paging.store import SMALL_ELEMENTS
+
+    with mock.patch("offstep._paging.moving.SMALL_ELEMENTS", SMALL_ELEMENTS // SHRINK):
+        return offstep.page(model, "cuda")
+
+
 def simulate(row: Row, dilation: float, count: int) -> dict[str, Any]:
     import_metered_offstep()
     from phases import make_optimizer, mean_of, time_iterations
 
     machine, loop = row
-    model = TimedLlama()
+    model = TimedLlama(machine.recomputes, loop.lora)
+    pager = page_shrunk(model) if loop.paged else None
     optimizer = make_optimizer(loop, model, bucket_bytes=BUCKET_BYTES, threads=THREADS)
     # The first step takes the memory, and the forward after it gives the order of the weights.
-    time_iterations(loop, lambda: model(0, 0), optimizer, 2)
+    time_iterations(loop, lambda: model(0, 0), optimizer, 0)
+    first_misses = pager and pager.stats()["misses"]
+    time_iterations(loop, lambda: model(0, 0), optimizer, 1)
     optimizer.wait()
 
     forward = model.flops_per_token * loop.tokens / (machine.tflops * 1e12)
-    backward = (3 if machine.recomputes else 2) * forward
+    backward = row.backward_in_forwards * forward
     slower, bytes_before = SHRINK * dilation, control.host_bytes()
     with control.settings(
         link_gbps=machine.link / slower,
@@ -80,6 +92,7 @@ def simulate(row: Row, dilation: float, count: int) -> dict[str, Any]:
         "host_bytes_per_param": host_bytes / PARAMS,
         "waited_seconds": None if waited is None else waited / dilation,
         "bound": stats.get("bound"),
+        "misses": pager and pager.stats()["misses"] - first_misses,
     }
 
 

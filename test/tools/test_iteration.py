@@ -29,13 +29,18 @@ def planned(mode, *flags):
         ("server 2x8K step_in_backward", 1.58, "host_memory"),
         ("desktop 16K offload_gradients", 1.08, "host_memory"),
         ("desktop 16K offload_gradients int8", 1.02, "none"),
+        ("desktop 16K offload_gradients paged", 1.08, "host_memory"),
+        ("desktop 16K step_in_backward paged", 1.02, "none"),
+        ("desktop 16K offload_gradients paged LoRA", 1.00, "none"),
     ],
 )
 def test_llama_3_8b_has_the_bounds_that_were_worked_out_by_hand(tmp_path, name, ratio, bound):
     assert PARAMS == 8_030_261_248
     plan = iteration.plan(ROWS[name], tmp_path)
     assert (round(plan["least_ratio"], 2), plan["bound"]) == (ratio, bound)
-    assert plan["iteration_ratio"] > plan["least_ratio"]
+    # Only weights that stay on the GPU need kernels for checksums.
+    has_kernels = "offload_gradients paged" not in name
+    assert (plan["iteration_ratio"] > plan["least_ratio"]) == has_kernels
 
 
 @pytest.mark.parametrize(
@@ -94,6 +99,8 @@ def test_the_benchmark_is_labelled_and_charges_every_byte_that_the_bound_counts(
         "server 2x8K offload_gradients": 4 + 8 + 16,
         "server 16K ZeRO-2": 4 + 16,
         "desktop 16K offload_gradients int8": 4 + 12,
+        # Backward fetches neither the embedding nor the output layer, which are 13% of the model.
+        "desktop 16K step_in_backward paged": 2 + 14 + 2 + 2 * 0.87,
     }
     done = attempt(*BENCH, *wanted, *HASTILY, "--json")
     assert done.returncode == 0, done.stderr
@@ -102,10 +109,18 @@ def test_the_benchmark_is_labelled_and_charges_every_byte_that_the_bound_counts(
     assert results["simulated"] is True
     charged = {row["row"]: row["host_bytes_per_param"] for row in results["rows"]}
     assert charged == pytest.approx(wanted, rel=0.02)
+    assert {row["misses"] for row in results["rows"]} == {None, 0}
     for row in results["rows"]:
         beyond_compute = sum(row["idle_seconds"].values()) + row["kernel_seconds"]
         assert row["ratio"] == pytest.approx(1 + beyond_compute / row["compute_seconds"])
         assert f"| {row['row']} | {row['ratio']:.2f} |" in done.stderr
+
+
+def test_the_benchmark_of_pagings_own_time_has_rows_with_copies_and_without():
+    printed = output_of(ROOT / "tools/dev", "bench", "paging", "--rounds=3", "--json")
+    rows = json.loads(printed)
+    assert rows["no copies, checkpointing"]["copies"] == 0
+    assert rows["default budget"]["copies"] == pytest.approx(2, abs=0.1)
 
 
 def test_the_benchmark_names_a_row_that_it_lacks():

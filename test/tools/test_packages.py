@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from commands import BUILD, ROOT, attempt, output_of
-from loops import LOOPS, ZERO_2
+from loops import LOOPS, PAGED, ZERO_2
 
 DIST = BUILD.parent / "dist"
 SYSTEM_LIBRARIES = r"(lib(?:tbb|hwloc|hwy)\.so\S*) => (\S+)"
@@ -130,6 +130,9 @@ def test_gpu_check_rehearses_on_the_simulated_gpu_with_no_system_libraries(witho
     assert loops.keys() == LOOPS.keys()
     assert loops.pop(ZERO_2.name) == {"skipped": "it needs 2 GPUs"}
     assert all(row["ratio"] > 0 < row["plan"]["iteration_ratio"] for row in loops.values())
+    for row in (loops[loop.name] for loop in PAGED):
+        assert row["misses"] == 0 < row["peak_gpu_bytes"] <= row["gpu_cap_bytes"]
+    assert {"paged.py", "paging"} <= {path.name for path in (bundle / "test").iterdir()}
 
 
 def test_gpu_check_goes_on_after_a_hang_and_after_a_failed_test(tmp_path):

@@ -26,8 +26,9 @@ def _plan(runner: Runner, loop: Loop, result: dict[str, Any]) -> dict[str, Any] 
         return None
     command = [
         runner.offload_bench(),
-        *("plan", str(result["params"]), "--json", *loop.plan_flags(result["params"])),
+        *("plan", str(result["params"]), "--json", *loop.plan_flags(result["trained_params"])),
         *["--recompute"] * result["recomputes"],
+        *["--page-activations", "--chunked-loss"] * loop.paged,
         _rate_flag("link", limits["link_bytes_per_second"]["both"] / 1e9),
         _rate_flag("host-bandwidth", limits["host_bytes_per_second"] / 1e9),
     ]
@@ -58,7 +59,11 @@ def _add(runner: Runner, name: str, result: dict[str, Any]) -> None:
         *(seconds / result["compute_seconds"] for seconds in result["added_seconds"].values()),
     ]
     row = "".join(f"{figure:9.2f}" for figure in figures)
-    runner.report.add("iterations", name, result, f"{name:<34}{row}  {result['bound'] or ''}")
+    notes = result["bound"] or ""
+    if LOOPS[name].paged:
+        model, cap = (result[key] / 1e9 for key in ("model_bytes", "gpu_cap_bytes"))
+        notes += f"; {model:.2g} GB of weights, capped at {cap:.2g} GB, {result['misses']} misses"
+    runner.report.add("iterations", name, result, f"{name:<34}{row}  {notes}")
 
 
 def measure(runner: Runner, gpus: int, is_rehearsal: bool) -> None:

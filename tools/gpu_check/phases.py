@@ -49,10 +49,11 @@ class Iteration:
 
 
 def make_optimizer(loop: Loop, model: nn.Module, **options: Any) -> offstep.AdamW:
-    options |= loop.options(sum(param.numel() for param in model.parameters()))
+    trained = [param for param in model.parameters() if param.requires_grad]
+    options |= loop.options(sum(param.numel() for param in trained))
     if loop.ranks > 1:
         options["process_group"] = torch.distributed.group.WORLD
-    optimizer = offstep.AdamW(model.parameters(), 1e-4, transfer="stream", **options)
+    optimizer = offstep.AdamW(trained, 1e-4, transfer="stream", **options)
     if loop.overlaps_forward:
         optimizer.overlap_forward(model)
     return optimizer
