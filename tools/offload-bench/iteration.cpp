@@ -1,6 +1,7 @@
 #include "tools/offload-bench/iteration.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <string_view>
@@ -17,11 +18,11 @@ struct Pass {
   bool updates = false;
 
   Delay through(const Traffic& traffic) const {
-    return std::ranges::max({Delay{host_bytes * traffic.host_seconds_per_byte, "host_memory"},
-                             Delay{link_share * traffic.link_seconds, "link"},
-                             Delay{collectives * traffic.collective_seconds, "collectives"},
-                             Delay{updates ? traffic.core_seconds : 0, "cores"}},
-                            {}, &Delay::seconds);
+    const std::array stages = {Delay{host_bytes * traffic.host_seconds_per_byte, "host_memory"},
+                               Delay{link_share * traffic.link_seconds, "link"},
+                               Delay{collectives * traffic.collective_seconds, "collectives"},
+                               Delay{updates ? traffic.core_seconds : 0, "cores"}};
+    return std::ranges::max(stages, {}, &Delay::seconds);
   }
 };
 
