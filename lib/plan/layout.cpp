@@ -162,8 +162,10 @@ StagingPlan plan_staging(std::span<const TensorSpec> tensors, const Options& opt
   };
   const std::int64_t slot_bytes =
       round_up(std::max({share, piece_bytes(Format::bf16), piece_bytes(Format::fp32)}), 64);
-  // Without arrays, the slots are all the backlog that can wait for forward. They get 0.39.
-  const std::int64_t ring_bytes = 39 * streamed_bytes / 200 - kept_bytes;
+  // Without arrays, the slots are all the backlog that can wait for forward. They get 0.39, or
+  // 0.3 in a paged model, whose size is limited by host memory alone.
+  const bool pages = std::ranges::any_of(tensors, [](const auto& x) { return x.paged != nullptr; });
+  const std::int64_t ring_bytes = (pages ? 30 : 39) * streamed_bytes / 200 - kept_bytes;
   return {slot_bytes, std::max(kFewestSlots, ring_bytes / slot_bytes)};
 }
 

@@ -31,7 +31,6 @@ MODELS = {
 }
 DESKTOP = ["--host-bandwidth=60", "--link=25"]
 EXACT, IN_BACKWARD = "paged, offload_gradients", "paged, step_in_backward"
-TOO_MANY_SLOTS = pytest.mark.xfail(strict=True, reason="its staging slots take 0.6 GB too much")
 
 
 def write_header(folder, config):
@@ -51,7 +50,7 @@ def verdict_of(*arguments):
 @pytest.mark.parametrize(
     ("name", "count", "gpu", "host", "tokens"),
     [
-        pytest.param("Qwen2.5-14B", "14.77B", 12, 64, 2048, marks=TOO_MANY_SLOTS),
+        ("Qwen2.5-14B", "14.77B", 12, 64, 2048),
         ("Llama-3-70B", "70.55B", 24, 320, 4096),
     ],
 )
