@@ -10,7 +10,7 @@ from torch import nn
 
 import offstep
 from gpus import needs_gpus
-from offstep._paging.store import WeightStore
+from offstep._paging.store import Layout, WeightStore
 from support import assert_same_bits, noise
 
 WIDTH = 128  # so each matrix is just large enough to be paged
@@ -70,7 +70,7 @@ def poisoned():
         def then_poison(addresses):
             result = action(addresses)
             for weight, address in zip(weights, addresses, strict=True):
-                store.view(weight.host, address).view(torch.uint8).fill_(255)
+                store.view(Layout(weight.host), address).view(torch.uint8).fill_(255)
                 store.native.call("before_host_use", weight.index, True)
             return result
 

@@ -83,7 +83,8 @@ WeightBytes weights_of(const Job& job, std::int64_t element, const NamedMode& mo
 // Marks a tensor as paged, for the engine's arithmetic.
 class PlannedWeight final : public PagedWeight {
  public:
-  void begin_write(std::optional<void*> /*follows*/) noexcept override {}
+  std::shared_ptr<PagedWeight> successor() noexcept override { return nullptr; }
+  void begin_write(int /*device*/, std::optional<void*> /*follows*/) noexcept override {}
   void end_write() noexcept override {}
   PagingWaits last_waits() override { return {}; }
   const void* pager() const override { return nullptr; }

@@ -33,6 +33,18 @@ _LENT_PASSES_BEFORE_WARNING = 20
 _acquire, _release = abi.library.offstep_pager_acquire, abi.library.offstep_pager_release
 
 
+class Layout:
+    """What each use needs to know of a tensor, which is slow to ask of PyTorch."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.dtype, self.shape, self._strides = tensor.dtype, tuple(tensor.shape), tensor.stride()
+        self.offset, self.element_bytes = int(tensor.storage_offset()), tensor.itemsize
+        self.views: dict[int, Layout] = {}  # by the id of an operator that has no other argument
+
+    def stride(self) -> tuple[int, ...]:
+        return self._strides
+
+
 class PagedWeight:
     """One weight's host memory, which backs its parameter and every view of that."""
 
@@ -46,7 +58,7 @@ class PagedWeight:
         self.first_use: int | None = None  # its place among the store's
         self.watcher: Callable[[], None] | None = None  # is told of each use
         self.casts: weakref.WeakSet[Any] = weakref.WeakSet()  # that are computed when used
-        self.layouts: dict[Any, Tensor] = {}  # of its views, as meta tensors
+        self.room_bytes = room_for_bytes(host.nbytes)
         self.binders: weakref.WeakSet[Any] = weakref.WeakSet()  # that hold it, but are no proxies
         self._edit_count, self._is_lent = 0, False
         cuda.before_pinning([store.number])
@@ -55,14 +67,12 @@ class PagedWeight:
         self.index = native.add(name, host, host.data_ptr(), host.nbytes, not self.is_mapped)
         self._remove = weakref.finalize(self, native.remove, self.index)
         self._remove.atexit = False
-
-    @property
-    def is_paged(self) -> bool:
-        return self._remove.alive
+        self.is_paged = True
 
     def retire(self) -> None:
         """Leaves the host's memory an ordinary tensor's. Views that remain copy it for each use."""
         self.freeze_casts()
+        self.is_paged = False
         self._remove()
         host_memory.set_inherited(self.host, True)
 
@@ -111,7 +121,7 @@ class PagedWeight:
         store, host = self.owner, self.host
         if not self.is_paged:
             return host.to(store.device, copy=True)
-        return store.use([self], lambda at: store.view(host, at[0]).clone())
+        return store.use([self], lambda at: store.view(Layout(host), at[0]).clone())
 
     def store(self, values: Tensor) -> None:
         with self.owner.turn:
@@ -180,16 +190,17 @@ class WeightStore:
             self.native.set_memory(None, None, 0)
             self._buffer, self._typed = None, {}
 
-    def view(self, like: Tensor, address: int) -> Tensor:
-        """Inside use(): a tensor with this one's layout, on the weight at that address."""
-        if (typed := self._typed.get(dtype := like.dtype)) is None:
+    def view(self, layout: Layout, address: int) -> Tensor:
+        """Inside use(): a tensor on the weight at that address."""
+        if (typed := self._typed.get(dtype := layout.dtype)) is None:
             assert self._buffer is not None
             typed = self._typed[dtype] = self._buffer.view(dtype)
-        offset = (address - self._address) // dtype.itemsize + like.storage_offset()
-        return typed.as_strided(like.shape, like.stride(), offset)
+        offset = (address - self._address) // layout.element_bytes + layout.offset
+        return typed.as_strided(layout.shape, layout.stride(), offset)
 
-    def is_in_buffer(self, tensor: Tensor) -> bool:
-        return bool(is_alias_of(tensor, self._buffer))
+    def outside_buffer(self, result: Tensor) -> Tensor:
+        """Some operators give a view of an argument without saying so."""
+        return result.clone() if is_alias_of(result, self._buffer) else result
 
     def use(self, weights: list[PagedWeight], action: Callable[[Any], Result]) -> Result:
         """Calls the action with the weights' addresses, which hold for the work that it queues."""
@@ -228,7 +239,7 @@ class WeightStore:
             if weight.first_use is None:
                 weight.first_use = next(self._first_uses)
             weight.doubt_if_lent()
-        if not self.can_hold(weights):
+        if room_for(weights) > self._bytes:
             self._make_room_for(weights)
         if (backward := backward_id()) != self._backward and backward >= 0:
             self._backward = backward
@@ -269,7 +280,7 @@ def room_for_bytes(size: int) -> int:
 
 
 def room_for(weights: list[PagedWeight]) -> int:
-    return sum(room_for_bytes(weight.host.nbytes) for weight in set(weights))
+    return weights[0].room_bytes if len(weights) == 1 else sum(x.room_bytes for x in set(weights))
 
 
 def _not_in_a_graph(names: str) -> RuntimeError:

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from offstep._paging import host_memory
 from offstep._paging.casts import lazy_cast
-from offstep._paging.store import SMALL_ELEMENTS, PagedWeight, WeightStore
+from offstep._paging.store import SMALL_ELEMENTS, Layout, PagedWeight, WeightStore
 from offstep._torch.autograd import outside_autograd
 from offstep._torch.distributed import finish_collective
 from offstep._torch.identity import become, mark_as_parameter, set_data
 from offstep._torch.proxy import ProxyTensor, calling_module
-from offstep._torch.tensors import is_autocasting, map_leaves, never_compiled, writes_arguments
+from offstep._torch.tensors import is_autocasting, map_leaves, never_traced, writes_arguments
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 # These ask for a weight's address only to find ties or to check alignment, and get the host's.
@@ -36,12 +36,17 @@ class PagedTensor(ProxyTensor):
 
     backing: PagedWeight
 
+    @functools.cached_property
+    def paged_layout(self) -> Layout:
+        return Layout(self)
+
     @classmethod
-    @never_compiled
+    @never_traced
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return _handler_for(func)(func, args, kwargs or {})
+        handler = _handlers.get(id(func)) or _handlers.setdefault(id(func), _handler_for(func))
+        return handler(func, args, kwargs or {})
 
     def _alias(self) -> PagedTensor:
         made: PagedTensor = PagedTensor(self.backing, self, self.device, int(self.storage_offset()))
@@ -59,7 +64,7 @@ class PagedTensor(ProxyTensor):
                 value = copied_into(store, self.backing.name, value)
             if not _is_same_view(self, value):
                 set_data(self, value)
-                self.backing = value.backing
+                self.backing, self.paged_layout = value.backing, value.paged_layout
 
     data = property(_alias, assign)  # type: ignore[assignment]
 
@@ -128,6 +133,7 @@ def start_paging(param: Tensor, paged: PagedTensor) -> None:
 def stop_paging(tensor: Tensor, values: Tensor) -> None:
     become(tensor, values, nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
     mark_as_parameter(tensor, False)
+    vars(tensor).pop("paged_layout", None)
 
 
 # ---- Operators ----
@@ -147,33 +153,25 @@ def _paged_among(values: Any) -> list[PagedTensor]:
     return found
 
 
-def _replaced(value: Any, plain: dict[int, Tensor]) -> Any:
-    if type(value) is list:
-        return [plain.get(id(x), x) for x in value]
-    return plain.get(id(value), value)
+def _replaced(values: Any, plain: dict[int, Tensor]) -> list[Any]:
+    return [_replaced(x, plain) if type(x) is list else plain.get(id(x), x) for x in values]
 
 
 def _read(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    proxies = _paged_among((*args, *kwargs.values()))
+    proxies = _paged_among((*args, *kwargs.values()) if kwargs else args)
     weights = [proxy.backing for proxy in proxies]
     store = weights[0].owner
     for weight in weights:
         if weight.owner is not store or not weight.is_paged:
             return _on_copies(func, args, kwargs)
 
-    def outside_buffer(result: Tensor) -> Tensor:
-        """Some operators give a view of an argument without saying so."""
-        return result.clone() if store.is_in_buffer(result) else result
-
     def run(addresses: Any) -> Any:
-        plain = {id(x): store.view(x, at) for x, at in zip(proxies, addresses, strict=True)}
-        result = func(
-            *[_replaced(x, plain) for x in args],
-            **{key: _replaced(x, plain) for key, x in kwargs.items()},
-        )
+        plain = {id(x): store.view(x.paged_layout, addresses[i]) for i, x in enumerate(proxies)}
+        named = kwargs and dict(zip(kwargs, _replaced(kwargs.values(), plain), strict=True))
+        result = func(*_replaced(args, plain), **named)
         if type(result) is Tensor:
-            return outside_buffer(result)
-        return map_leaves(Tensor, outside_buffer, result)
+            return store.outside_buffer(result)
+        return result if result is None else map_leaves(Tensor, store.outside_buffer, result)
 
     return store.use(weights, run)
 
@@ -189,10 +187,12 @@ def _plain_view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if torch.is_inference_mode_enabled():
         return _on_copies(func, args, kwargs)
     source, weight = args[0], args[0].backing
-    key = (func, source.dtype, source.shape, source.stride(), offset := source.storage_offset())
-    if (like := weight.layouts.get(key)) is None:
-        like = weight.layouts[key] = func(source.within(weight.stand_in()))
-    return PagedTensor(weight, like, weight.owner.device, offset)
+    views = source.paged_layout.views
+    if (layout := views.get(id(func))) is None:
+        layout = views[id(func)] = Layout(func(source.within(weight.stand_in())))
+    made: Any = PagedTensor(weight, layout, weight.owner.device, layout.offset)
+    made.paged_layout = layout
+    return made
 
 
 def _make_like(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -262,8 +262,12 @@ _BY_NAME: dict[str, Handler] = {
 }
 
 
-@functools.cache
+_handlers: dict[int, Handler] = {}  # by id, since an operator is slow to hash
+_operators: list[Any] = []  # kept, so that no other gets one of those ids
+
+
 def _handler_for(func: Any) -> Handler:
+    _operators.append(func)
     name = func.name()
     if name in _BY_NAME:
         return _BY_NAME[name]

@@ -43,7 +43,7 @@ class ProxyTensor(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, backing: Backing, like: Tensor, device: torch.device, offset: int = 0) -> Any:
+    def __new__(cls, backing: Backing, like: Any, device: torch.device, offset: int = 0) -> Any:
         made: Any = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
             cls, like.shape, like.stride(), offset, dtype=like.dtype, device=device
         )

@@ -22,6 +22,16 @@ is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]  # whether two
 unscale_each = torch._amp_foreach_non_finite_check_and_unscale_
 
 
+def never_traced(function: Any) -> Any:
+    """never_compiled for a function that only PyTorch's C++ calls. It adds no time to a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "_FrameExecStrategy"):
+        return never_compiled(function)
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def unobserved(action: Callable[[], Result]) -> Result:
     """Hides offstep's own kernels from autograd, from guards, from transforms such as vmap, and
     from any dispatch mode, such as the one that selective checkpointing records with.
