@@ -159,3 +159,20 @@ def test_among_ranks_only_frozen_weights_can_be_paged(world):
         results.append([param.detach().cpu() for param in model.parameters()])
         optimizer.close()
     assert_same_bits(results[1::2], results[::2])
+
+
+@on_each_device
+def test_sharing_a_paged_weights_memory(device):
+    offstep.page(model := stack(), device)
+    weight, plain = model[0][0].weight, torch.zeros(WIDTH, WIDTH, device=device)
+    plain.data = weight.data
+    with pytest.raises(RuntimeError, match=r"is paged.*clone"):
+        plain.sum()
+    weight.data = weight.repeat(2, 1).detach()
+    whole, optimizer = weight.data, offstep.AdamW(model.parameters())
+    weight.data = whole[:WIDTH]
+    stack_loss(model).backward()
+    optimizer.step()
+    weight.data = whole[WIDTH:]
+    with pytest.raises(ValueError, match="a part of the paged weight"):
+        stack_loss(model).backward()

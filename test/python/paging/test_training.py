@@ -1,5 +1,7 @@
 """Optimizers on a paged model."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -167,8 +169,10 @@ def test_training_goes_on_after_a_change(device, mode, change):
 def test_a_kept_state_dict_shows_each_step_as_it_returns(device):
     model, resident, _ = pair(stack(width=512), device)
     kept = model.state_dict()
-    for one in (resident, model):
-        train(one, optimizer := offstep.AdamW(one.parameters(), offload_gradients=True))
+    train(resident, offstep.AdamW(resident.parameters(), offload_gradients=True))
+    warns = pytest.warns(RuntimeWarning, match="To keep a snapshot")
+    with warns if device == "cuda" else contextlib.nullcontext():
+        train(model, optimizer := offstep.AdamW(model.parameters()))
     assert torch.equal(kept["5.0.weight"], resident[5][0].weight.cpu())
     optimizer.close()
 

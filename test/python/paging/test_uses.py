@@ -1,6 +1,7 @@
 """Every use of a paged weight gives a resident model's bits, or raises."""
 
 import copy
+import functools
 import io
 import multiprocessing
 import threading
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import offstep
@@ -63,7 +65,20 @@ def under_autocast(model):
         return stack_loss(model) + stack_loss(model, 1)
 
 
+def quantized_in_place(block, x, _):
+    x = x.relu()
+    x.data.mul_(4).round_().div_(4)
+    return block(x)
+
+
+def wide(call):
+    """With enough rows for activations to be paged."""
+    return each_block(lambda block, x, model: call(block, x.repeat(128 // len(x), 1), model))
+
+
 USES = {
+    "filled after saving": wide(lambda block, x, _: functional.rrelu(block(x), training=True)),
+    "edited after saving": wide(quantized_in_place),
     "modules": stack_loss,
     "autocast": under_autocast,
     "second order": with_a_penalty,
@@ -193,7 +208,37 @@ def test_loading_saving_and_copying(device):
     assert_same_backward(loaded.to(device), resident)
     model[0][0].weight.data.zero_()
     assert pager.stats()["host_bytes"] == 12 * MATRIX_BYTES
-    assert_same_backward(copied, resident)
+    pager.close()
+    assert_same_backward(copied.cpu().to(device), resident)
+    offstep.page(loaded, device)
+    assert_same_backward(loaded, resident)
+    assert all("paged" in repr(one[0][0].weight) for one in (copied, loaded))
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weights_that_a_hook_computes(device):
+    def make():
+        model = stack()
+        nn.utils.weight_norm(model[1][0])
+        prune.l1_unstructured(model[2][0], "weight", 0.5)
+        return model
+
+    offstep.page(model := make(), device)
+    assert_same_backward(model, make().to(device))
+
+
+@pytest.mark.parametrize("action", ["page", "close"])
+def test_a_ctrl_c_while_paging_begins_or_ends_leaves_a_model_that_works(action):
+    for count in range(0, 900, 2):
+        model = stack(2)
+        pager = action == "close" and offstep.page(model, "cpu")
+        interrupted(count, pager.close if pager else functools.partial(offstep.page, model, "cpu"))
+        if pager:
+            pager.close()
+            offstep.page(model, "cpu")
+        assert all(isinstance(param, nn.Parameter) for param in model.parameters())
+        assert_same_backward(model, stack(2))
 
 
 @on_each_device

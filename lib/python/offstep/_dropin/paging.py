@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offstep._paging.moving import to_be_paged
-from offstep._paging.pager import page
+from offstep._paging.pager import has_pager, page
 from offstep._paging.tensor import paged_weight_of
 from offstep._torch.modules import CONVERT
 
@@ -17,9 +17,8 @@ _FEWEST_WEIGHTS = 4  # fewer, such as an adapter's, would all stay on the device
 
 def _is_worth_paging(module: nn.Module) -> bool:
     weights = to_be_paged(module).values()
-    is_new = not any(CONVERT in vars(x) for x in module.modules())
     on_cpu = all(weight.is_cpu and not paged_weight_of(weight) for weight in weights)
-    return is_new and on_cpu and len(weights) >= _FEWEST_WEIGHTS
+    return on_cpu and len(weights) >= _FEWEST_WEIGHTS and not has_pager(module)
 
 
 def page_on_moving(parks: Callable[[], bool], announce: Callable[[nn.Module], None]) -> None:

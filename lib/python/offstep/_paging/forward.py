@@ -21,6 +21,7 @@ from offstep._torch.modules import compiled_call_name
 from offstep._torch.tensors import never_compiled
 
 _INNER = "_offstep_inner_forward"  # one that the module had of its own
+_ACTIVE = "_offstep_is_paged"
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -47,7 +48,6 @@ class AroundForward:
     def __init__(self, store: WeightStore, activations: ActivationStore | None) -> None:
         self._store, self._activations = store, activations
         self._thread = threading.local()
-        self.is_on = True
 
     def install(self, model: nn.Module) -> None:
         for module in model.modules():
@@ -58,7 +58,7 @@ class AroundForward:
     def _wrap(self, module: nn.Module) -> None:
         def forward(module: nn.Module, *arguments: Any, **options: Any) -> Any:
             inner = vars(module).get(_INNER) or types.MethodType(type(module).forward, module)
-            if not self.is_on:
+            if _ACTIVE not in vars(module):
                 return inner(*arguments, **options)
             if torch.compiler.is_compiling():
                 refuse_compiling_a_whole_paged_model()
@@ -73,7 +73,7 @@ class AroundForward:
         _wrappers.add(forward)
         if "forward" in vars(module):
             vars(module)[_INNER] = vars(module)["forward"]
-        vars(module)["forward"] = types.MethodType(forward, module)
+        vars(module).update({_ACTIVE: True, "forward": types.MethodType(forward, module)})
 
     def _run(
         self,
@@ -90,7 +90,10 @@ class AroundForward:
         try:
             self._thread.is_inside = True
             with parks.hooks() if parks else contextlib.nullcontext():
-                return inner(*arguments, **options)
+                result = inner(*arguments, **options)
+            if parks:
+                parks.send_unused()
+            return result
         finally:
             self._thread.is_inside = False
             if not trains:
@@ -113,6 +116,7 @@ def unwrap(model: nn.Module) -> None:
     """A wrapper that other code has wrapped in turn has to stay."""
     for module in model.modules():
         own = vars(module)
+        own.pop(_ACTIVE, None)
         if getattr(own.get("forward"), "__func__", None) in _wrappers:
             del own["forward"]
             own.update({"forward": own.pop(_INNER)} if _INNER in own else {})

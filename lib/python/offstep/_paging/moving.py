@@ -73,6 +73,11 @@ def require_pageable(model: nn.Module, given_bytes: int | None) -> None:
 
 
 def require_unheld(model: nn.Module) -> None:
+    for module in model.modules():  # weight_norm and prune make these anew for each forward
+        for key, _ in module.named_parameters(recurse=False):
+            made = key.removesuffix("_orig").removesuffix("_v")
+            if isinstance(vars(module).get(made), Tensor):
+                vars(module)[made] = vars(module)[made].detach()
     for name, param in to_be_paged(model).items():
         if is_held_by_cpp(param):
             raise ValueError(
@@ -163,9 +168,8 @@ def unpage_weights(model: nn.Module) -> None:
         if has_other_views(param) or param.backing.is_lent():  # which keep the old memory
             stop_paging(param, param.on_host().clone())
         else:
-            weight = param.backing
-            stop_paging(param, param.within(host_memory.borrow(weight.on_host())).detach())
-            weight.retire()
+            param.backing.retire()
+            stop_paging(param, param.within(host_memory.borrow(param.backing.host)).detach())
 
 
 def _show_host_copies(_: nn.Module, entries: dict[str, Any], prefix: str, *__: Any) -> None:

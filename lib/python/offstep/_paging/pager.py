@@ -24,6 +24,13 @@ _followers: weakref.WeakKeyDictionary[Any, Callable[[Any, nn.Module], None]] = (
     weakref.WeakKeyDictionary()
 )
 _paged_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_converters: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def has_pager(model: nn.Module) -> bool:
+    """Whether any part of it is paged, or will be again when it moves back to its device."""
+    methods = (vars(module).get(CONVERT) for module in model.modules())
+    return any(getattr(method, "__func__", None) in _converters for method in methods)
 
 
 def call_before_paging(method: Any) -> None:
@@ -68,7 +75,6 @@ class Pager:
         """Leaves an ordinary model on the CPU."""
         if (model := self._model()) is not None and not self._is_closed:
             self._stop(model)
-            self._forward.is_on = False
             unwrap(model)
             vars(model).pop(CONVERT, None)
             while self._hooks:
@@ -84,6 +90,7 @@ class Pager:
             self._start(model)
             self._hooks += moving.hook_state_dicts(model)
             self._forward.install(model)
+            _converters.add(_apply)
             vars(model)[CONVERT] = types.MethodType(_apply, model)
             _paged_models.add(model)
         except BaseException:
@@ -118,7 +125,7 @@ class Pager:
         is_paged = any(map(paged_weight_of, model.parameters()))
         here = device if is_paged else torch.device("cpu")
         target = fn(torch.empty(0, device=here)).device
-        if target != here and not self._is_closed:
+        if target != here:
             if target.type == "cuda" and target != device:
                 raise ValueError(
                     f"offstep: this model is paged to {device}, so it cannot move to {target}. "
@@ -171,7 +178,7 @@ def page(
         raise TypeError(f"offstep: model must be a torch.nn.Module, not {type(model).__name__}")
     given_bytes = None if gpu_bytes is None else size_in_bytes("gpu_bytes", gpu_bytes)
     parks, target = flag("activations", activations), _device_for(device)
-    if any(CONVERT in vars(module) for module in model.modules()):
+    if has_pager(model):
         raise ValueError("offstep: this model is paged already. Call close() on its pager first")
     moving.require_pageable(model, given_bytes)
     moving.require_unheld(model)

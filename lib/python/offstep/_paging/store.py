@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from offstep._native import abi
+from offstep._native.interrupts import uninterrupted
 from offstep._native.pager import NativePager
 from offstep._paging import host_memory
 from offstep._torch import cuda
@@ -72,8 +73,13 @@ class PagedWeight:
     def retire(self) -> None:
         """Leaves the host's memory an ordinary tensor's. Views that remain copy it for each use."""
         self.freeze_casts()
-        self.is_paged = False
-        self._remove()
+
+        def remove() -> None:
+            self.owner.native.remove(self.index)
+            self._remove.detach()
+            self.is_paged = False
+
+        uninterrupted(remove)
         host_memory.set_inherited(self.host, True)
 
     # ---- On the host ----
@@ -91,6 +97,7 @@ class PagedWeight:
 
     def lend(self) -> Tensor:
         """The same, for a view that the user gets, and may edit for as long as it lives."""
+        self.freeze_casts()
         self._is_lent = True
         return self.on_host()
 
@@ -106,6 +113,18 @@ class PagedWeight:
 
     def edit_count(self) -> int:
         return self._edit_count + edit_count(self.host)
+
+    def before_step(self) -> None:
+        self.freeze_casts()
+        if self._is_lent and self.owner.may_warn_of_snapshots and self.is_lent():
+            self.owner.may_warn_of_snapshots = False
+            warnings.warn(
+                f"offstep: this step changes {self.name} in a state dict that other code holds, "
+                "since a paged model's state dict views the weights, even after .cpu(). To keep a "
+                "snapshot, use copy.deepcopy or clone(). Otherwise delete it, which is faster",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def freeze_casts(self) -> None:
         """Comes before any write."""
@@ -124,6 +143,7 @@ class PagedWeight:
         return store.use([self], lambda at: store.view(Layout(host), at[0]).clone())
 
     def store(self, values: Tensor) -> None:
+        self.before_step()  # another optimizer's
         with self.owner.turn:
             if self.is_mapped:  # a write would take memory for the file's pages
                 values = values.cpu()
@@ -134,7 +154,7 @@ class PagedWeight:
     def refusal(self, operation: object) -> RuntimeError:
         return RuntimeError(
             f"offstep: {self.name} is paged, and so cannot take {operation}. Use a clone(), and "
-            "assign the result to .data"
+            "assign the result to .data. Register a parametrization before you call page()"
         )
 
 
@@ -147,6 +167,7 @@ class WeightStore:
         self.native = NativePager(self.number)
         self.turn: Any = threading.RLock()
         self.lent_in_pass = ""
+        self.may_warn_of_snapshots = device.type == "cuda"  # on the CPU, .cpu() never copies
         self._buffer: Tensor | None = None
         self._typed: dict[torch.dtype, Tensor] = {}
         self._address = self._bytes = 0

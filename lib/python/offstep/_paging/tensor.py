@@ -20,6 +20,7 @@ from offstep._torch.proxy import ProxyTensor, calling_module
 from offstep._torch.tensors import is_autocasting, map_leaves, never_traced, writes_arguments
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+_OWN_ATTRIBUTES = ("backing", "paged_layout")
 # These ask for a weight's address only to find ties or to check alignment, and get the host's.
 _COMPARING_ADDRESSES = (
     "peft.tuners.tuners_utils",
@@ -126,14 +127,12 @@ def copied_into(store: WeightStore, name: str, values: Tensor) -> PagedTensor:
 
 
 def start_paging(param: Tensor, paged: PagedTensor) -> None:
-    become(param, paged, PagedTensor)
-    mark_as_parameter(param, True)
+    become(param, paged, PagedTensor, _OWN_ATTRIBUTES)
 
 
 def stop_paging(tensor: Tensor, values: Tensor) -> None:
-    become(tensor, values, nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
-    mark_as_parameter(tensor, False)
-    vars(tensor).pop("paged_layout", None)
+    kind = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
+    become(tensor, values, kind, _OWN_ATTRIBUTES)
 
 
 # ---- Operators ----
@@ -211,7 +210,8 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(source.on_host(), **kwargs)
     keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format)
     is_cast = device == source.device and dtype != source.dtype and keeps_layout
-    if is_cast and is_autocasting(device.type) and source.backing.is_paged:
+    is_watched = source.backing.is_paged and not source.backing.is_lent()
+    if is_cast and is_watched and is_autocasting(device.type):
         return lazy_cast(source, dtype, functools.partial(_read, func, (source.data,), kwargs))
     return _read(func, args, kwargs)
 
@@ -251,7 +251,6 @@ _BY_NAME: dict[str, Handler] = {
     "aten::copy_": _copy,
     "aten::cat": _join,
     "aten::stack": _join,
-    "aten::_has_compatible_shallow_copy_type": lambda *_: True,  # assign() takes any
     "c10d::broadcast_": _broadcast,
     **{
         f"aten::{name}": _make_like

@@ -67,13 +67,13 @@ class BoundParam:
         self.paged = paged_weight_of(local)
         if self.paged:
             self.paged.binders.add(self)
-            self.address = self.paged.host.data_ptr() + int(local.storage_offset()) * local.itemsize
+            self.address = self.paged.host.data_ptr()
         else:
             self.address = local.data_ptr()
 
     def has_moved(self) -> bool:
         if (paged := paged_weight_of(self.param)) or self.paged:
-            return paged is not self.paged or self.address < 0
+            return paged is not self.paged or self.address < 0 or bool(self.param.storage_offset())
         return self.local.data_ptr() != self.address
 
     def is_viewed_elsewhere(self) -> bool:

@@ -50,6 +50,11 @@ def require_steppable(tensor: Tensor, name: str) -> None:
     require_real_device(tensor, name)
     if not (is_plain(tensor) or paged_weight_of(tensor)):
         raise TypeError(f"offstep: {name} is a {type(tensor).__name__}, which is not supported")
+    if (paged := paged_weight_of(tensor)) and tensor.storage_offset():
+        raise ValueError(
+            f"offstep: {name} is a part of the paged weight {paged.name}. Give it its own memory: "
+            "p.data = p.data.clone()"
+        )
     if tensor.dtype not in DTYPES:
         raise TypeError(
             f"offstep: {name} is {tensor.dtype}; it must be bfloat16, float16 or float32"

@@ -64,12 +64,12 @@ def side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device) if device.type == "cuda" else None
 
 
-def copy_aside(target: Tensor, source: Tensor, stream: Any) -> Any:
-    """Copies on that stream, after the current one's work. Returns the event that ends it."""
+def copy_aside(target: Tensor, source: Tensor, stream: Any, after: Any) -> Any:
+    """Copies on that stream, after the other one's work. Returns the event that ends it."""
     if stream is None:
         target.copy_(source)
         return None
-    stream.wait_stream(torch.cuda.current_stream(stream.device))
+    stream.wait_stream(after)
     with torch.cuda.stream(stream):
         target.copy_(source, non_blocking=True)
     return stream.record_event()

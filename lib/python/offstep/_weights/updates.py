@@ -56,7 +56,7 @@ class Updates:
         self._checksum_streams.clear()
         for bound in params:
             if bound.paged:
-                bound.paged.freeze_casts()
+                bound.paged.before_step()
         for detector in dict.fromkeys(filter(None, map(self.detectors.get, params))):
             self._returning[detector] = cuda.stream_of(detector.params[0].device)
 
