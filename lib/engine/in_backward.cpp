@@ -94,7 +94,7 @@ bool Engine::is_first_step() {
   const auto tensors = tensors_.by_index();
   if (std::ranges::any_of(tensors, [](const Tensor* x) { return x->norm_share > 0; })) return false;
   if (std::isinf(running_limit_)) return true;  // a caller who resumes may give it after backward
-  progress().wait_all();  // the workers may still be counting steps
+  progress().wait_all();                        // the workers may still be counting steps
   return std::ranges::all_of(tensors, [](const Tensor* x) { return x->steps == 0; });
 }
 
