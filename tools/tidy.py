@@ -63,6 +63,7 @@ def main() -> None:
     system += _output(sys.executable, ROOT / "gpu/find_cuda_header.py")
     flags = [f"-I{ROOT}", f"-I{ROOT / 'lib/include'}", *(f"-isystem{path}" for path in system)]
     flags += ['-DOFFSTEP_VERSION="0"', '-DOFFSTEP_SOURCE_ROOT="."']
+    flags += [f'-D{name}_SYMBOL="{name}"' for name in ("ADAMW", "ACCUMULATE", "SUM_SQUARES")]
     flags += ["-DOFFSTEP_FEW_TARGETS"]  # every instruction set has the same source
     # By default the analyzer spends seconds on each function that can throw with a message.
     flags += ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=5000"]
