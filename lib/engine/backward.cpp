@@ -76,8 +76,9 @@ void Engine::sum_on_arrival(Tensor& tensor, const Arrival& arrival) {
 void Engine::gradient_ready(int index, const Arrival& arrival) {
   Tensor& tensor = tensor_in_backward(index);
   if (tensor.stepped_with) {
-    refuse_in_backward(text("take a second gradient for ", tensor.spec.name,
-                            " before step(), unless the earlier ones come while accumulating"));
+    refuse_in_backward(text("take a second gradient for ", tensor.spec.name, " before step()"),
+                       ", or run every backward but the last inside optimizer.accumulating() "
+                       "(in C, offstep_set_accumulating)");
   }
   require_handed_over(tensor, arrival);
   // The last micro-batch, or the last step, may still be using the sum.

@@ -55,7 +55,7 @@ def test_hooks_return_while_the_gpu_has_yet_to_compute_their_gradients(world, fi
     def before(layer):
         if layer == first:
             stream = torch.cuda.current_stream().cuda_stream
-            streams.enqueue(stream, lambda: was_opened.append(gate.wait(20)), False)
+            streams.enqueue(stream, lambda: was_opened.append(gate.wait(20)), False, 0)
         elif layer == first + 2:
             gate.set()
 

@@ -152,7 +152,7 @@ def test_a_broken_rule_that_nobody_asks_about_fails_the_process():
     [
         ("libcudart.so.13", "cudaMallocManaged"),
         ("libcuda.so.1", "cuModuleLoadData"),
-        ("libnccl.so.2", "ncclRedOpCreatePreMulSum"),
+        ("libnccl.so.2", "ncclMemAlloc"),
     ],
 )
 def test_a_call_that_is_not_simulated_fails_by_name(library, function):

@@ -100,16 +100,12 @@ def test_a_second_fit_matches_torch_and_takes_new_options(world, is_reused):
 @on_one
 def test_the_optimizers_own_step_in_backward_is_checked(world, tmp_path):
     make = functools.partial(offstep.AdamW, step_in_backward=True)
-    with pytest.raises(ValueError, match="accumulate_grad_batches"):
-        offstep.attach(quiet_trainer(world, 2, accumulate_grad_batches=2)).fit(Plain(make))
+    with pytest.raises(ValueError, match="gradient_clip_val needs every gradient"):
+        offstep.attach(quiet_trainer(world, 2, gradient_clip_val=1)).fit(Plain(make))
     trainer = trainer_for(tmp_path, model := llama())
     trainer.optimizer = make(model.parameters())
-    with pytest.raises(ValueError, match="max_grad_norm=0"):
+    with pytest.raises(ValueError, match="max_grad_norm in the training arguments"):
         offstep.attach(trainer).train()
-    accelerator = offstep.attach(Accelerator(cpu=True, gradient_accumulation_steps=2))
-    model, _ = accelerator.prepare(model := Net(), make(model.parameters()))
-    with pytest.raises(ValueError, match="cannot accumulate"), accelerator.accumulate(model):
-        pass
 
 
 @on_one

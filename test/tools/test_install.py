@@ -127,7 +127,7 @@ def test_pythons_structs_are_the_headers(prefix, tmp_path):
             *(getattr(struct, field).offset for field, _ in struct._fields_),
         ]
     prints = "".join(f'printf("%zu\\n", {line});' for line in lines)
-    source = f"#include <stdio.h>\n#include <offstep/offstep.h>\nint main(void) {{ {prints} }}\n"
+    source = f"#include <stdio.h>\n#include <offstep/pager.h>\nint main(void) {{ {prints} }}\n"
     (tmp_path / "layout.c").write_text(source)
     found = output_of(compiled(prefix, tmp_path / "layout.c", tmp_path / "layout"))
     assert list(map(int, found.split())) == expected

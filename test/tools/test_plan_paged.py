@@ -196,3 +196,17 @@ def test_a_bad_flag_is_named(flags):
     done = attempt("offload-bench", "plan", "8B", *flags.split())
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert flags.split()[0].partition("=")[0] in done.stderr
+
+
+def test_the_verdict_names_the_host_if_paged_activations_fill_it():
+    machine = ["--gpu-memory=12GB", "--host-memory=64GB", *DESKTOP]
+    verdict = verdict_of("14B", *machine, "--page-activations")
+    assert "of host memory" in verdict and "--recompute" in verdict
+
+
+def test_a_small_budget_for_gradients_lowers_the_peak():
+    usual, small = (
+        options_of("8B", "--tokens=16", *DESKTOP, *flags)["default", EXACT]["peak_gpu_bytes"]
+        for flags in ([], ["--gpu-gradient-bytes=1MB"])
+    )
+    assert 0.9e9 < usual - small < 1.3e9  # about the largest gradient

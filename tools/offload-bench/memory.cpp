@@ -22,7 +22,10 @@ std::int64_t times(std::int64_t count, std::int64_t bytes) {
 
 // The gradients that wait on the GPU for their copies.
 std::int64_t held_bytes(const Job& job, Format dtype, const Options& options) {
-  return size_of(dtype) * std::ranges::max(job.trained()) + kHeldBuckets * options.bucket_bytes;
+  const std::int64_t largest = size_of(dtype) * std::ranges::max(job.trained());
+  const std::int64_t usual = largest + kHeldBuckets * options.bucket_bytes;
+  if (job.gpu_gradient_bytes == 0) return usual;
+  return std::clamp<std::int64_t>(job.gpu_gradient_bytes - largest, 0, usual);
 }
 
 // What one micro-batch takes besides weights and gradients.
@@ -133,7 +136,9 @@ std::int64_t collective_bytes(const Job& job, Format dtype, const NamedMode& mod
 
 double gpu_sum_share(const Job& job, Format dtype, const Options& options) {
   if (job.accumulation == 1 || job.ranks > 1 || !options.mode().arrives_in_backward) return 0;
-  const auto left = static_cast<double>(job.gpu_gradient_bytes - held_bytes(job, dtype, options));
+  const std::int64_t passing =
+      held_bytes(job, dtype, options) + size_of(dtype) * std::ranges::max(job.trained());
+  const auto left = static_cast<double>(job.gpu_gradient_bytes - passing);
   return std::clamp(left / static_cast<double>(kFloatBytes * job.trained_params()), 0.0, 1.0);
 }
 

@@ -68,7 +68,7 @@ std::string verdict_if_fitting(const Plan& plan, const Row& row) {
   return text(start, "The first mode that fits is\n", row.mode.name, ", with a peak of ",
               bytes_text(found.memory.peak_gpu_bytes), " on the GPU.\nAn iteration takes about ",
               time_text(found.iteration_ratio * found.compute_seconds), ", ", ratio_text(row),
-              " its compute.\nThis needs ", conditions_of(plan.job, row));
+              " its compute.\nThis assumes: ", conditions_of(plan.job, row));
 }
 
 std::string verdict_of(const Plan& plan) {
@@ -90,14 +90,22 @@ std::string verdict_of(const Plan& plan) {
                       ? ""
                       : "paged activations (--page-activations) or ",
                   "fewer tokens (--tokens)");
-    case Shortage::gpu: return "It does not fit the GPU. Add GPUs (--ranks)";
+    case Shortage::gpu:
     case Shortage::host:
     case Shortage::both: break;
   }
-  const auto host_bytes = [](const Row& row) { return row.forecast.memory.peak_host_bytes; };
-  return text("It does not fit: even with int8 moments it needs ",
-              host_need(job, std::ranges::min(plan.rows, {}, host_bytes)),
-              ".\nFreeze some parameters (--trainable), or add memory or machines");
+  // Of the rows that fit the GPU, if there are any, the one that needs the least host memory.
+  const Row least = std::ranges::min(plan.rows, {}, [](const Row& row) {
+    return std::pair(row.shortage != Shortage::host, row.forecast.memory.peak_host_bytes);
+  });
+  if (least.shortage == Shortage::gpu) {
+    return "It does not fit the GPU. Lower --gpu-gradient-bytes, freeze some parameters "
+           "(--trainable),\nor add GPUs (--ranks)";
+  }
+  const bool could_park_less = least.mode.pages && job.pages_activations && !job.recomputes;
+  return text("It does not fit: even with int8 moments it needs ", host_need(job, least), ".\n",
+              could_park_less ? "Use checkpointing (--recompute), freeze" : "Freeze",
+              " some parameters (--trainable), or add memory or machines");
 }
 
 void print_heading(const Plan& plan) {

@@ -18,6 +18,8 @@ from offstep._torch.modules import own_parameters
 
 _OFFLOAD = "Pass offload_gradients=True"
 _SHARD = "Even with offload_gradients=True it is too small: freeze some tensors, or use FSDP2"
+_PAGE = "To keep the weights on the host too, use offstep.page"
+_PAGED = "The weights are paged, but a gradient must fit whole: freeze the largest tensors"
 _CUDA_GRAPHS = "CUDA graphs keep", "Graph fewer modules, or use the default mode"
 _COMPILED_WHOLE = "one compiled graph puts", "Compile each block with block.compile() instead"
 
@@ -62,6 +64,8 @@ def warn_if_gradients_cannot_fit(index: ParamIndex, offloads: bool) -> bool:
         if weights + gradients > room:
             ties = ", among which a tied weight's counts three times" * bool(tied)
             advice = _OFFLOAD if weights + _gradient_bytes(trained, tied, True) <= room else _SHARD
+            if advice == _SHARD:
+                advice = _PAGED if any(map(paged_weight_of, found)) else f"{advice}. {_PAGE}"
             warnings.warn(
                 f"offstep: GPU {device} has {room / 1e9:.3g} GB, which cannot hold "
                 f"{weights / 1e9:.3g} GB of weights and {gradients / 1e9:.3g} GB of gradients"

@@ -18,6 +18,7 @@ from torch import Tensor
 from offstep._paging.saved import EditCheck, Kept
 from offstep._paging.store import SMALL_ELEMENTS
 from offstep._torch import cuda
+from offstep._torch.autograd import saving_with
 from offstep._torch.holders import base_of, is_viewed_elsewhere
 from offstep._torch.tensors import is_lazy, unobserved
 
@@ -48,8 +49,10 @@ class ActivationStore:
         self._leaving: deque[_Parked] = deque()
         self._back: deque[weakref.ref[_Parked]] = deque()
 
-    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack())
+    def during(self, forward: Callable[[], Any]) -> Any:
+        result = saving_with(self._pack, forward)
+        self._send_unused()
+        return result
 
     def host_bytes(self) -> int:
         return sum(parked.host.nbytes for parked in list(self._on_host) if parked.host is not None)
@@ -64,7 +67,7 @@ class ActivationStore:
         return count >= SMALL_ELEMENTS and not rest and tensor.untyped_storage().resizable()
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        self.send_unused()
+        self._send_unused()
         if not self._is_worth_parking(tensor):
             return Kept(tensor)
         address = tensor.untyped_storage().data_ptr()
@@ -81,7 +84,7 @@ class ActivationStore:
 
         return unpack
 
-    def send_unused(self) -> None:
+    def _send_unused(self) -> None:
         for address, parked in list(self._in_use.items()):
             if parked.on_device is not None and not is_viewed_elsewhere(parked.on_device):
                 del self._in_use[address]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from offstep._native.interrupts import uninterrupted
 from offstep._paging.saved import EditCheck, Kept
 from offstep._paging.tensor import PagedTensor
-from offstep._torch.autograd import current_saved_tensor_hooks, edit_count
+from offstep._torch.autograd import current_saved_tensor_hooks, edit_count, saving_with
 from offstep._torch.modules import parameter_table
 
 
@@ -35,8 +35,7 @@ class WithPlainWeights:
         try:
             for table, name, param in places:
                 table[name] = copies[param]
-            with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
-                result = self.call(*arguments, **options)
+            result = saving_with(pack, functools.partial(self.call, *arguments, **options))
         finally:
             uninterrupted(lambda: [table.update({name: param}) for table, name, param in places])
         for param, copy in copies.items():

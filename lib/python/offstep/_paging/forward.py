@@ -1,7 +1,7 @@
 """What a paged model does around its forward. The modules that hold its lists of blocks do it too,
 since a trainer may call one of those, as for a chunked loss."""
 
-import contextlib
+import functools
 import inspect
 import threading
 import types
@@ -89,11 +89,8 @@ class AroundForward:
         parks = self._activations if trains and not current_saved_tensor_hooks() else None
         try:
             self._thread.is_inside = True
-            with parks.hooks() if parks else contextlib.nullcontext():
-                result = inner(*arguments, **options)
-            if parks:
-                parks.send_unused()
-            return result
+            forward = functools.partial(inner, *arguments, **options)
+            return parks.during(forward) if parks else forward()
         finally:
             self._thread.is_inside = False
             if not trains:

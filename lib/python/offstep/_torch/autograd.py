@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -38,6 +39,31 @@ def at_end_of_outermost_backward(callback: Callable[[], None]) -> None:
         handle = node.register_prehook(resume)
 
     at_end_of_backward(ended)
+
+
+def saving_with(pack: Callable[[Tensor], Callable[[], Tensor]], action: Callable[[], Any]) -> Any:
+    """Runs the action under hooks on saved tensors, where `pack` gives the function that unpacks.
+    A Ctrl-C could keep the public context manager from removing them."""
+    hooks: Any = torch._C._autograd
+    done: list[None] = []  # no Python runs between either call and its entry here
+
+    def pop() -> None:
+        if len(done) == 1:
+            done.extend(starmap(hooks._pop_saved_tensors_default_hooks, [()]))
+
+    try:
+        done.extend(starmap(hooks._push_saved_tensors_default_hooks, [(pack, _unpack)]))
+        return action()
+    finally:
+        try:
+            pop()
+        except BaseException:
+            pop()
+            raise
+
+
+def _unpack(packed: Callable[[], Tensor]) -> Tensor:
+    return packed()
 
 
 def current_saved_tensor_hooks() -> Any:

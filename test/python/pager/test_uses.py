@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import offstep
 from gpus import needs_gpus
+from offstep._torch.autograd import current_saved_tensor_hooks
 from paged import (
     MATRIX_BYTES,
     WIDTH,
@@ -347,6 +348,7 @@ def test_the_pass_after_a_ctrl_c_is_right(device, activations):
     model, resident, pager = pair(stack(3), device, gpu_bytes=MATRIX_BYTES, activations=activations)
     count = 0
     while interrupted(count, lambda: stack_loss(model).backward()):
+        assert current_saved_tensor_hooks() is None
         assert_same_backward(model, resident)
         count += 3 if device == "cpu" else 197
     assert count > 100
