@@ -79,9 +79,10 @@ def test_an_activation_is_whole_when_it_leaves_and_when_it_is_used():
 
 
 def test_an_activation_that_is_never_used_overwrites_nothing():
-    offstep.page(model := Sines(), "cuda", activations=True)
+    pager = offstep.page(model := Sines(), "cuda", activations=True)
     x = noise((1 << 15,), 0).cuda().requires_grad_()
     loss = model(x)
+    pager.release()  # so that the last two have to come back as well
     torch.cuda.synchronize()
     with simulating(link_gbps=0.001):
         torch.autograd.grad(loss, model.last)
