@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from commands import ROOT, attempt, bench_json, output_of
+from offstep.__main__ import _parser
 from test_plan import options_of, with_header
 
 
@@ -210,3 +211,43 @@ def test_a_small_budget_for_gradients_lowers_the_peak():
         for flags in ([], ["--gpu-gradient-bytes=1MB"])
     )
     assert 0.9e9 < usual - small < 1.3e9  # about the largest gradient
+
+
+def test_a_size_may_be_two_words_and_only_memory_is_counted_as_it_is_sold():
+    def plan(words):
+        return bench_json("plan", "8B", *words.split(), *DESKTOP)
+
+    apart = plan("--gpu-memory 24 GiB --host-memory=128 g --gpu-gradient-bytes 1 GB --recompute")
+    assert (apart["total_gpu_bytes"], apart["free_host_bytes"]) == (24 << 30, 124 << 30)
+    assert "--gpu-gradient-bytes=1000000000" in apart["flags"]
+    assert f"--bucket-bytes={4 << 20}" in plan("--bucket-bytes 4 MiB --host-memory 1T")["flags"]
+
+
+def test_each_rate_says_where_it_came_from():
+    def sources(*flags):
+        return [rate["source"] for rate in bench_json("plan", "1M", *flags)["rates"].values()]
+
+    assert sources() == ["assumed"] * 3 + ["measured"] * 2
+    given = ["--tflops=9", "--gpu-bandwidth=9", "--ranks=2", *DESKTOP]
+    assert sources(*given) == ["given"] * 4 + ["assumed"] * 2
+    printed = output_of("offload-bench", "plan", "1M", "--link=12.5")
+    assert "Link: 12.5 GB/s, given" in printed and "140 TFLOP/s, assumed" in printed
+
+
+@pytest.mark.parametrize(
+    ("job", "flags"),
+    [
+        ("8B --gpu-memory=80GB --host-memory=96GB", "--offload-gradients --overlap-forward"),
+        ("8B --gpu-memory=12GB --host-memory=96GB", "--page"),
+        ("8B --gpu-memory=12GB --host-memory=56GB", "--page --moments=int8"),
+        ("8B --gpu-memory=40GB --host-memory=96GB --ranks=2", "--shard"),
+        ("70B --gpu-memory=24GB --host-memory=192GB --trainable=200M", "--page"),
+        ("70B --gpu-memory=24GB --host-memory=64GB", None),
+    ],
+)
+def test_it_ends_with_flags_that_the_launcher_takes(job, flags):
+    words = [*job.split(), "--recompute", *DESKTOP]
+    assert bench_json("plan", *words)["flags"] == (flags and flags.split())
+    last = output_of("offload-bench", "plan", *words).splitlines()[-1].strip()
+    assert (last == f"python -m offstep {flags} COMMAND...") == bool(flags)
+    assert vars(_parser().parse_args((flags or "").split())) or not flags

@@ -25,9 +25,9 @@ struct PlanArguments {
   std::int64_t bucket_bytes = Options().bucket_bytes;
   std::int64_t gpu_memory_bytes = 0;   // 0: that of GPU 0, if there is one
   std::int64_t host_memory_bytes = 0;  // 0: what is free here
-  // These rates are for a second. The GPU's defaults are like an RTX 4090's.
-  double teraflops = 140;
-  double gpu_gigabytes = 850;
+  // These rates are for a second.
+  double teraflops = 0;       // 0: assume it
+  double gpu_gigabytes = 0;   // 0: assume it
   double link_gigabytes = 0;  // 0: measure it, or assume it
   double host_gigabytes = 0;  // 0: measure it
   double peer_gigabytes = 0;  // 0: the link's

@@ -1,7 +1,10 @@
 // offload-bench's command line.
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <cstdio>
+#include <span>
 
 #include "tools/offload-bench/commands.h"
 #include "tools/offload-bench/model_files.h"
@@ -46,29 +49,63 @@ void add_count(CLI::App& command, const std::string& names, std::int64_t& count,
   command.add_option_function<std::string>(names, set, help)->type_name("COUNT");
 }
 
-// Memory is sold in powers of two, so GB, GiB and g all mean the same here.
-void add_memory(CLI::App& command, const char* flag, std::int64_t& bytes, const char* help) {
-  const auto set = [&bytes, flag](const std::string& word) {
+// The power of 1000 or 1024 that a unit such as GB, GiB or g stands for, or 0 for B.
+std::optional<int> power_of(const std::string& typed) {
+  const std::string unit = CLI::detail::to_lower(CLI::detail::trim_copy(typed));
+  for (int power = 0; const std::string prefix : {"", "k", "m", "g", "t"}) {
+    if (unit == prefix || unit == prefix + "b" || (power > 0 && unit == prefix + "ib"))
+      return power;
+    ++power;
+  }
+  return std::nullopt;
+}
+
+// With `is_memory`, a GB is 2^30 bytes, as memory is sold. Otherwise only a GiB is.
+void add_size(CLI::App& command, const std::string& flag, std::int64_t& bytes, double least,
+              const char* help, bool is_memory = false) {
+  const auto set = [=, &bytes](const std::string& word) {
     double value = 0;
-    const char* rest = std::from_chars(word.data(), word.data() + word.size(), value).ptr;
-    const std::string unit = CLI::detail::to_lower(CLI::detail::trim_copy(rest));
-    double scale = unit.empty() || unit == "b" ? 1 : 0;
-    for (double power = 1; const std::string prefix : {"k", "m", "g", "t"}) {
-      power *= 1024;
-      if (unit == prefix || unit == prefix + "b" || unit == prefix + "ib") scale = power;
+    const auto [rest, error] = std::from_chars(word.data(), word.data() + word.size(), value);
+    const std::optional<int> power = power_of(rest);
+    if (is_memory && error == std::errc() && *rest == 0 && value > 0 && value < 1 << 30) {
+      fail(Fault::invalid_argument, flag, " ", word,
+           " could be in GB, MB or kB. Give a unit, as in ", word, value < 2048 ? "GB" : "MB");
     }
-    value *= scale;
-    if (!(value >= 1 << 20 && value <= 1e18))
-      fail(Fault::invalid_argument, flag, " must be a size such as 24GB, not \"", word, '"');
-    bytes = static_cast<std::int64_t>(value);
+    const bool is_binary = is_memory || word.find_first_of("iI") != word.npos;
+    value *= std::pow(is_binary ? 1024 : 1000, power.value_or(0));
+    if (error != std::errc() || !power || !(value >= least && value <= 1e18)) {
+      fail(Fault::invalid_argument, flag, " must be a size such as ", is_memory ? "24GB" : "4MiB",
+           ", of at least ", static_cast<std::int64_t>(least), " bytes, not \"", word, '"');
+    }
+    bytes = std::llround(value);
   };
   command.add_option_function<std::string>(flag, set, help)->type_name("SIZE");
 }
 
 void add_bucket_bytes(CLI::App& command, std::int64_t& bytes) {
-  command.add_option("--bucket-bytes", bytes, "Such as 4194304 or 4MiB (default: 16MiB)")
-      ->transform(CLI::AsSizeValue(true).description(""))
-      ->check(between(16384, 1e15));
+  add_size(command, "--bucket-bytes", bytes, 16384, "Such as 4194304 or 4MiB (default: 16MiB)");
+}
+
+// A shell splits 24 GiB into two words. CLI11 takes the words in reverse.
+std::vector<std::string> words_of(int argc, char** argv) {
+  std::vector<std::string> words;
+  for (const std::string word : std::span(argv, argc).subspan(std::min(argc, 1))) {
+    const auto is_size_flag = [&](std::size_t back, const char* ending) {
+      if (words.size() < back) return false;
+      const std::string& flag = words[words.size() - back];
+      return flag.starts_with("--") &&
+             (back == 1 ? flag.find(text(ending, '=')) != flag.npos : flag.ends_with(ending));
+    };
+    const bool follows_size = is_size_flag(1, "-memory") || is_size_flag(2, "-memory") ||
+                              is_size_flag(1, "-bytes") || is_size_flag(2, "-bytes");
+    if (follows_size && power_of(word) > 0) {
+      words.back() += word;
+    } else {
+      words.push_back(word);
+    }
+  }
+  std::ranges::reverse(words);
+  return words;
 }
 
 // Returns the flags that choose a precision and a route.
@@ -141,15 +178,13 @@ int run(int argc, char** argv) {
                 "The paged rows keep saved activations on the host");
   add_count(plan, "--trainable", planning.trainable,
             "The model is frozen, and adapters of this size are trained, as with LoRA");
-  add_memory(plan, "--gpu-memory", planning.gpu_memory_bytes,
-             "Of each GPU, such as 24GB (default: GPU 0's)");
-  add_memory(plan, "--host-memory", planning.host_memory_bytes,
-             "The machine's RAM, of which 4 GiB is left to the system (default: what is free)");
+  add_size(plan, "--gpu-memory", planning.gpu_memory_bytes, 1 << 20,
+           "Of each GPU, such as 24GB (default: GPU 0's)", true);
+  add_size(plan, "--host-memory", planning.host_memory_bytes, 1 << 20,
+           "The machine's RAM, of which 4 GiB is left to the system (default: what is free)", true);
   add_bucket_bytes(plan, planning.bucket_bytes);
-  plan.add_option("--gpu-gradient-bytes", planning.gpu_gradient_bytes,
-                  "As in offstep.AdamW, such as 40GB")
-      ->transform(CLI::AsSizeValue(true).description(""))
-      ->check(between(0, 1e15));
+  add_size(plan, "--gpu-gradient-bytes", planning.gpu_gradient_bytes, 0,
+           "As in offstep.AdamW, such as 40GB");
   const auto add_rate = [&](const char* flag, double& rate, const char* help) {
     plan.add_option(flag, rate, help)->check(between(0.01, 100000, false));
   };
@@ -164,7 +199,7 @@ int run(int argc, char** argv) {
   bool json = false;
   for (CLI::App* command : {&step, &tune, &plan}) command->add_flag("--json", json, "Print JSON");
   try {
-    app.parse(argc, argv);
+    app.parse(words_of(argc, argv));
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ExtrasError&) {  // whose own message has the words backwards

@@ -14,6 +14,8 @@ namespace {
 
 constexpr std::int64_t kSampleParams = std::int64_t{1} << 26;
 constexpr double kAssumedLinkBytes = 25e9;  // PCIe 4.0 x16
+constexpr double kAssumedFlops = 140e12;    // this and the next are like an RTX 4090's
+constexpr double kAssumedGpuBytes = 850e9;
 // A bare count is taken as this many tensors. An embedding is about that share of a model.
 constexpr int kAssumedTensors = 16;
 constexpr int kAdaptersInBlock = 14;  // LoRA's two for each of seven matrices
@@ -69,23 +71,34 @@ Job with_real_tensors(Job job) {
 }
 
 Machine machine_of(const PlanArguments& arguments) {
+  const auto given_or = [](double given, double otherwise) {
+    return given > 0 ? given : otherwise;
+  };
+  const auto source = [](double given, const char* otherwise) {
+    return given > 0 ? "given" : otherwise;
+  };
   // A host whose bandwidth is given is taken to have cores enough to use it.
-  Machine machine{.free = host::free_memory(),
-                  .gpu_bytes = first_gpu_bytes(),
-                  .is_given = arguments.gpu_memory_bytes > 0 || arguments.host_memory_bytes > 0,
-                  .rates = {.params_per_second = std::numeric_limits<double>::infinity(),
-                            .memory_bytes_per_second = arguments.host_gigabytes * 1e9,
-                            .link_bytes_per_second = kAssumedLinkBytes,
-                            .peer_bytes_per_second = arguments.peer_gigabytes * 1e9,
-                            .gpu_bytes_per_second = arguments.gpu_gigabytes * 1e9,
-                            .flops_per_second = arguments.teraflops * 1e12}};
+  Machine machine{
+      .free = host::free_memory(),
+      .gpu_bytes = first_gpu_bytes(),
+      .is_given = arguments.gpu_memory_bytes > 0 || arguments.host_memory_bytes > 0,
+      .rates = {.params_per_second = std::numeric_limits<double>::infinity(),
+                .memory_bytes_per_second = arguments.host_gigabytes * 1e9,
+                .link_bytes_per_second =
+                    given_or(arguments.link_gigabytes * 1e9, kAssumedLinkBytes),
+                .peer_bytes_per_second = arguments.peer_gigabytes * 1e9,
+                .gpu_bytes_per_second = given_or(arguments.gpu_gigabytes * 1e9, kAssumedGpuBytes),
+                .flops_per_second = given_or(arguments.teraflops * 1e12, kAssumedFlops)},
+      .sources = {.flops = source(arguments.teraflops, "assumed"),
+                  .gpu = source(arguments.gpu_gigabytes, "assumed"),
+                  .link = source(arguments.link_gigabytes, "assumed"),
+                  .host = source(arguments.host_gigabytes, "measured"),
+                  .cores = arguments.host_gigabytes > 0 ? "assumed" : "measured",
+                  .peer = source(arguments.peer_gigabytes, "assumed")}};
   Rates& rates = machine.rates;
-  if (arguments.link_gigabytes > 0) {
-    rates.link_bytes_per_second = arguments.link_gigabytes * 1e9;
-    machine.link_source = "given";
-  } else if (machine.gpu_bytes) {
+  if (arguments.link_gigabytes == 0 && machine.gpu_bytes) {
     rates.link_bytes_per_second = measure_link(0).both;
-    machine.link_source = "measured";
+    machine.sources.link = "measured";
   }
   if (rates.peer_bytes_per_second == 0) rates.peer_bytes_per_second = rates.link_bytes_per_second;
   if (arguments.gpu_memory_bytes > 0) machine.gpu_bytes = arguments.gpu_memory_bytes;
@@ -149,28 +162,29 @@ Row row_for(const Job& job, const NamedPrecision& precision, const NamedMode& mo
   return {&precision, mode, found, shortage, fits};
 }
 
-std::vector<Row> rows_for(const Job& job, const Machine& machine) {
+Plan plan_for(const Job& job, const Machine& machine) {
+  Plan plan{job, machine, {}};
   const Job paged_job = with_real_tensors(job);
-  std::vector<Row> rows;
+  std::vector<Row>& rows = plan.rows;
   std::vector<Row> paged;
   for (Status status; const NamedPrecision& precision : kPrecisions) {
     status.show(text("measuring: ", precision.name));
     const Rates rates = measure_rates(precision, job.trained_params(), machine);
+    if (rows.empty()) plan.machine.rates = rates;
     for (const NamedMode& mode : resident_modes_for(job))
       rows.push_back(row_for(job, precision, mode, machine, rates));
     for (const NamedMode& mode : paged_modes_for(job))
       paged.push_back(row_for(paged_job, precision, mode, machine, rates));
   }
   rows.insert(rows.end(), paged.begin(), paged.end());
-  return rows;
+  return plan;
 }
 
 }  // namespace
 
 void run_plan(const PlanArguments& arguments, bool json) {
   const Job job = job_of(arguments);
-  const Machine machine = machine_of(arguments);
-  (json ? print_plan_json : print_plan)({job, machine, rows_for(job, machine)});
+  (json ? print_plan_json : print_plan)(plan_for(job, machine_of(arguments)));
 }
 
 }  // namespace offstep::bench

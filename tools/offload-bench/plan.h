@@ -14,8 +14,11 @@ struct Machine {
   std::optional<FreeMemory> free;
   std::optional<std::int64_t> gpu_bytes;
   bool is_given;  // by either of the flags for memory
-  Rates rates;    // those of the host are 0 if they are to be measured
-  const char* link_source = "assumed";
+  Rates rates;    // those of the host are the default precision's, or 0 until they are measured
+  // Where each rate is from: "measured", "given" or "assumed".
+  struct {
+    const char *flops, *gpu, *link, *host, *cores, *peer;
+  } sources;
 
   // The CUDA context, the libraries' workspaces and the allocator's gaps take the rest.
   std::int64_t usable_gpu_bytes() const {

@@ -1,7 +1,9 @@
-// Prints a plan as JSON, or as a table with advice.
+// Prints a plan as JSON, or as a table.
+#include <algorithm>
 #include <array>
+#include <cmath>
 
-#include "tools/offload-bench/plan.h"
+#include "tools/offload-bench/advice.h"
 #include "tools/offload-bench/report.h"
 
 namespace offstep::bench {
@@ -33,79 +35,36 @@ Json json_of(const Row& row) {
           {"bound", found.bound}};
 }
 
-std::string time_text(double seconds) {
-  return seconds == 0 ? "-" : scaled_text(seconds * 1e3, {" ms", " s"});
-}
+// One of the rates that the times rest on.
+struct NamedRate {
+  const char *key, *title, *flag;
+  double value, scale;
+  const char *unit, *source;
+};
 
-std::string ratio_text(const Row& row) {
-  return text(std::fixed, std::setprecision(2), row.forecast.iteration_ratio, 'x');
-}
-
-std::string host_need(const Job& job, const Row& row) {
-  return text(bytes_text(row.forecast.memory.peak_host_bytes * job.ranks), " of host memory",
-              job.ranks > 1 ? " for all the ranks" : "");
-}
-
-// What a row that fits takes for granted.
-std::string conditions_of(const Job& job, const Row& row) {
-  std::string words = text(job.tokens, " tokens in a micro-batch");
-  if (job.recomputes) words += ", activation checkpointing";
-  if (job.chunks_loss) words += ", a chunked loss";
-  if (job.pages_activations && row.mode.pages) words += ", paged activations";
-  if (row.mode.gradients != GradientMode::step_in_backward) return words;
-  words += ", and clipping=\"running\" or none";
-  if (job.accumulation == 1) words += ".\nAccumulating gradients would take more host memory";
-  return words;
-}
-
-std::string verdict_if_fitting(const Plan& plan, const Row& row) {
-  const std::string start =
-      text("It fits with ", row.is_default() ? "the default precision" : "moments=\"int8\"",
-           ", in ", host_need(plan.job, row), ". ");
-  if (!plan.machine.gpu_bytes)
-    return start + "Choose a mode by your GPU's memory,\nor give that as --gpu-memory";
-  const Forecast& found = row.forecast;
-  return text(start, "The first mode that fits is\n", row.mode.name, ", with a peak of ",
-              bytes_text(found.memory.peak_gpu_bytes), " on the GPU.\nAn iteration takes about ",
-              time_text(found.iteration_ratio * found.compute_seconds), ", ", ratio_text(row),
-              " its compute.\nThis assumes: ", conditions_of(plan.job, row));
-}
-
-std::string verdict_of(const Plan& plan) {
-  const Job& job = plan.job;
-  // The default precision comes before int8, and weights on the GPU before paged ones.
-  const Row& best = *std::ranges::min_element(
-      plan.rows, {}, [](const Row& row) { return std::pair(row.shortage, row.precision); });
-  const Memory& memory = best.forecast.memory;
-  switch (best.shortage) {
-    case Shortage::none: return verdict_if_fitting(plan, best);
-    case Shortage::logits:
-      return text("It does not fit the GPU, because the logits take ",
-                  bytes_text(memory.logit_bytes), ".\nWith a chunked loss (--chunked-loss), ",
-                  best.mode.name, " fits");
-    case Shortage::activations:
-      return text("It does not fit the GPU, because of the activations.\nUse ",
-                  job.recomputes ? "" : "checkpointing (--recompute) or ",
-                  job.pages_activations || job.ranks > 1
-                      ? ""
-                      : "paged activations (--page-activations) or ",
-                  "fewer tokens (--tokens)");
-    case Shortage::gpu:
-    case Shortage::host:
-    case Shortage::both: break;
+std::vector<NamedRate> rates_of(const Plan& plan) {
+  const Rates& rates = plan.machine.rates;
+  const auto& sources = plan.machine.sources;
+  const auto bandwidth = [](const char* key, const char* title, const char* flag, double value,
+                            const char* source) {
+    return NamedRate{key, title, flag, value, 1e9, " GB/s", source};
+  };
+  std::vector<NamedRate> named = {
+      {"flops_per_second", "GPU compute", " (--tflops)", rates.flops_per_second, 1e12, " TFLOP/s",
+       sources.flops},
+      bandwidth("gpu_bytes_per_second", "GPU memory", " (--gpu-bandwidth)",
+                rates.gpu_bytes_per_second, sources.gpu),
+      bandwidth("link_bytes_per_second", "Link", " (--link)", rates.link_bytes_per_second,
+                sources.link),
+      bandwidth("host_bytes_per_second", "Host memory", " (--host-bandwidth)",
+                rates.memory_bytes_per_second, sources.host),
+      {"params_per_second", "Cores", "", rates.params_per_second, 1e9, "B parameters a second",
+       sources.cores}};
+  if (plan.job.ranks > 1) {
+    named.push_back(bandwidth("peer_bytes_per_second", "Between GPUs", " (--peer-bandwidth)",
+                              rates.peer_bytes_per_second, sources.peer));
   }
-  // Of the rows that fit the GPU, if there are any, the one that needs the least host memory.
-  const Row least = std::ranges::min(plan.rows, {}, [](const Row& row) {
-    return std::pair(row.shortage != Shortage::host, row.forecast.memory.peak_host_bytes);
-  });
-  if (least.shortage == Shortage::gpu) {
-    return "It does not fit the GPU. Lower --gpu-gradient-bytes, freeze some parameters "
-           "(--trainable),\nor add GPUs (--ranks)";
-  }
-  const bool could_park_less = least.mode.pages && job.pages_activations && !job.recomputes;
-  return text("It does not fit: even with int8 moments it needs ", host_need(job, least), ".\n",
-              could_park_less ? "Use checkpointing (--recompute), freeze" : "Freeze",
-              " some parameters (--trainable), or add memory or machines");
+  return named;
 }
 
 void print_heading(const Plan& plan) {
@@ -125,14 +84,18 @@ void print_heading(const Plan& plan) {
            machine.gpu_bytes ? text(bytes_text(*machine.gpu_bytes), ", with ",
                                     bytes_text(machine.usable_gpu_bytes()), " for tensors")
                              : "none found",
-           ".\nLink: ", std::setprecision(3), machine.rates.link_bytes_per_second / 1e9, " GB/s, ",
-           machine.link_source, ". In bf16, the logits take ",
-           bytes_text(rows.front().forecast.memory.logit_bytes), " and the activations ",
-           bytes_text(rows.front().forecast.memory.activation_bytes),
+           ".\nIn bf16, the logits take ", bytes_text(rows.front().forecast.memory.logit_bytes),
+           " and the activations ", bytes_text(rows.front().forecast.memory.activation_bytes),
            ".\nForward and backward take ", time_text(rows.front().forecast.compute_seconds),
-           " an iteration, at an assumed ", std::setprecision(6),
-           machine.rates.flops_per_second / 1e12, " TFLOP/s (--tflops).\n")
+           " an iteration. The times rest on these rates:")
           .c_str());
+  for (const NamedRate& rate : rates_of(plan)) {
+    const std::string value = std::isinf(rate.value)
+                                  ? "enough to use the memory"
+                                  : text(std::setprecision(4), rate.value / rate.scale, rate.unit);
+    std::printf("  %s: %s, %s%s\n", rate.title, value.c_str(), rate.source, rate.flag);
+  }
+  std::puts("");
 }
 
 void print_table(const std::vector<Row>& rows) {
@@ -179,7 +142,11 @@ void print_plan_json(const Plan& plan) {
                {"free_host_bytes", machine.free ? Json(machine.free->bytes) : Json()},
                {"total_gpu_bytes", machine.gpu_bytes ? Json(*machine.gpu_bytes) : Json()},
                {"link_bytes_per_second", machine.rates.link_bytes_per_second},
-               {"link_source", machine.link_source}});
+               {"link_source", machine.sources.link}});
+  for (const NamedRate& rate : rates_of(plan))
+    json["rates"][rate.key] = {{"value", rate.value}, {"source", rate.source}};
+  const auto flags = flags_of(plan);
+  json["flags"] = flags ? Json(*flags) : Json();
   for (const Row& row : rows) json["options"].push_back(json_of(row));
   print_json(json);
 }
@@ -194,9 +161,9 @@ work on each micro-batch's gradients, and "to hide" the compute that an iteratio
 work to overlap. "iteration" is an iteration's time over that of forward and backward, with
 overlap_forward where gradients are offloaded, and "bound" is what the GPU mostly waits for.
 )");
-  std::puts((verdict_of(plan) + '.').c_str());
   if (const std::int64_t params = plan.job.params(); params < 1000)
     std::puts(text("For billions of parameters, write ", params, "B.").c_str());
+  std::puts(verdict_of(plan).c_str());
 }
 
 }  // namespace offstep::bench
