@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-from make_dist import BUILD, ROOT, add_wheel, run
+from make_dist import ROOT, build_wheel, repair, run
 
+BUILD = ROOT / "build/release"
 BUNDLE = ROOT / "build/bundle"
 LIMIT_BYTES = 40 << 20
 
 
 def add_wheels(wheels: Path) -> None:
     pip = [sys.executable, "-m", "pip"]
-    add_wheel(wheels)
+    with tempfile.TemporaryDirectory() as scratch:
+        repair(build_wheel(Path(scratch), BUILD, "-Dtests=true"), wheels)
     run(*pip, "download", "--no-deps", "-d", wheels, "torchao")
     # Python 3.10 needs the last two for pytest; all of these serve any Python.
     run(*pip, "download", "-d", wheels, "pytest", "exceptiongroup", "tomli<2.2")

@@ -1,7 +1,10 @@
-"""Makes a self-contained manylinux wheel and an sdist in build/dist. Run by tools/dev dist."""
+"""Makes a manylinux_2_28 wheel and an sdist in build/dist. Run by tools/dev dist."""
 
 from __future__ import annotations
 
+import json
+import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -9,30 +12,94 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-BUILD = ROOT / "build/release"
 DIST = ROOT / "build/dist"
+TOOLCHAIN = ROOT / "build/manylinux-toolchain"
+ARCHITECTURE = platform.machine()
+SUBDIR = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}[ARCHITECTURE]
+PACKAGES = [
+    f"gxx_{SUBDIR}=13",
+    f"sysroot_{SUBDIR}=2.28",
+    # Later builds of these two need a newer libstdc++ or libgcc than manylinux_2_28 promises.
+    "tbb-devel=2021.7",
+    "libhwy=1.1",
+    *["pkg-config", "libhwloc", "libboost-headers", "cli11", "nlohmann_json", "xxhash"],
+]
+# The packages whose libraries auditwheel copies into the wheel.
+CARRIED = ["tbb", "libhwy", "libhwloc", "libxml2-16", "libiconv", "liblzma"]
 
 
-def run(*command: str | Path) -> None:
+def run(*command: str | Path, **environment: str) -> None:
     done = subprocess.run(
-        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command,
+        cwd=ROOT,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
     if done.returncode != 0:
         sys.exit(f"{done.stdout}\nthis failed: {' '.join(map(str, command))}")
 
 
-def add_wheel(folder: Path) -> None:
-    settings = [f"--config-settings=build-dir={BUILD}", "--config-settings=setup-args=-Dtests=true"]
-    with tempfile.TemporaryDirectory() as scratch:
-        options = ["--no-build-isolation", "--no-deps", *settings, "-w", scratch]
-        run(sys.executable, "-m", "pip", "wheel", *options, ROOT)
-        # Copies oneTBB, hwloc and Highway in, under names of their own.
-        run(sys.executable, "-m", "auditwheel", "repair", "-w", folder, *Path(scratch).iterdir())
+def build_wheel(folder: Path, build: Path, *options: str, **environment: str) -> Path:
+    settings = [f"-Cbuild-dir={build}", *(f"-Csetup-args={option}" for option in options)]
+    pip = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps"]
+    run(*pip, *settings, "-w", folder, ROOT, **environment)
+    return next(folder.glob("*.whl"))
+
+
+def repair(wheel: Path, folder: Path, *options: str, **environment: str) -> None:
+    """Copies oneTBB, hwloc and Highway in, under names of their own."""
+    run(sys.executable, "-m", "auditwheel", "repair", *options, "-w", folder, wheel, **environment)
+
+
+def need_toolchain() -> None:
+    stamp = TOOLCHAIN / "packages.json"
+    if stamp.exists() and json.loads(stamp.read_text()) == PACKAGES:
+        return
+    if not shutil.which("micromamba"):
+        sys.exit("tools/dev dist needs micromamba, to fetch a compiler for glibc 2.28")
+    shutil.rmtree(TOOLCHAIN, ignore_errors=True)
+    channel = ["--override-channels", "--channel=conda-forge"]
+    # hwloc links to libxml2, whose usual build would bring 35 MB of Unicode tables.
+    pinned = {"MAMBA_PINNED_PACKAGES": "icu<0"}
+    run("micromamba", "create", "--yes", "--prefix", TOOLCHAIN, *channel, *PACKAGES, **pinned)
+    stamp.write_text(json.dumps(PACKAGES))
+
+
+def with_licenses(wheel: Path, scratch: Path) -> Path:
+    run(sys.executable, "-m", "wheel", "unpack", "-d", scratch / "unpacked", wheel)
+    (info,) = scratch.glob("unpacked/*/*.dist-info")
+    for record in TOOLCHAIN.glob("conda-meta/*.json"):
+        if (package := json.loads(record.read_text()))["name"] in CARRIED:
+            source = Path(package["extracted_package_dir"], "info/licenses")
+            shutil.copytree(source, info / "licenses" / package["name"])
+    run(sys.executable, "-m", "wheel", "pack", "-d", wheel.parent, info.parent)
+    return wheel
+
+
+def add_manylinux_wheel(folder: Path) -> None:
+    need_toolchain()
+    tools, libraries = f"{TOOLCHAIN}/bin/{ARCHITECTURE}-conda-linux-gnu", f"{TOOLCHAIN}/lib"
+    environment = {
+        "CC": f"{tools}-gcc",
+        "CXX": f"{tools}-g++",
+        "CPPFLAGS": f"-isystem {TOOLCHAIN}/include",
+        # C++20's library is newer than the one that such a system has.
+        "LDFLAGS": f"-L{libraries} -Wl,-rpath-link,{libraries} -static-libstdc++",
+        "PKG_CONFIG_PATH": "",
+        "PKG_CONFIG_LIBDIR": f"{libraries}/pkgconfig",
+    }
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        wheel = build_wheel(scratch, ROOT / "build/manylinux", **environment)
+        policy = ["--plat", f"manylinux_2_28_{ARCHITECTURE}", "--only-plat", "--strip"]
+        repair(with_licenses(wheel, scratch), folder, *policy, AUDITWHEEL_LD_LIBRARY_PATH=libraries)
 
 
 def main() -> None:
     shutil.rmtree(DIST, ignore_errors=True)
-    add_wheel(DIST)
+    add_manylinux_wheel(DIST)
     run(sys.executable, "-c", "import mesonpy, sys; mesonpy.build_sdist(sys.argv[1])", DIST)
     for path in sorted(DIST.iterdir()):
         print(f"{path.relative_to(ROOT)}  {path.stat().st_size / 1e6:.1f} MB")

@@ -1,4 +1,5 @@
 // Opens an engine, and among ranks the collectives that it needs.
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 

@@ -1,4 +1,5 @@
 // hooks.h, on top of the public C API alone.
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <memory>

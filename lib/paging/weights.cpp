@@ -229,6 +229,7 @@ offstep_pager_stats Pager::stats() {
   ignoring_errors([&] {
     const PagingWaits waits = meter_.last_iteration();
     stats.waited_seconds = waits.for_steps + waits.for_link;
+    stats.total_waited_seconds = meter_.total_seconds();
   });
   return stats;
 }

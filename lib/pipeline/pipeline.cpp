@@ -1,5 +1,6 @@
 #include "lib/pipeline/pipeline.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "lib/base/thread.h"

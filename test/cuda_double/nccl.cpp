@@ -1,4 +1,5 @@
 // The stand-in for libnccl.so.2. Ranks are threads, each with a device of the CUDA double.
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <utility>

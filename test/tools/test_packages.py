@@ -132,7 +132,7 @@ def test_gpu_check_rehearses_on_the_simulated_gpu_with_no_system_libraries(witho
     assert all(row["ratio"] > 0 < row["plan"]["iteration_ratio"] for row in loops.values())
     for row in (loops[loop.name] for loop in PAGED):
         assert row["misses"] == 0 < row["peak_gpu_bytes"] <= row["gpu_cap_bytes"]
-    assert {"paged.py", "paging"} <= {path.name for path in (bundle / "test").iterdir()}
+    assert {"paged.py", "pager"} <= {path.name for path in (bundle / "test").iterdir()}
 
 
 def test_gpu_check_goes_on_after_a_hang_and_after_a_failed_test(tmp_path):

@@ -1,4 +1,6 @@
 // Times the step beside the memory roof.
+#include <algorithm>
+
 #include "tools/offload-bench/commands.h"
 #include "tools/offload-bench/report.h"
 #include "tools/offload-bench/roof.h"

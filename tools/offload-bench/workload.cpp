@@ -1,5 +1,6 @@
 #include "tools/offload-bench/workload.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "gpu/backend.h"

@@ -1,4 +1,6 @@
 // The pager on a GPU that fails, or that limits its memory or pinning.
+#include <algorithm>
+
 #include "test/cpp/paging/paged_weights.h"
 #include "test/cpp/support/on_double.h"
 

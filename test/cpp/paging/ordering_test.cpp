@@ -1,4 +1,5 @@
 // One case for each of the pager's waits, with a stream slowed so that the race is lost without it.
+#include <algorithm>
 #include <thread>
 
 #include "test/cpp/paging/paged_weights.h"

@@ -1,4 +1,5 @@
 // What a use of a paged weight sees, and what it costs.
+#include <algorithm>
 #include <numeric>
 #include <random>
 

@@ -1,5 +1,6 @@
 #include "test/cpp/support/world.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <span>
