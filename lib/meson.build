@@ -78,9 +78,11 @@ hooks_library = shared_library('offstep_hooks', 'hooks/hooks.cpp', 'hooks/enviro
 hooks = declare_dependency(link_with: hooks_library, dependencies: offstep)
 
 if in_wheel
-  install_subdir('python/offstep', install_dir: python.get_install_dir(pure: true),
-                 exclude_directories: ['__pycache__'],
-                 install_tag: 'python-runtime')
+  foreach package : ['python/offstep', 'python/_offstep_launch']
+    install_subdir(package, install_dir: python.get_install_dir(pure: true),
+                   exclude_directories: ['__pycache__'], install_tag: 'python-runtime')
+  endforeach
+  python.install_sources('python/offstep-launch.pth', pure: true)
 else
   install_headers('include/offstep/offstep.h', 'include/offstep/hooks.h',
                   'include/offstep/pager.h', subdir: 'offstep')

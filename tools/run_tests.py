@@ -230,7 +230,9 @@ SUITES: dict[str, Callable[[], Tally]] = {
     "dropin": lambda: pytest("test/dropin", "-m", "not gpu"),
     "cuda": cuda,
     "tools": tools,
+    "trainers": lambda: pytest("test/trainers", under=SIMULATED),
 }
+ONLY_BY_NAME = ("quick", "trainers")
 
 
 def summary(tally: Tally) -> str:
@@ -241,9 +243,9 @@ def summary(tally: Tally) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev test")
     parser.add_argument(
-        "suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all but quick"
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all but quick and trainers"
     )
-    names = parser.parse_args().suites or [name for name in SUITES if name != "quick"]
+    names = parser.parse_args().suites or [name for name in SUITES if name not in ONLY_BY_NAME]
     if unknown := set(names) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()}; there are {', '.join(SUITES)}")
 

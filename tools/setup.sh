@@ -5,7 +5,7 @@ python=$venv/bin/python
 export PATH=$venv/bin:$PATH
 simulator=$root/test/simgpu
 test_packages=(pytest pytest-xdist hypothesis transformers matplotlib auditwheel xxhash accelerate lightning peft trl
-  chardet diffusers)
+  chardet diffusers wheel)
 
 die() {
   echo "tools/dev: $*" >&2
@@ -124,4 +124,16 @@ need_deepspeed() {
   compgen -G "$root/build/peers/deepspeed-*.dist-info" >/dev/null ||
     quietly "Installing DeepSpeed into build/peers" \
       "$python" -m pip install --no-deps --target "$root/build/peers" 'deepspeed>=0.20.3'
+}
+
+# It pins older versions of Transformers and TRL, so it has an environment that borrows from .venv.
+need_llamafactory() {
+  local own=$root/build/llamafactory packages=("$venv"/lib/python*/site-packages)
+  [[ ! -x $own/bin/llamafactory-cli ]] || return 0
+  quietly "Making build/llamafactory" "$python" -m venv --without-pip "$own"
+  echo "import site; site.addsitedir('${packages[0]}')" >"$own/${packages[0]#"$venv"/}/borrowed.pth"
+  quietly "Installing LLaMA-Factory into build/llamafactory" "$own/bin/python" -m pip install \
+    --constraint "$simulator/requirements.txt" llamafactory
+  sed "1c#!$own/bin/python" "$venv/bin/torchrun" >"$own/bin/torchrun"
+  chmod +x "$own/bin/torchrun"
 }

@@ -1,5 +1,6 @@
 #include "lib/capi/structs.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 

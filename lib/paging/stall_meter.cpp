@@ -39,6 +39,7 @@ void StallMeter::collect() {
     const std::optional<double> seconds = oldest.stopwatch->seconds();
     if (!seconds) return;
     (oldest.is_for_step ? open_.for_steps : open_.for_link) += *seconds;
+    total_seconds_ += *seconds;
     spare_.push_back(std::move(oldest.stopwatch));
   }
 }

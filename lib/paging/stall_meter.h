@@ -19,6 +19,7 @@ class StallMeter {
   void end_iteration();
   // Of the last iteration whose waits are all over.
   PagingWaits last_iteration();
+  double total_seconds() const { return total_seconds_; }
 
  private:
   // A wait or, with no stopwatch, the end of an iteration.
@@ -33,6 +34,7 @@ class StallMeter {
   std::deque<Stall> running_;
   std::vector<std::unique_ptr<device::Stopwatch>> spare_;
   PagingWaits open_, last_;
+  double total_seconds_ = 0;
 };
 
 }  // namespace offstep::paging

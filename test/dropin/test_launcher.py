@@ -50,9 +50,11 @@ def test_a_script_runs_unedited_with_its_arguments_and_exit_code(tmp_path):
         7,
         "__main__ ['--seed', '-m', '--', 'a b'] 12008 False\n",
     )
-    assert said(done) == [
-        "offstep: took over torch.optim.AdamW for 1,501 parameters, with transfer=stream, seed=3"
-    ]
+    assert re.fullmatch(
+        "offstep: took over torch.optim.AdamW for 1,501 parameters in fp32, with transfer=stream, "
+        r"seed=3. Mode: default. Host memory: [\d.]+ .B. GPU memory saved: none, as no GPU is used",
+        *said(done),
+    )
 
 
 def test_a_module_runs_and_is_warned_that_nothing_was_taken(tmp_path):
@@ -67,6 +69,8 @@ def test_a_module_runs_and_is_warned_that_nothing_was_taken(tmp_path):
     [
         ([], "give a script"),
         (["absent.py"], "no file absent.py"),
+        (["absent", "sft"], "no program of that name on the PATH"),
+        (["--bucket-bytes", "4XB", "."], "invalid size value: '4XB'"),
         (["-m", "absent.train"], "no module absent.train"),
         (["--moments", "fp8", "."], "moments must be one of"),
         (["--threads", "99999", "."], "threads must be from 1"),
@@ -80,6 +84,18 @@ def test_a_mistake_on_the_command_line_is_one_line(words, message, capsys, monke
     with pytest.raises(SystemExit, match="2"):
         main()
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [("4096", 4096), ("24GB", 24e9), ("24 GiB", 24 << 30), ("24g", 24e9), ("1.5 mb", 1.5e6)],
+)
+def test_sizes_read_as_people_type_them(typed, size):
+    from offstep.__main__ import _parser, _split
+
+    for words in ([typed], typed.split()):
+        own, rest = _split(_parser(), ["--gpu-gradient-bytes", *words, "train.py"])
+        assert (_parser().parse_args(own).gpu_gradient_bytes, rest) == (size, ["train.py"])
 
 
 def test_under_torchrun_a_ddp_script_is_sharded_and_only_a_slices_state_dict_raises(tmp_path):

@@ -82,6 +82,7 @@ typedef struct offstep_pager_stats {
   /* How long your streams waited for weights in the last iteration that the device has finished.
    * That is a pass or, if an optimizer steps the weights, the passes from one step to the next. */
   double waited_seconds;
+  double total_waited_seconds; /* all such waits that are over, since the pager's creation */
 } offstep_pager_stats;
 
 /* Set stats->size first; there is no other input. */

@@ -1,21 +1,29 @@
-"""Runs an unedited training script with torch.optim.AdamW replaced by offstep's."""
+"""Runs an unedited training script or program, with torch.optim.AdamW replaced by offstep's."""
 
 import argparse
+import atexit
 import importlib.util
+import json
 import os
 import runpy
+import shutil
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
+import _offstep_launch
 import offstep
-from offstep._dropin.imports import when_imported
-from offstep._options import DROP_IN_OPTIONS
+from _offstep_launch import ledger, processes
+from offstep._dropin.install import installed_options
+from offstep._dropin.settings import Settings
+from offstep._options import DROP_IN_OPTIONS, SIZE_UNIT
+
+_SITE = os.path.join(os.path.dirname(_offstep_launch.__file__), "site")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m offstep",
-        usage="%(prog)s [options] (SCRIPT | -m MODULE) [its arguments]",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE | PROGRAM) [its arguments]",
         description=__doc__,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
@@ -27,59 +35,96 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _split(parser: argparse.ArgumentParser, words: list[str]) -> int:
-    """Where the script's own words begin. argparse would drop a "--" among them."""
-    at = 0
-    while at < len(words) and words[at].startswith("-") and words[at] not in ("-m", "--"):
-        action = parser._option_string_actions.get(words[at])
-        at += 2 if action and action.nargs is None else 1
-    return at
+def _split(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
+    """The launcher's own words, and the command's. argparse would drop a "--" among those."""
+    own, rest = [], list(words)
+    while rest and rest[0].startswith("-") and rest[0] not in ("-m", "--"):
+        own.append(flag := rest.pop(0))
+        action = parser._option_string_actions.get(flag)
+        if action and action.nargs is None and rest:
+            own.append(rest.pop(0))
+        has_unit = len(rest) > 1 and SIZE_UNIT.fullmatch(rest[0]) and own[-1][-1].isdigit()
+        if has_unit and flag.partition("=")[0].endswith("-bytes"):
+            own[-1] += rest.pop(0)  # as in 4 GiB
+    return own, rest
 
 
-def _relaunch_through_here(own_words: list[str]) -> None:
-    """Lightning starts its other ranks by running the script again."""
+def _is_script(path: str) -> bool:
+    """Whether `python PATH` would run it."""
+    if os.path.isdir(path):
+        return os.path.exists(os.path.join(path, "__main__.py"))
+    if not os.path.isfile(path):
+        return os.path.exists(path)  # such as a pipe, which can be read only once
+    if path.endswith((".py", ".pyc", ".pyz")):
+        return True
+    with open(path, "rb") as file:
+        start = file.readline(256)
+    is_foreign = start.startswith(b"\x7fELF") or (start[:2] == b"#!" and b"python" not in start)
+    return not (is_foreign or path.endswith(".sh"))
 
-    def through_here(command: list[str]) -> list[str]:
-        return [command[0], "-m", "offstep", *own_words, *command[1:]]
 
-    def patch(module: Any) -> None:
-        plain, with_hydra = module._basic_subprocess_cmd, module._hydra_subprocess_cmd
+def _find_program(name: str) -> str:
+    """The scripts of this Python's environment count even if it has not been activated."""
+    if os.path.isfile(name):
+        if not os.access(name, os.X_OK):
+            raise ValueError(f"{name} is not executable. Put its interpreter, such as bash, first")
+        return os.path.abspath(name)
+    own_scripts = os.path.dirname(sys.executable)
+    if not shutil.which(name) and shutil.which(name, path=own_scripts):
+        os.environ["PATH"] = os.pathsep.join([own_scripts, *os.get_exec_path()])
+    if not shutil.which(name):
+        raise ValueError(f"there is no file {name}, and no program of that name on the PATH")
+    return name
 
-        def hydra_command(*arguments: Any, **options: Any) -> tuple[list[str], str]:
-            command, folder = with_hydra(*arguments, **options)
-            return through_here(command), folder
 
-        module._basic_subprocess_cmd = lambda: through_here(plain())
-        module._hydra_subprocess_cmd = hydra_command
+def _environment(options: dict[str, Any]) -> dict[str, str]:
+    """What makes each Python that inherits it run _offstep_launch.startup."""
+    paths = [x for x in [os.environ.get("PYTHONPATH")] if x]
+    return {
+        ledger.OPTIONS_VARIABLE: json.dumps(installed_options() | options),
+        "PYTHONPATH": os.pathsep.join([_SITE, *paths]),
+    }
 
-    for package in ("lightning.fabric", "lightning_fabric"):
-        when_imported(f"{package}.strategies.launchers.subprocess_script", patch)
+
+def _run_program(command: list[str], options: dict[str, Any]) -> NoReturn:
+    supervisor = [sys.executable, "-m", "_offstep_launch.supervisor"]
+    os.execv(sys.executable, [*supervisor, json.dumps(_environment(options)), *command])
+
+
+def _run_here(command: list[str], is_module: bool, options: dict[str, Any]) -> None:
+    folder = ledger.begin()
+    os.environ.update(_environment(options), **{ledger.VARIABLE: os.pathsep.join(ledger.folders)})
+    offstep.install(**options)
+    sys.argv = command
+    try:
+        if is_module:
+            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        else:
+            sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
+            runpy.run_path(command[0], run_name="__main__")
+    except KeyboardInterrupt:
+        atexit.register(processes.end_all, folder)
+        raise
 
 
 def main() -> None:
-    parser, words = _parser(), sys.argv[1:]
-    at = _split(parser, words)
-    options = vars(parser.parse_args(words[:at]))
-    is_module = words[at : at + 1] == ["-m"]
-    command = words[at + (words[at : at + 1] in (["-m"], ["--"])) :]
+    parser = _parser()
+    own, rest = _split(parser, sys.argv[1:])
+    options = vars(parser.parse_args(own))
+    is_module = rest[:1] == ["-m"]
+    command = rest[rest[:1] in (["-m"], ["--"]) :]
     if not command:
-        parser.error("give a script, or -m and a module")
+        parser.error("give a script, a program, or -m and a module")
     if is_module and not importlib.util.find_spec(command[0].partition(".")[0]):
         parser.error(f"there is no module {command[0]}")
-    if not is_module and not os.path.exists(command[0]):
-        parser.error(f"there is no file {command[0]}")
     try:
-        offstep.install(**options)
-    except (TypeError, ValueError) as error:
+        Settings(installed_options() | options, takes_all=False)
+        program = None if is_module or _is_script(command[0]) else _find_program(command[0])
+    except (TypeError, ValueError, OSError) as error:
         parser.error(str(error).removeprefix("offstep: "))
-    _relaunch_through_here(words[:at])
-
-    sys.argv = command
-    if is_module:
-        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
-        runpy.run_path(command[0], run_name="__main__")
+    if program:
+        _run_program([program, *command[1:]], options)
+    _run_here(command, is_module, options)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ Types are checked here. The engine checks ranges.
 import dataclasses
 import math
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from typing import Any
 from offstep._native import abi
 
 _MOMENTS = {None: abi.DEFAULT, "bf16": abi.BF16, "fp32": abi.FP32, "int8": abi.INT8}
+SIZE_UNIT = re.compile(r"(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def number(name: str, value: Any) -> float:
@@ -49,6 +51,17 @@ def size_in_bytes(name: str, value: Any) -> int:
     return _whole_number(0, 63, name, value)
 
 
+def size(text: str) -> int:
+    """Reads bytes as they are typed: 4096, 1.5GB, 4 GiB or 4g. A GB is 10^9, and a GiB 2^30."""
+    if not (typed := re.fullmatch(rf"\s*(\d+\.?\d*)\s*{SIZE_UNIT.pattern}\s*", text, re.I)):
+        return int(text)
+    count, prefix, is_binary = typed.groups()
+    if not prefix:
+        return int(count)
+    scale: int = (1024 if is_binary else 1000) ** ("kmgt".index(prefix.lower()) + 1)
+    return round(float(count) * scale)
+
+
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"offstep: {name} must be True or False, not {value!r}")
@@ -61,7 +74,7 @@ def _choice(choices: dict[Any, int], name: str, value: Any) -> int:
     return choices[value]
 
 
-def _option(default: Any, check: Callable[[str, Any], Any], kind: type, meaning: str = "") -> Any:
+def _option(default: Any, check: Callable[[str, Any], Any], kind: Any, meaning: str = "") -> Any:
     """`check` returns the value as the engine takes it, and `kind` reads it from a command line.
     An option with no `meaning` is the constructor's alone."""
     return dataclasses.field(
@@ -106,14 +119,14 @@ class Options(_Checked):
         "exact", partial(_choice, abi.CLIPPINGS), str, "exact, or running for step_in_backward"
     )
     gpu_gradient_bytes: int | None = _option(
-        None, size_in_bytes, int, "the most GPU memory for offloaded gradients"
+        None, size_in_bytes, size, "the most GPU memory for offloaded gradients, such as 4GB"
     )
     transfer: str = _option(
         "auto", partial(_choice, abi.TRANSFERS), str, "auto, stream or in_place"
     )
     reduce_gradients: bool = _option(True, flag, bool)
     threads: int | None = _option(None, partial(_whole_number, 1, 31), int, "the worker threads")
-    bucket_bytes: int | None = _option(None, partial(_whole_number, 1, 63), int, "a copy's size")
+    bucket_bytes: int | None = _option(None, partial(_whole_number, 1, 63), size, "a copy's size")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from offstep._dist.groups import find_ddp, start_from_rank_0
-from offstep._dropin import roll_call
+from offstep._dropin import left_alone, report, roll_call
+from offstep._dropin.left_alone import TORCH_ADAMW
+from offstep._dropin.report import rank_count
 from offstep._dropin.settings import Settings, warn_of_changes
 from offstep._optim.adamw import AdamW
 from offstep._options import Options
@@ -22,12 +24,7 @@ from offstep._torch.autograd import outside_autograd
 from offstep._torch.dtensor import is_dtensor
 from offstep._torch.optim import change_class, set_unscales_in_step
 
-TORCH_ADAMW = torch.optim.AdamW
 _adopted: weakref.WeakSet[AdamW] = weakref.WeakSet()
-
-
-def rank_count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def params_of(optimizer: Any) -> Iterator[Tensor]:
@@ -56,7 +53,7 @@ def group_of(optimizer: AdamW) -> Any:
     return (optimizer._session.process_group or dist.group.WORLD) if is_sharded(optimizer) else None
 
 
-def on_first_forward(optimizer: AdamW, action: Callable[[AdamW, nn.Module], None]) -> None:
+def on_first_forward(optimizer: AdamW, action: Callable[[AdamW, nn.Module], None]) -> Any:
     """Waits for the first module that holds any of the optimizer's parameters."""
     reference = weakref.ref(optimizer, lambda _: handle.remove())
 
@@ -68,6 +65,7 @@ def on_first_forward(optimizer: AdamW, action: Callable[[AdamW, nn.Module], None
             action(alive, module)
 
     handle = nn.modules.module.register_module_forward_pre_hook(hook)
+    return handle
 
 
 def _require_torchs_methods(optimizer: Any) -> None:
@@ -118,7 +116,13 @@ def apply(optimizer: AdamW, settings: Settings, options: Options, group: Any, ze
 def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
     """`reduces` says that the framework has left out DDP."""
     optimizer = unwrapped(optimizer)
+    name = type(optimizer).__name__
     if type(optimizer) is TORCH_ADAMW:
+        reason = left_alone.reason_in(optimizer.param_groups, params_of(optimizer))
+        if reason and not settings.takes_all:
+            left_alone.explain("torch.optim.AdamW", reason)
+            return None
+        name = "torch.optim.AdamW"
         _become_offsteps(optimizer, settings)
     elif not isinstance(optimizer, AdamW):
         if settings.takes_all:
@@ -126,6 +130,7 @@ def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
                 f"offstep: the trainer's optimizer is {type(optimizer).__name__}, and offstep "
                 'stands in only for torch.optim.AdamW (with Transformers, optim="adamw_torch")'
             )
+        left_alone.explain("the trainer", f"its optimizer is {name}, and not torch.optim.AdamW")
         return None
     assert isinstance(optimizer, AdamW)
     # install() may have guessed at the stage, which the framework knows better.
@@ -135,6 +140,7 @@ def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
     zero2 = reduces and not any(map(is_dtensor, params_of(optimizer)))
     apply(optimizer, settings, own[0], own[1], zero2)
     _adopted.add(optimizer)
+    report.start(optimizer, name, settings.given)
     if group := group_of(optimizer):
         roll_call.prepare(group, params_of(optimizer))
     if settings.overlap_forward:

@@ -9,6 +9,13 @@ from offstep._dropin.settings import Settings
 Target = TypeVar("Target")
 
 
+def refusal_of(target: Any) -> str | None:
+    """Why offstep cannot stand in for this trainer's optimizer, whatever its class."""
+    if is_lightnings(target, "trainer.trainer", "Trainer"):
+        return for_lightning.refusal_of(target.strategy)
+    return for_accelerate.refusal_of(getattr(target, "accelerator", target))
+
+
 def attach_with(target: Any, settings: Settings) -> None:
     if isinstance(target, type):
         raise TypeError(f"offstep: attach() takes an instance of {target.__name__}, not the class")
@@ -22,6 +29,7 @@ def attach_with(target: Any, settings: Settings) -> None:
         for_accelerate.Accelerator.attach(target, settings)
     elif is_lightnings(target, "trainer.trainer", "Trainer"):
         for_lightning.Trainer.attach(target, settings)
+        for_lightning.LoggerConnector.attach(target._logger_connector, settings)
         for_lightning.Strategy.attach(target.strategy, settings)
     else:
         raise TypeError(

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from offstep._dropin import roll_call, routing
-from offstep._dropin.adopt import adopt, params_of, rank_count, stand_in_for_ddp, unwrapped
+from offstep._dropin.adopt import adopt, params_of, stand_in_for_ddp, unwrapped
+from offstep._dropin.report import rank_count
 from offstep._optim.adamw import AdamW
 from offstep._torch.dtensor import is_dtensor
 
@@ -47,16 +48,23 @@ def _with_gradients(params: Iterable[Tensor]) -> set[int]:
     return {id(param) for param in params if param.grad is not None}
 
 
+def refusal_of(accelerator: Any) -> str | None:
+    kind = accelerator.distributed_type.name
+    if kind == "FSDP" and getattr(accelerator, "is_fsdp2", False):
+        return None
+    name = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron", "XLA": "XLA", "FSDP": "FSDP1"}
+    return f"{name[kind]} has an optimizer of its own" if kind in name else None
+
+
 class Accelerator(routing.Attached):
     """Makes an Accelerator adopt the optimizers that it prepares, and save them with save()."""
 
     _optimizers: list[Any]
 
     def _leaves_out_ddp(self: Any) -> bool:
-        kind = self.distributed_type.name
-        if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (kind == "FSDP" and not self.is_fsdp2):
-            raise ValueError(f"offstep: {kind} has an optimizer of its own. Use DDP, or FSDP2")
-        return bool(self._offstep.shard and kind != "FSDP" and rank_count() > 1)
+        if reason := refusal_of(self):
+            raise ValueError(f"offstep: {reason}. Use DDP, or FSDP2")
+        return bool(self._offstep.shard and not self.is_fsdp2 and rank_count() > 1)
 
     def prepare_model(
         self: Any, model: Any, device_placement: Any = None, evaluation_mode: bool = False
@@ -106,6 +114,10 @@ class Accelerator(routing.Attached):
                         "Use offload_gradients=True"
                     )
         return super().clip_grad_norm_(parameters, max_norm, norm_type)  # type: ignore[misc]
+
+    def log(self: Any, values: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        figures = routing.figures_for_log(self._optimizers)
+        return super().log({**values, **figures}, *arguments, **options)  # type: ignore[misc]
 
     def save_state(self: Any, *arguments: Any, **options: Any) -> Any:
         routing.require_all_ranks(self._optimizers, "save_state")

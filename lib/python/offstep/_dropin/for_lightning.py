@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from offstep._dropin import routing
-from offstep._dropin.adopt import adopt, is_sharded, rank_count, stand_in_for_ddp, unwrapped
+from offstep._dropin.adopt import adopt, is_sharded, stand_in_for_ddp, unwrapped
 from offstep._dropin.imports import is_lightnings
 from offstep._dropin.lightning_folders import KEY, beside, find, folders, new_name
+from offstep._dropin.report import rank_count
 from offstep._optim.adamw import AdamW
 
 _UNSUPPORTED = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy")
@@ -45,12 +46,27 @@ def _snapshot(state_dict: dict[str, Any]) -> dict[str, Any]:
     return snapshot
 
 
+def refusal_of(strategy: Any) -> str | None:
+    if any(is_lightnings(strategy, "strategies", name) for name in _UNSUPPORTED):
+        return f"{type(strategy).__name__} is not supported"
+    return None
+
+
 class Trainer(routing.Attached):
     """Makes a Trainer see that all ranks are saving, before the save's first collective."""
 
     def save_checkpoint(self: Any, *arguments: Any, **options: Any) -> None:
         routing.require_all_ranks(self.optimizers, "save_checkpoint")
         super().save_checkpoint(*arguments, **options)  # type: ignore[misc]
+
+
+class LoggerConnector(routing.Attached):
+    """Adds offstep's figures to what a Trainer gives its loggers in training."""
+
+    def log_metrics(self: Any, metrics: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        if self.trainer.training:
+            metrics = {**metrics, **routing.figures_for_log(self.trainer.optimizers)}
+        super().log_metrics(metrics, *arguments, **options)  # type: ignore[misc]
 
 
 class Precision(routing.Attached):
@@ -72,10 +88,9 @@ class Strategy(routing.Attached):
         return routing.ours_among(self.optimizers)
 
     def setup(self: Any, trainer: Any) -> None:
-        if any(is_lightnings(self, "strategies", name) for name in _UNSUPPORTED):
+        if reason := refusal_of(self):
             raise ValueError(
-                f"offstep: {type(self).__name__} is not supported. Use DDPStrategy, or "
-                "ModelParallelStrategy for FSDP2"
+                f"offstep: {reason}. Use DDPStrategy, or ModelParallelStrategy for FSDP2"
             )
         super().setup(trainer)  # type: ignore[misc]
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from offstep._dropin import routing
-from offstep._dropin.adopt import TORCH_ADAMW, unwrapped
+from offstep._dropin.adopt import unwrapped
 from offstep._dropin.for_accelerate import Accelerator, saving
+from offstep._dropin.left_alone import TORCH_ADAMW
 from offstep._optim.adamw import AdamW
 from offstep._options import Options
 from offstep._paging.tensor import paged_weight_of
@@ -47,6 +48,11 @@ class Trainer(routing.Attached):
         for optimizer in routing.with_running_clipping([self.optimizer]):
             optimizer._clip_running_to(self.args.max_grad_norm or math.inf)
         return super().training_step(*arguments, **options)  # type: ignore[misc]
+
+    def log(self: Any, logs: dict[str, float], *arguments: Any, **options: Any) -> Any:
+        if "loss" in logs:  # so it is not an evaluation's
+            logs.update(routing.figures_for_log([self.optimizer]))
+        return super().log(logs, *arguments, **options)  # type: ignore[misc]
 
     def _defer_fsdp_gradient_reduction(self: Any) -> Any:
         if self._ours():  # FSDP2 would keep whole gradients on the GPU

@@ -6,35 +6,36 @@ import functools
 import multiprocessing.spawn
 import os
 import sys
-import tempfile
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
+from _offstep_launch import ledger
+from _offstep_launch.imports import when_imported
 from offstep._dist.groups import find_ddp
-from offstep._dropin.adopt import apply, is_adopted, on_first_forward, params_of, rank_count
-from offstep._dropin.attach import attach_with
-from offstep._dropin.imports import LIGHTNING, when_imported
-from offstep._dropin.paging import page_on_moving
+from offstep._dropin import left_alone, report
+from offstep._dropin.adopt import apply, is_adopted, on_first_forward, params_of
+from offstep._dropin.attach import attach_with, refusal_of
+from offstep._dropin.imports import LIGHTNING
+from offstep._dropin.paging import load_on_the_cpu, page_on_moving
+from offstep._dropin.report import is_first_rank, rank_count
 from offstep._dropin.settings import Settings, warn_of_changes
 from offstep._gradients.hooks import weakly
 from offstep._optim import adamw
-from offstep._options import Options
+from offstep._options import DROP_IN_OPTIONS, Options
 from offstep._torch.dtensor import is_dtensor
 from offstep._torch.optim import set_unscales_in_step
+
+_OUR_ARGUMENTS = {*DROP_IN_OPTIONS, "process_group", "reduce_gradients"}
 
 
 class _Installation:
     """What install() has set up in this process."""
 
     settings: Settings | None = None
-    taken = False
-    has_paged = False
-    # Spawned processes remove this file to say that they have taken an optimizer over.
-    receipt: Path | None = None
+    is_child = False  # of a process that will warn if nothing was taken over
 
 
 def _settings() -> Settings:
@@ -42,16 +43,42 @@ def _settings() -> Settings:
     return _Installation.settings
 
 
-def _say(message: str) -> None:
-    if (dist.get_rank() if rank_count() > 1 else int(os.environ.get("RANK", 0))) == 0:
-        print(f"offstep: {message}", file=sys.stderr, flush=True)
+def installed_options() -> dict[str, Any]:
+    return _Installation.settings.given if _Installation.settings else {}
+
+
+def _listed(params: Any) -> Any:
+    """Lets them be read twice. torch refuses a set and a bare tensor, which therefore stay."""
+    if isinstance(params, Iterator):
+        params = list(params)
+    for group in params if isinstance(params, list | tuple) else ():
+        if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
+            group["params"] = list(group["params"])
+    return params
+
+
+def _tensors_in(params: Any) -> Iterator[Tensor]:
+    if isinstance(params, Tensor):
+        yield params
+    elif isinstance(params, dict):
+        yield from _tensors_in(params.get("params"))
+    elif isinstance(params, list | tuple):
+        for item in params:
+            yield from _tensors_in(item)
 
 
 class AdamW(adamw.AdamW):
     """What torch.optim.AdamW is after offstep.install()."""
 
     def __init__(self, params: Iterable[Any], *arguments: Any, **options: Any) -> None:
-        settings = _settings()
+        settings, params = _settings(), _listed(params)
+        is_plain = type(self) is AdamW and options.keys().isdisjoint(_OUR_ARGUMENTS)
+        reason = left_alone.Process.reason or left_alone.reason_in([options], _tensors_in(params))
+        if reason and is_plain:
+            left_alone.explain("torch.optim.AdamW", reason)
+            self.__class__ = left_alone.TORCH_ADAMW  # type: ignore[assignment]
+            self.__init__(params, *arguments, **options)  # type: ignore[misc]
+            return
         super().__init__(params, *arguments, **options)
         set_unscales_in_step(self, bool(options.get("fused")))  # as torch's has it
         # apply() cannot tell a default that the script has spelled out.
@@ -63,17 +90,19 @@ class AdamW(adamw.AdamW):
         # The script may yet wrap or shard its model, or a framework take charge. Compiled code runs
         # no forward hook, so the first gradient is watched for as well.
         self._settled = False
-        on_first_forward(self, AdamW._before_forward)  # type: ignore[arg-type]
-        self.register_step_pre_hook(lambda optimizer, *_: optimizer._settle())  # type: ignore[attr-defined]
+        self._hooks = [
+            on_first_forward(self, AdamW._before_forward),  # type: ignore[arg-type]
+            self.register_step_pre_hook(lambda optimizer, *_: optimizer._settle()),  # type: ignore[attr-defined]
+        ]
         trained = [param for param in params_of(self) if param.requires_grad and settings.shard]
         self._watches = [param.register_hook(weakly(self._settle)) for param in trained]
+        if is_plain:
+            left_alone.Process.returnable.add(self)
+        report.start(self, "torch.optim.AdamW", settings.given)
 
-        _Installation.taken = True
-        if _Installation.receipt:
-            _Installation.receipt.unlink(missing_ok=True)
-        count = sum(param.numel() for param in params_of(self) if param.requires_grad)
-        using = f", with {settings}" if settings.given else ""
-        _say(f"took over torch.optim.AdamW for {count:,} parameters{using}")
+    def _stop_watching(self) -> None:
+        for hook in (*vars(self).pop("_hooks"), *vars(self).pop("_watches")):
+            hook.remove()
 
     def _apply(self, options: Options, group: Any, zero2: bool = False) -> None:
         apply(self, _settings(), options, group, zero2)
@@ -107,7 +136,10 @@ def _attach_in(class_name: str, method: str, after: bool = False) -> Callable[[A
 
         def attach(target: Any) -> None:
             own = getattr(target, "_offstep", None)  # from the script's attach(), which is later
-            attach_with(target, _settings().then(own) if own else _settings())
+            if not own and (reason := refusal_of(target)):
+                left_alone.stand_down(reason)
+            else:
+                attach_with(target, _settings().then(own) if own else _settings())
 
         @functools.wraps(original)
         def attaching(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -123,18 +155,42 @@ def _attach_in(class_name: str, method: str, after: bool = False) -> Callable[[A
     return patch
 
 
+def _stand_down_for_deepspeed(deepspeed: Any) -> None:
+    if original := getattr(deepspeed, "initialize", None):
+
+        @functools.wraps(original)
+        def initialize(*arguments: Any, **options: Any) -> Any:
+            left_alone.stand_down("DeepSpeed has an optimizer of its own")
+            return original(*arguments, **options)
+
+        deepspeed.initialize = initialize
+
+
+def _note_other_optimizers() -> None:
+    """The warning that nothing was taken over names them."""
+    original = torch.optim.Optimizer.__init__
+
+    @functools.wraps(original)
+    def noting(self: Any, *arguments: Any, **options: Any) -> None:
+        original(self, *arguments, **options)
+        if not isinstance(self, AdamW | left_alone.TORCH_ADAMW):
+            kind = type(self)
+            ledger.note(ledger.OTHER_OPTIMIZER, f"{kind.__module__}.{kind.__name__}")
+
+    torch.optim.Optimizer.__init__ = noting  # type: ignore[method-assign]
+
+
 class _InstallsWhenUnpickled:
     """Travels to a spawned process, and calls install() there."""
 
     def __reduce__(self) -> Any:
-        return _install_in_child, (_settings().given, _Installation.receipt)
+        return install_as_child, (_settings().given, ledger.folders)
 
 
-def _install_in_child(options: dict[str, Any], receipt: Path | None) -> None:
+def install_as_child(options: dict[str, Any], ledger_folders: list[str]) -> None:
+    _Installation.is_child = True
+    ledger.folders[:] = ledger_folders
     install(**options)
-    _Installation.receipt = receipt
-    atexit.unregister(_warn_if_unused)
-    atexit.unregister(_warn_if_nothing_was_paged)
 
 
 def _reach_spawned_processes() -> None:
@@ -142,37 +198,30 @@ def _reach_spawned_processes() -> None:
     original = multiprocessing.spawn.get_preparation_data
 
     def with_offstep(name: str) -> dict[str, Any]:
-        if not (_Installation.taken or _Installation.receipt):
-            with tempfile.NamedTemporaryFile(prefix="offstep-", delete=False) as file:
-                _Installation.receipt = Path(file.name)
+        if not ledger.folders:
+            ledger.begin()
         return {**original(name), "offstep": _InstallsWhenUnpickled()}
 
     multiprocessing.spawn.get_preparation_data = with_offstep
 
 
-def _warn_if_unused() -> None:
-    receipt = _Installation.receipt
-    if not _Installation.taken and (receipt is None or receipt.exists()):
-        _say("warning: took over nothing, because the script made no torch.optim.AdamW")
-    if receipt:
-        receipt.unlink(missing_ok=True)
+def _at_exit(pid: int) -> None:
+    if os.getpid() == pid:
+        speaks = is_first_rank() and not _Installation.is_child
+        ledger.end(ledger.own_folder, _settings().page, speaks)
 
 
 def _announce_paging(model: torch.nn.Module) -> None:
-    _Installation.has_paged = True
+    ledger.note(ledger.PAGED)
     count = sum(param.numel() for param in model.parameters())
-    _say(f"paging the weights of {type(model).__name__}, which has {count:,} parameters")
-
-
-def _warn_if_nothing_was_paged() -> None:
-    if not (_Installation.has_paged or _Installation.receipt):
-        _say("warning: paged nothing, because the script moved no model from the CPU to a GPU")
+    if is_first_rank():
+        ledger.say(f"paging the weights of {type(model).__name__}, which has {count:,} parameters")
 
 
 @functools.cache
 def _start_paging() -> None:
     page_on_moving(lambda: _settings().page_activations, _announce_paging)
-    atexit.register(_warn_if_nothing_was_paged)
+    when_imported("transformers.modeling_utils", load_on_the_cpu)
 
 
 def install(**options: Any) -> None:
@@ -194,5 +243,7 @@ def install(**options: Any) -> None:
     when_imported("transformers.trainer", _attach_in("Trainer", "train"))
     for package in LIGHTNING:
         when_imported(f"{package}.trainer.trainer", _attach_in("Trainer", "_run"))
+    when_imported("deepspeed", _stand_down_for_deepspeed)
+    _note_other_optimizers()
     _reach_spawned_processes()
-    atexit.register(_warn_if_unused)
+    atexit.register(_at_exit, os.getpid())

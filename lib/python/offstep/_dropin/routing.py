@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from offstep._dist.groups import gather_json
-from offstep._dropin import roll_call
+from offstep._dropin import report, roll_call
 from offstep._dropin.adopt import group_of, is_sharded, unwrapped
 from offstep._dropin.settings import Settings
 from offstep._optim import checkpoints
@@ -77,6 +77,10 @@ def accumulating(optimizers: Iterable[Any]) -> Iterator[None]:
 
 def with_running_clipping(optimizers: Iterable[Any]) -> list[AdamW]:
     return [x for x in ours_among(optimizers).values() if x._options.clipping == "running"]
+
+
+def figures_for_log(optimizers: Iterable[Any]) -> dict[str, float]:
+    return report.figures_of(list(ours_among(optimizers).values()))
 
 
 def require_all_ranks(optimizers: Iterable[Any], call: str) -> None:

@@ -46,6 +46,3 @@ class Settings:
             return self
         warn_of_changes(self.given, later.given)
         return Settings(self.given | later.given, self.takes_all or later.takes_all)
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.given.items())

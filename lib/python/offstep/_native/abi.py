@@ -130,7 +130,7 @@ class PagerStats(Struct):
     _fields_ = _fields(
         (c_int64, "host_bytes pinned_bytes unpinnable_bytes default_bytes device_bytes"),
         (c_int64, "peak_device_bytes bytes_to_device misses"),
-        (c_double, "waited_seconds"),
+        (c_double, "waited_seconds total_waited_seconds"),
     )
 
 

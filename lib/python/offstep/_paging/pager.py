@@ -23,7 +23,9 @@ from offstep._torch.modules import CONVERT, convert
 _followers: weakref.WeakKeyDictionary[Any, Callable[[Any, nn.Module], None]] = (
     weakref.WeakKeyDictionary()
 )
-_paged_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_paged_models: weakref.WeakKeyDictionary[nn.Module, "weakref.ref[Pager]"] = (
+    weakref.WeakKeyDictionary()
+)
 _converters: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -40,6 +42,13 @@ def call_before_paging(method: Any) -> None:
 def is_any_of_a_paged_model(params: Iterable[Tensor]) -> bool:
     ids = {id(param) for model in _paged_models for param in model.parameters()}
     return any(paged_weight_of(param) or id(param) in ids for param in params)
+
+
+def pagers_of(params: Iterable[Tensor]) -> list["Pager"]:
+    """Those of the models that have any of these parameters."""
+    ids, found = set(map(id, params)), list(_paged_models.items())
+    pagers = (pager() for model, pager in found if not ids.isdisjoint(map(id, model.parameters())))
+    return list(filter(None, pagers))
 
 
 class Pager:
@@ -71,6 +80,9 @@ class Pager:
             "activation_bytes": self._activations.host_bytes() if self._activations else 0
         }
 
+    def _total_waited_seconds(self) -> float:
+        return float(self._store.native.stats().total_waited_seconds)
+
     def close(self) -> None:
         """Leaves an ordinary model on the CPU."""
         if (model := self._model()) is not None and not self._is_closed:
@@ -79,7 +91,7 @@ class Pager:
             vars(model).pop(CONVERT, None)
             while self._hooks:
                 self._hooks.pop().remove()
-            _paged_models.discard(model)
+            _paged_models.pop(model, None)
             self._is_closed = True
 
     def _open(self, model: nn.Module) -> None:
@@ -92,7 +104,7 @@ class Pager:
             self._forward.install(model)
             _converters.add(_apply)
             vars(model)[CONVERT] = types.MethodType(_apply, model)
-            _paged_models.add(model)
+            _paged_models[model] = weakref.ref(self)
         except BaseException:
             self.close()
             raise

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+
+
+def _turn_off_what_cannot_run() -> None:
+    """Libraries then take the paths that they have for a GPU without these."""
+    sys.modules["triton"] = None  # type: ignore[assignment]
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    for name in os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        os.environ[name] = os.environ[name].replace("segments:True", "segments:False")
 
 
 class _TorchLoader(SourceFileLoader):
@@ -29,4 +38,5 @@ class _TorchFinder:
         return spec
 
 
-sys.meta_path.insert(0, _TorchFinder)
+_turn_off_what_cannot_run()
+sys.meta_path.insert(sys.meta_path.index(PathFinder), _TorchFinder)

@@ -1,0 +1,71 @@
+"""What install() does with a trainer or an optimizer that offstep cannot stand in for."""
+
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from _offstep_launch import ledger
+from offstep._dropin import report
+from offstep._torch.fsdp import is_fsdp1
+from offstep._torch.optim import change_class, set_unscales_in_step
+
+TORCH_ADAMW = torch.optim.AdamW
+_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Process:
+    """Whether this process's training has been left to something else."""
+
+    reason: str | None = None
+    # Stand-ins that have been given nothing that torch's own class would not take.
+    returnable: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def explain(what: str, reason: str) -> None:
+    if ledger.note(ledger.LEFT_ALONE, reason):
+        ledger.say(f"left {what} alone, because {reason}")
+
+
+def reason_in(groups: Iterable[dict[str, Any]], params: Iterable[Tensor]) -> str | None:
+    """Why offstep cannot stand in for an AdamW with these options and parameters."""
+    for group in groups:
+        for name in filter(group.get, ("capturable", "differentiable")):
+            return f"{name}=True needs the step to run inside PyTorch"
+    for param in params:
+        if is_fsdp1(param):
+            return "FSDP1 has flattened the parameters (offstep works with FSDP2)"
+        if param.device.type not in ("cpu", "cuda", "meta"):
+            return f"a parameter is on a device of type {param.device.type}"
+        if param.requires_grad and param.dtype not in _TYPES:
+            return f"a parameter is of type {param.dtype}"
+    return None
+
+
+def _give_back(optimizer: Any) -> None:
+    report.cancel(optimizer)
+    optimizer._stop_watching()
+    optimizer.close()
+    change_class(optimizer, TORCH_ADAMW)
+    set_unscales_in_step(optimizer, bool(optimizer.defaults.get("fused")))
+    del optimizer._session, optimizer._options
+
+
+def stand_down(reason: str) -> None:
+    """From now on, and for those that have not stepped yet, torch.optim.AdamW is torch's."""
+    explain("the trainer", reason)
+    Process.reason, stand_in = reason, torch.optim.AdamW
+    for module in (torch.optim, sys.modules["torch.optim.adamw"]):
+        module.AdamW = TORCH_ADAMW  # type: ignore[attr-defined]
+    # DeepSpeed makes this list as it is imported.
+    known = getattr(
+        sys.modules.get("deepspeed.runtime.zero.utils"), "ZERO_SUPPORTED_OPTIMIZERS", []
+    )
+    known[:] = [TORCH_ADAMW if kind is stand_in else kind for kind in known]
+    for optimizer in list(Process.returnable):
+        if not optimizer.state:
+            Process.returnable.discard(optimizer)
+            _give_back(optimizer)
