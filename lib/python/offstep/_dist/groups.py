@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from offstep._dist.collectives import Collectives, open_collectives
 from offstep._options import Options
 from offstep._params.checks import is_plain, refuse_fsdp1
+from offstep._torch.instances import instances_of, with_subclasses
 from offstep._params.index import ParamPosition
 from offstep._torch import cuda
 from offstep._torch.distributed import device_types
@@ -135,7 +136,7 @@ def find_ddp(params: Iterable[Tensor]) -> DistributedDataParallel | None:
     ours = set(map(id, params))
 
     def search() -> DistributedDataParallel | None:
-        wrappers = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
+        wrappers = instances_of(with_subclasses(DistributedDataParallel))
         return next((x for x in wrappers if not ours.isdisjoint(map(id, x.parameters()))), None)
 
     if search() is None:

@@ -14,6 +14,7 @@ from offstep._params.index import ParamIndex
 from offstep._torch import cuda
 from offstep._torch.autograd import compiled_node_classes
 from offstep._torch.dtensor import local_of
+from offstep._torch.instances import instances_of, with_subclasses
 from offstep._torch.modules import own_parameters
 
 _OFFLOAD = "Pass offload_gradients=True"
@@ -31,7 +32,7 @@ def _bytes(param: Tensor) -> int:
 def _tied_among(params: list[Tensor]) -> list[Tensor]:
     """An optimizer is not given the model, so the modules are sought out."""
     gc.collect()  # a module that was dropped owns nothing
-    modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
+    modules = instances_of(with_subclasses(nn.Module))
     owners = Counter(id(p) for module in modules for p in own_parameters(module))
     return [param for param in params if owners[id(param)] > 1]
 
@@ -104,7 +105,7 @@ class CompileWatch:
         self._seen.update(kinds)
         sizes = {id(param): _bytes(param) for param in index.params() if param.requires_grad}
         # A hook is told only of its own node, which has no way back to the one that fed it.
-        nodes = [x for x in gc.get_objects() if type(x) in kinds]
+        nodes = instances_of(kinds)
         made = [(kinds[type(node)], _gradients_made_by(node, sizes)) for node in nodes]
         graphed = [size for is_graphed, found in made if is_graphed for size in found]
         burst = max([graphed, *(found for _, found in made)], key=sum)
