@@ -17,6 +17,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import aarch64
+import make_dist
 
 ROOT = Path(__file__).parent.parent
 BUILD = ROOT / "build"
@@ -214,8 +215,9 @@ def tools() -> Tally:
     # Here, since these rebuild in the folder that tests running side by side use.
     for script in ("make_dist.py", "make_bundle.py"):
         command = [sys.executable, str(ROOT / "tools" / script)]
+        can_work = script != "make_dist.py" or not make_dist.obstacle()  # or its test is skipped
         subprocess.run(
-            command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            command, check=can_work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
     return pytest("test/tools", "test/released")
 

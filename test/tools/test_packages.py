@@ -10,10 +10,12 @@ import zipfile
 
 import pytest
 
+import make_dist
 from commands import BUILD, ROOT, attempt, output_of
 from loops import LOOPS, PAGED, ZERO_2
 
 DIST = BUILD.parent / "dist"
+OBSTACLE = make_dist.obstacle()
 SYSTEM_LIBRARIES = r"(lib(?:tbb|hwloc|hwy)\.so\S*) => (\S+)"
 
 FINE_TUNE = """
@@ -22,13 +24,14 @@ assert offstep.__file__.startswith(sys.prefix)
 model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
 model.requires_grad_(False).transformer.h[-1].requires_grad_()
 tokens = torch.arange(300, 316)[None]
-optimizer, losses = offstep.AdamW(model.parameters(), 1e-4, transfer="stream"), []
+optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-4), []
 for _ in range(3):
     losses.append(model(tokens, labels=tokens).loss)
     losses[-1].backward()
     optimizer.step()
     optimizer.zero_grad()
 assert losses[2] + 0.4 < losses[1] + 0.2 < losses[0], losses
+assert optimizer.stats()["bytes_to_host"] > 0
 """
 
 
@@ -59,7 +62,8 @@ def installed(folder, *arguments):
 
 
 def fine_tunes_and_has_the_bench(python, **environment):
-    output_of(python, "-c", FINE_TUNE, cwd=python.parent, **environment)
+    launched = [python, "-m", "offstep", "--transfer=stream", "env", python, "-c", FINE_TUNE]
+    output_of(*launched, cwd=python.parent, **environment)
     bench = ["offload-bench", "step", "--params=100K", "--repeats=1"]
     assert "roof" in output_of("/usr/bin/env", f"PATH={python.parent}", *bench, **environment)
 
@@ -78,10 +82,13 @@ def test_a_git_url_installs(tmp_path):
     fine_tunes_and_has_the_bench(installed(tmp_path, *quick, f"git+{source.as_uri()}"))
 
 
+@pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))
 def test_the_wheel_needs_no_system_libraries_and_loads_beside_another_onetbb(
     system_libraries, without_them, tmp_path
 ):
-    (wheel,) = DIST.glob("offstep-*-py3-none-manylinux*.whl")
+    (wheel,) = DIST.glob("offstep-*-py3-none-manylinux_2_28_*.whl")
+    audit = " ".join(output_of(sys.executable, "-m", "auditwheel", "show", wheel).split())
+    assert int(re.search(r'platform tag: "manylinux_2_(\d+)_', audit)[1]) <= 28
     assert wheel.stat().st_size < 15e6
     assert any(name.endswith("offstep/py.typed") for name in zipfile.ZipFile(wheel).namelist())
     python = installed(tmp_path, wheel)
