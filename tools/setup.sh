@@ -133,7 +133,7 @@ need_llamafactory() {
   quietly "Making build/llamafactory" "$python" -m venv --without-pip "$own"
   echo "import site; site.addsitedir('${packages[0]}')" >"$own/${packages[0]#"$venv"/}/borrowed.pth"
   quietly "Installing LLaMA-Factory into build/llamafactory" "$own/bin/python" -m pip install \
-    --constraint "$simulator/requirements.txt" llamafactory
+    --constraint "$simulator/requirements.txt" llamafactory 'transformers[kernels]'
   sed "1c#!$own/bin/python" "$venv/bin/torchrun" >"$own/bin/torchrun"
   chmod +x "$own/bin/torchrun"
 }

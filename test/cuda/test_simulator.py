@@ -162,6 +162,14 @@ def test_a_call_that_is_not_simulated_fails_by_name(library, function):
     assert f"{function} is not simulated" in done.stderr
 
 
+def test_a_product_may_have_a_wider_type_than_its_factors():
+    x = torch.tensor([[1, 2**-5]], device="cuda", dtype=torch.bfloat16)
+    assert torch.mm(x, x.T, out_dtype=torch.float32).item() == 1 + 2**-10
+    total = torch.ones(1, 1, device="cuda")
+    torch.addmm(total, x, x.T, out_dtype=torch.float32, beta=2, out=total)
+    assert total.item() == 3 + 2**-10
+
+
 def test_a_kernel_that_is_not_simulated_is_refused_by_name():
     x = torch.ones(1, 4, 2, 8, device="cuda", dtype=torch.bfloat16)
     with pytest.raises(NotImplementedError, match="_efficient_attention_forward is not simulated"):

@@ -29,6 +29,7 @@ def test_sft_on_a_gpu_smaller_than_the_model(heading, tmp_path):
     set_up(tmp_path, layers=DEEP)
     assert (tmp_path / "model/model.safetensors").stat().st_size > 1.3 * SMALL_GPU_GB * 2**30
     command = f"{recipe(heading)} {TRL} --max_length 16"
+    command = command.replace("--page", "--page --bucket-bytes=1MB")  # scaled down with the GPU
     alone = try_to_run(tmp_path, without_offstep(command), SIMGPU_MEMORY_GB=SMALL_GPU_GB)
     assert alone.returncode != 0
     losses = assert_matches_its_own_run(tmp_path, command, PAGED, rtol=2e-2, small_gpu=True)

@@ -30,6 +30,17 @@ def _accumulating_in_fp32(op: OpOverload) -> Compute:
     return compute
 
 
+def _with_output_type(op: OpOverload) -> Compute:
+    """Only the GPU's products take an `out_dtype`."""
+
+    def compute(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+        *inputs, dtype = args
+        result = op.overloadpacket.default(*(x.float() for x in inputs), **kwargs).to(dtype)
+        return result if out is None else out.resize_as_(result).copy_(result)
+
+    return compute
+
+
 def _softmax(op: OpOverload) -> Compute:
     return lambda x, dim, half_to_float: op(x.float() if half_to_float else x, dim, False)
 
@@ -55,6 +66,11 @@ _PRODUCTS = "mm addmm bmm baddbmm mv addmv convolution convolution_backward"
 _UNLIKE_CUDA: dict[OpOverload, Compute] = {
     aten.native_dropout.default: _dropout,
     aten.histc.default: _histogram,
+    **{
+        op: _with_output_type(op)
+        for product in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+        for op in (product.dtype, product.dtype_out)
+    },
     **{
         (op := getattr(aten, name).default): adapt(op)
         for names, adapt in [
