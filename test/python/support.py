@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import traceback
 from dataclasses import dataclass
 from unittest import mock
 
@@ -188,6 +189,12 @@ def late_steps():
     return mock.patch.object(Engine, "call", delayed)
 
 
+def is_in_a_kernel(frame):
+    """The simulator's kernels are Python, where a real one could not be interrupted."""
+    names = (x.f_globals.get("__name__", "") for x, _ in traceback.walk_stack(frame))
+    return any(name.startswith("simgpu.") for name in names)
+
+
 def interrupted(count, action):
     """Raises KeyboardInterrupt in the action, at the count-th point where Python could deliver a
     Ctrl-C. Returns False if the action ended before that."""
@@ -198,7 +205,7 @@ def interrupted(count, action):
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # Python could be closing it
         if event in ("call", "c_return") and not is_generator:
             count -= not frame.f_code.co_filename.startswith(tests)
-            if count < 0:
+            if count < 0 and not is_in_a_kernel(frame):
                 raise KeyboardInterrupt  # which also removes this function
 
     # torch's own contexts do not survive every interrupt, and a finalizer cannot raise one.
