@@ -220,7 +220,7 @@ def test_a_size_may_be_two_words_and_only_memory_is_counted_as_it_is_sold():
     apart = plan("--gpu-memory 24 GiB --host-memory=128 g --gpu-gradient-bytes 1 GB --recompute")
     assert (apart["total_gpu_bytes"], apart["free_host_bytes"]) == (24 << 30, 124 << 30)
     assert "--gpu-gradient-bytes=1000000000" in apart["flags"]
-    assert f"--bucket-bytes={4 << 20}" in plan("--bucket-bytes 4 MiB --host-memory 1T")["flags"]
+    assert f"--bucket-bytes={4 << 20}" in plan("--bucket-bytes 4 Mi --host-memory 1T")["flags"]
 
 
 def test_each_rate_says_where_it_came_from():
@@ -240,7 +240,7 @@ def test_each_rate_says_where_it_came_from():
         ("8B --gpu-memory=80GB --host-memory=96GB", "--offload-gradients --overlap-forward"),
         ("8B --gpu-memory=12GB --host-memory=96GB", "--page"),
         ("8B --gpu-memory=12GB --host-memory=56GB", "--page --moments=int8"),
-        ("8B --gpu-memory=40GB --host-memory=96GB --ranks=2", "--shard"),
+        ("8B --gpu-memory=40GB --host-memory=96GB --ranks=2", "--shard --offload-gradients"),
         ("70B --gpu-memory=24GB --host-memory=192GB --trainable=200M", "--page"),
         ("70B --gpu-memory=24GB --host-memory=64GB", None),
     ],
@@ -251,3 +251,18 @@ def test_it_ends_with_flags_that_the_launcher_takes(job, flags):
     last = output_of("offload-bench", "plan", *words).splitlines()[-1].strip()
     assert (last == f"python -m offstep {flags} COMMAND...") == bool(flags)
     assert vars(_parser().parse_args((flags or "").split())) or not flags
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ("70B --trainable=40M --gpu-memory=24GB --host-memory=64GB", "with the frozen weights"),
+        ("1B --gpu-memory=80GB --host-memory=96GB", "own AdamW would also fit"),
+        ("8B --gpu-memory=16GB --host-memory=64GB", "leaves little host memory"),
+        ("8B --gpu-memory=24GB --host-memory=96GB --tokens=4k", "4096 tokens"),
+        ("8B --gpu-memory=40GB --host-memory=96GB --ranks=2", "leave out DDP"),
+    ],
+)
+def test_the_verdict_says_what_a_user_would_otherwise_learn_too_late(job, words):
+    verdict = verdict_of(*job.split(), "--recompute", *DESKTOP)
+    assert words in verdict and ("also fit" in verdict) == ("also fit" in words)

@@ -9,6 +9,8 @@
 namespace offstep::bench {
 namespace {
 
+constexpr std::int64_t kLoadingBytes = std::int64_t{2} << 30;
+
 std::string host_need(const Job& job, const Row& row) {
   return text(bytes_text(row.forecast.memory.peak_host_bytes * job.ranks), " of host memory",
               job.ranks > 1 ? " for all the ranks" : "");
@@ -20,8 +22,12 @@ std::string conditions_of(const Job& job, const Row& row) {
   if (job.recomputes) words += ", activation checkpointing";
   if (job.chunks_loss) words += ", a chunked loss";
   if (job.pages_activations && row.mode.pages) words += ", paged activations";
+  if (job.ranks > 1 && !row.mode.fsdp && row.mode.gradients != GradientMode::at_step)
+    words += ".\nIn a loop of your own, leave out DDP, since offstep averages the gradients";
   if (row.mode.gradients != GradientMode::step_in_backward) return words;
-  words += job.ranks > 1 ? ", and no clipping" : ", and clipping=\"running\" or none";
+  words += job.ranks > 1 ? ", and no clipping"
+                         : ", and clipping=\"running\" or none.\nIn a loop of your own, replace "
+                           "clip_grad_norm_ with --max-grad-norm";
   if (job.accumulation == 1) words += ".\nAccumulating gradients would take more host memory";
   return words;
 }
@@ -47,7 +53,7 @@ std::vector<std::string> flags_for(const Job& job, const Row& row) {
   };
   add_if(row.mode.pages, job.pages_activations ? "--page-activations" : "--page");
   add_if(slices, "--shard");
-  add_if(row.mode.gradients == GradientMode::offloaded && !slices && !row.mode.pages,
+  add_if(row.mode.gradients == GradientMode::offloaded && !row.mode.pages,
          "--offload-gradients");
   add_if(steps_in_backward, "--step-in-backward");
   add_if(steps_in_backward && job.ranks == 1, "--clipping=running");
@@ -59,12 +65,23 @@ std::vector<std::string> flags_for(const Job& job, const Row& row) {
   return flags;
 }
 
+bool fits_without_offstep(const Plan& plan) {
+  const std::int64_t moments = 2 * size_of(Format::bf16) * plan.job.trained_params();
+  return plan.machine.gpu_bytes && plan.rows.front().forecast.memory.peak_gpu_bytes + moments <=
+                                       plan.machine.usable_gpu_bytes();
+}
+
 std::string verdict_if_fitting(const Plan& plan, const Row& row) {
   const Forecast& found = row.forecast;
   std::string words =
       text("It fits with ", row.is_default() ? "the default precision" : "moments=\"int8\"",
            ", in ", host_need(plan.job, row), ". The mode to use is\n", row.mode.name,
            ", with a peak of ", bytes_text(found.memory.peak_gpu_bytes), " on the GPU.\n");
+  if (const auto& free = plan.machine.free;
+      free && found.memory.peak_host_bytes * plan.job.ranks > free->bytes - kLoadingBytes)
+    words += "That leaves little host memory for Python and your data, so it may not be enough.\n";
+  if (fits_without_offstep(plan))
+    words += "PyTorch's own AdamW would also fit on this GPU in bf16, and would be faster.\n";
   if (!plan.machine.gpu_bytes)
     words += "That is for a GPU with room for it. Give yours as --gpu-memory.\n";
   words +=
@@ -120,6 +137,10 @@ std::string verdict_of(const Plan& plan) {
   if (least.shortage == Shortage::gpu) {
     return "It does not fit the GPU. Lower --gpu-gradient-bytes, freeze some parameters "
            "(--trainable),\nor add GPUs (--ranks).";
+  }
+  if (job.is_frozen() && !job.pages_activations) {
+    return text("It does not fit: with the frozen weights it needs ", host_need(job, least),
+                ".\nAdd memory, or choose a smaller model.");
   }
   const bool could_park_less = least.mode.pages && job.pages_activations && !job.recomputes;
   return text("It does not fit: even with int8 moments it needs ", host_need(job, least), ".\n",

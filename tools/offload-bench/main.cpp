@@ -53,7 +53,7 @@ void add_count(CLI::App& command, const std::string& names, std::int64_t& count,
 std::optional<int> power_of(const std::string& typed) {
   const std::string unit = CLI::detail::to_lower(CLI::detail::trim_copy(typed));
   for (int power = 0; const std::string prefix : {"", "k", "m", "g", "t"}) {
-    if (unit == prefix || unit == prefix + "b" || (power > 0 && unit == prefix + "ib"))
+    if (unit == prefix || unit == prefix + "b" || (power > 0 && (unit == prefix + "ib" || unit == prefix + "i")))
       return power;
     ++power;
   }
@@ -171,6 +171,7 @@ int run(int argc, char** argv) {
   plan.add_option("--accumulation", planning.accumulation, "Micro-batches a step (default: 1)")
       ->check(between(1, 100000));
   plan.add_option("--tokens", planning.tokens, "In each GPU's micro-batch (default: 2048)")
+      ->transform(CLI::AsSizeValue(false).description(""))
       ->check(between(1, 1e9));
   plan.add_flag("--recompute", planning.recomputes, "Backward repeats forward (checkpointing)");
   plan.add_flag("--chunked-loss", planning.chunks_loss, "The loss takes 1024 tokens at a time");

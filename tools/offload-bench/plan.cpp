@@ -97,8 +97,12 @@ Machine machine_of(const PlanArguments& arguments) {
                   .peer = source(arguments.peer_gigabytes, "assumed")}};
   Rates& rates = machine.rates;
   if (arguments.link_gigabytes == 0 && machine.gpu_bytes) {
-    rates.link_bytes_per_second = measure_link(0).both;
-    machine.sources.link = "measured";
+    try {
+      rates.link_bytes_per_second = measure_link(0).both;
+      machine.sources.link = "measured";
+    } catch (const Error&) {
+      std::fputs("offload-bench: GPU 0 is full or busy, so its link is not measured\n", stderr);
+    }
   }
   if (rates.peer_bytes_per_second == 0) rates.peer_bytes_per_second = rates.link_bytes_per_second;
   if (arguments.gpu_memory_bytes > 0) machine.gpu_bytes = arguments.gpu_memory_bytes;
