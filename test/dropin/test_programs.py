@@ -165,10 +165,30 @@ def test_a_signal_arrives_once_and_no_process_is_left(how, number, folder):
     assert not any(map(is_running, pids))
 
 
-def test_ctrl_c_in_a_script_ends_what_the_script_started(folder):
-    (folder / "parent.py").write_text(
-        "import subprocess as s; print(s.Popen(['sleep', '300'], stdout=-3, stderr=-3).pid)\n"
-        "raise KeyboardInterrupt"
-    )
-    done = launch(folder, "parent.py")
-    assert done.returncode == -signal.SIGINT and not is_running(int(done.stdout))
+INTERRUPTED = """
+import atexit, os, subprocess, sys
+helper = subprocess.Popen(["sleep", "300"], env={}, start_new_session=True, stdout=-3, stderr=-3)
+if os.fork() == 0:
+    raise KeyboardInterrupt
+os.wait()
+atexit.register(lambda: print(helper.pid, helper.poll()))
+raise KeyboardInterrupt
+"""
+
+
+def test_ctrl_c_in_a_script_ends_what_it_started_but_only_after_its_own_handlers(folder):
+    (folder / "parent").write_text(f"#!/usr/bin/env -S uv run --script{INTERRUPTED}")
+    done = launch(folder, "parent")
+    pid, status_in_handler = done.stdout.split()
+    assert (done.returncode, status_in_handler) == (-signal.SIGINT, "None")
+    assert not is_running(int(pid))
+
+
+def test_a_trainer_that_outlives_its_shell_gets_one_sigterm_and_time_to_save(folder):
+    saving = WAITING.replace("sleep(0.5)", "sleep(11); print(got)")
+    command = [*LAUNCHER, "sh", "-c", 'python -c "$0"; true', saving]
+    launcher = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True, text=True)
+    pids = list(map(int, launcher.stdout.readline().split()))
+    os.killpg(launcher.pid, signal.SIGTERM)
+    assert launcher.wait(60) == -signal.SIGTERM and not any(map(is_running, pids))
+    assert launcher.stdout.read() == "[15]\n"

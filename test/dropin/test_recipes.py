@@ -3,7 +3,7 @@
 import diffusers
 
 from gpus import needs_gpus
-from recipes import TRL, assert_matches_its_own_run, log_in, recipe, set_up
+from recipes import TRL, assert_matches_its_own_run, log_in, recipe, set_up, try_to_run
 
 pytestmark = needs_gpus()
 
@@ -28,3 +28,11 @@ def test_trl_sft_pages_the_model_that_it_loads_onto_the_gpu(tmp_path):
     command = f"{recipe('A full fine-tune.*?')} {TRL} --dtype float32 --bf16 false"
     assert_matches_its_own_run(tmp_path, command, "offload_gradients, paged", rtol=1e-3)
     assert all(0 <= row["offstep/waited_share"] <= 1 for row in log_in(tmp_path)[1:])
+
+
+def test_a_run_that_fills_the_gpu_is_told_of_paging(tmp_path):
+    (tmp_path / "big.py").write_text(
+        "import torch; o = torch.optim.AdamW([torch.ones(1)]); torch.empty(2**40, device='cuda')"
+    )
+    said = try_to_run(tmp_path, "python -m offstep big.py").stderr.splitlines()[-1]
+    assert "ran out of memory" in said and "--page before the command" in said

@@ -17,7 +17,7 @@ from gpus import SIMULATED, simulating
 from offstep._dropin.advice import Setup, verdict
 from plain import Plain, quiet_trainer
 from test_transformers import trainer_for
-from tiny import on_one, on_one_gpu
+from tiny import on_one, on_one_gpu, on_two
 
 only_simulated = pytest.mark.skipif(not SIMULATED, reason="needs a link whose speed can be set")
 
@@ -117,12 +117,15 @@ def test_the_verdict_names_the_bound_once(world, bound):
     [
         ({}, 0.3, "link", "add --offload-gradients --overlap-forward"),
         ({"offloads": True}, 0.2, "link", "add --overlap-forward"),
-        ({"overlaps": True}, 0.2, "cores", "--step-in-backward --clipping running, which clips"),
+        ({"overlaps": True}, 0.2, "cores", "leave any clipping to --max-grad-norm"),
+        ({"overlaps": True, "in_framework": True}, 0.2, "cores", "--clipping running, which clips"),
+        ({"overlaps": True, "scales_loss": True}, 0.2, "cores", "more cores"),
         ({"threads": 1, "cores": 16}, 0.8, "cores", "--threads 16"),
         ({"wastes_fp32": True}, 0.8, "host_memory", "in bf16"),
         ({"slices": True, "ranks": 2}, 0.5, "host_memory", "--moments int8"),
         ({"ranks": 8}, 0.5, "host_memory", "--shard"),
         ({"slices": True, "ranks": 2}, 0.5, "collectives", "more tokens"),
+        ({}, 0.03, "link", "(bound: link). There is little to gain"),
         ({"on_gpu": False}, 0.5, "cores", "more cores"),
         ({"has_flags": False}, 0.3, "link", "add offload_gradients=True, overlap_forward=True"),
     ],
@@ -185,7 +188,48 @@ def test_an_adamw_that_cannot_be_taken_over_is_torchs_own(world, dtype, options,
     (line,) = said_by(lambda: made.append(torch.optim.AdamW(iter(groups), 0.5, **options)))
     assert "alone" in line and reason in line
     assert type(made[0]) is torchs and made[0].defaults["lr"] == 0.5
+    assert isinstance(made[0], torch.optim.AdamW) and not isinstance(made[0], offstep.AdamW)
+    assert line.endswith("It runs without offload_gradients")
     assert type(Accelerator(cpu=True).prepare(made[0]).optimizer) is torchs
+
+
+@on_two
+@pytest.mark.parametrize("option", ["shard", "max_grad_norm", "skip_nonfinite"])
+def test_an_adamw_is_not_left_alone_if_the_result_depends_on_an_option(world, option):
+    offstep.install(**{option: True})
+    model = layers(dtype=torch.float64).to(world.device)
+    with pytest.raises(ValueError, match=f"float64.* without {option}"):
+        torch.optim.AdamW(model.parameters())
+    if option == "shard":
+        ddp = torch.nn.parallel.DistributedDataParallel(model)
+        assert not isinstance(torch.optim.AdamW(ddp.parameters()), offstep.AdamW)
+
+
+@on_one
+def test_optimizers_that_train_together_get_one_verdict_after_five_real_steps(world):
+    offstep.install()
+
+    class Subclass(torch.optim.AdamW):
+        def step(self):
+            return super().step()
+
+    models = [layers(), layers()]
+    optimizers = [Subclass(models[0].parameters()), torch.optim.AdamW(models[1].parameters())]
+    verdicts = []
+    for _ in range(7):
+        said = said_by(lambda: list(map(train, models, optimizers, [1, 1])))
+        verdicts.append(sum("verdict" in line for line in said))
+    assert verdicts == [0, 0, 0, 0, 1, 0, 0]
+
+
+@on_one
+def test_attach_sees_the_frameworks_autocast_and_compiles_nothing_again(world):
+    graphs, accelerator = [], offstep.attach(Accelerator(cpu=True, mixed_precision="bf16"))
+    model = layers()
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    model[0].compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    assert sum("advice" in line for line in said_by(lambda: train(model, optimizer, 3))) == 1
+    assert len(graphs) <= 1 and not torch.nn.modules.module._global_forward_pre_hooks
 
 
 @on_one_gpu
@@ -197,7 +241,10 @@ def test_fsdp1_is_left_alone_and_an_earlier_optimizer_is_given_back(world):
     module = Plain()
     trainer = lightning.Trainer(strategy="fsdp", devices=1, max_steps=2, barebones=True)
     (line,) = (x for x in said_by(lambda: trainer.fit(module)) if "offstep" in x)
-    assert line == "offstep: left the trainer alone, because FSDPStrategy is not supported"
+    assert line == (
+        "offstep: left the trainer alone, because FSDPStrategy is not supported. "
+        "It runs without offload_gradients"
+    )
     train(model, optimizer, 1)
     scheduler.step()
     assert type(optimizer) is torchs is type(trainer.optimizers[0])

@@ -41,4 +41,4 @@ def test_deepspeed_is_left_alone_with_the_reason(through, tmp_path):
     own, ours = ([x for x in run.stdout.splitlines() if x.startswith("result")] for run in runs)
     assert len(own) == 3 and ours == own, runs[1].stderr
     (said,) = (line for line in runs[1].stderr.splitlines() if line.startswith("offstep:"))
-    assert said == "offstep: left the trainer alone, because DeepSpeed has an optimizer of its own"
+    assert said.startswith("offstep: left the trainer alone, because DeepSpeed has an optimizer")

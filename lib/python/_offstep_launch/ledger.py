@@ -16,8 +16,13 @@ _own_notes: set[tuple[str, str]] = set()
 
 
 def say(message: str) -> None:
+    line = f"offstep: {message}\n"  # in one piece, beside other processes' lines
     if sys.stderr:
-        sys.stderr.write(f"offstep: {message}\n")  # in one piece, beside other processes' lines
+        bars = getattr(sys.modules.get("tqdm"), "tqdm", None)
+        if bars:  # or the line would run on from a progress bar
+            bars.write(line, sys.stderr, end="", nolock=True)
+        else:
+            sys.stderr.write(line)
         sys.stderr.flush()
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Set
 from pathlib import Path
 
 from _offstep_launch import ledger
@@ -42,18 +42,31 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def end_all(folder: str, roots: Iterable[int] = ()) -> None:
-    """Asks them to end, and kills those that have not done so in time."""
-    left = of_command(folder, roots)
-    try:
-        send(left, signal.SIGTERM)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while left and time.monotonic() < deadline:
+def end_all(
+    folder: str,
+    roots: Iterable[int] = (),
+    asked: Set[int] = frozenset(),
+    seconds: float = _GRACE_SECONDS,
+    is_urged: Callable[[], bool] = bool,
+) -> None:
+    """Asks them to end, unless they have been `asked`, and kills those that do not do so in time."""
+
+    def wait(seconds: float, gives_up: Callable[[], bool]) -> None:
+        nonlocal left
+        deadline = time.monotonic() + seconds
+        while left and time.monotonic() < deadline and not gives_up():
             time.sleep(0.05)
             left = of_command(folder, left)
+
+    left = of_command(folder, roots)
+    try:
+        send(left - asked, signal.SIGTERM)
+        wait(min(seconds, _GRACE_SECONDS), is_urged)
+        if left and seconds > _GRACE_SECONDS and not is_urged():
+            ledger.say(f"waiting for processes {sorted(left)}. Another signal kills them")
+            wait(seconds - _GRACE_SECONDS, is_urged)
     finally:  # at once, after another Ctrl-C
         send(left, signal.SIGKILL)
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while left and time.monotonic() < deadline:  # freeing their memory takes a while
-        time.sleep(0.01)
-        left = of_command(folder, left)
+    if left:
+        ledger.say(f"killed processes {sorted(left)}, which the command had left behind")
+    wait(_GRACE_SECONDS, bool)  # freeing their memory takes a while

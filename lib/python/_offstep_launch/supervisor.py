@@ -17,6 +17,7 @@ from _offstep_launch import ledger, processes
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _PASSED_ON = _ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU}
+_SAVING_SECONDS = 600
 
 
 class Witness:
@@ -62,31 +63,43 @@ class Witness:
         self._process.wait()
 
 
-def _in_this_group(pids: set[int]) -> list[int]:
-    found = []
+def _in_this_group(pids: set[int]) -> set[int]:
+    found = set()
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
-            found += [pid] if os.getpgid(pid) == os.getpgrp() else []
+            found |= {pid} if os.getpgid(pid) == os.getpgrp() else set()
     return found
 
 
 def _wait_for(program: subprocess.Popen[bytes], witness: Witness, folder: str) -> bool:
-    """Returns whether it was told to end."""
-    was_told = False
-    while program.poll() is None:
-        received = signal.sigwaitinfo(_PASSED_ON | {signal.SIGCHLD})
-        number = received.si_signo
-        if number == signal.SIGCHLD:
+    """Returns whether it was told to end, in which case no process of the command is left."""
+    endings: set[int] = set()
+    asked: set[int] = set()  # those that got a SIGTERM with the group
+    while received := (
+        signal.sigwaitinfo(_PASSED_ON | {signal.SIGCHLD})
+        if program.poll() is None
+        else signal.sigtimedwait(_ENDING, 0)
+    ):
+        if (number := received.si_signo) == signal.SIGCHLD:
             continue
-        was_told |= number in _ENDING and signal.getsignal(number) != signal.SIG_IGN
-        if witness.also_got(number) and _in_this_group({program.pid}):
-            continue
-        if number == signal.SIGINT:  # as a terminal would, since a shell does not pass it on
-            below = _in_this_group(processes.of_command(folder, [program.pid]))
-            processes.send({program.pid, *below}, number)
-        else:
-            program.send_signal(number)
-    return was_told or bool(signal.sigpending() & _ENDING)
+        if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:
+            endings.add(number)
+        roots = {program.pid} if program.poll() is None else set()
+        group = _in_this_group(processes.of_command(folder, roots))
+        if witness.also_got(number):
+            asked |= group if number == signal.SIGTERM else set()
+            processes.send(roots - group, number)
+        else:  # SIGINT goes where a terminal would send it, since a shell does not pass it on
+            processes.send(roots | group if number == signal.SIGINT else roots, number)
+    if signal.SIGTERM in endings:  # as on pre-emption, when a trainer may be saving a checkpoint
+        processes.end_all(folder, (), asked, _SAVING_SECONDS, _is_urged)
+    elif endings:
+        processes.end_all(folder, is_urged=_is_urged)
+    return bool(endings)
+
+
+def _is_urged() -> bool:
+    return bool(signal.sigpending() & _ENDING)
 
 
 def _end_like(status: int) -> NoReturn:
@@ -117,8 +130,7 @@ def main() -> None:
         ledger.say(f"cannot run {command[0]}: {error.strerror}")
         status = 126
     else:
-        if was_told := _wait_for(program, witness, folder):
-            processes.end_all(folder)
+        was_told = _wait_for(program, witness, folder)
         status = program.returncode
         speaks = not was_told and len(ledger.folders) == 1 and os.environ.get("RANK", "0") == "0"
     witness.dismiss()

@@ -1,10 +1,12 @@
 """Runs an unedited training script or program, with torch.optim.AdamW replaced by offstep's."""
 
 import argparse
+import ast
 import atexit
 import importlib.util
 import json
 import os
+import re
 import runpy
 import shutil
 import sys
@@ -59,8 +61,16 @@ def _is_script(path: str) -> bool:
         return True
     with open(path, "rb") as file:
         start = file.readline(256)
-    is_foreign = start.startswith(b"\x7fELF") or (start[:2] == b"#!" and b"python" not in start)
-    return not (is_foreign or path.endswith(".sh"))
+        if path.endswith(".sh") or re.match(rb"\x7fELF|#!.*\b(ba|da|k|z)?sh\b", start):
+            return False
+        return start[:2] != b"#!" or b"python" in start or _is_python(start + file.read())
+
+
+def _is_python(source: bytes) -> bool:
+    try:
+        return bool(ast.parse(source))
+    except (SyntaxError, ValueError):
+        return False
 
 
 def _find_program(name: str) -> str:
@@ -92,7 +102,12 @@ def _run_program(command: list[str], options: dict[str, Any]) -> NoReturn:
 
 
 def _run_here(command: list[str], is_module: bool, options: dict[str, Any]) -> None:
-    folder = ledger.begin()
+    def end_what_is_left() -> None:
+        if os.getpid() == pid and was_interrupted:  # and so not in a forked child
+            processes.end_all(folder, [pid])
+
+    folder, pid, was_interrupted = ledger.begin(), os.getpid(), False
+    atexit.register(end_what_is_left)  # now, so that the script's own handlers run before it
     os.environ.update(_environment(options), **{ledger.VARIABLE: os.pathsep.join(ledger.folders)})
     offstep.install(**options)
     sys.argv = command
@@ -103,7 +118,7 @@ def _run_here(command: list[str], is_module: bool, options: dict[str, Any]) -> N
             sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
             runpy.run_path(command[0], run_name="__main__")
     except KeyboardInterrupt:
-        atexit.register(processes.end_all, folder)
+        was_interrupted = True
         raise
 
 

@@ -120,7 +120,7 @@ def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
     if type(optimizer) is TORCH_ADAMW:
         reason = left_alone.reason_in(optimizer.param_groups, params_of(optimizer))
         if reason and not settings.takes_all:
-            left_alone.explain("torch.optim.AdamW", reason)
+            left_alone.leave_adamw(reason, list(params_of(optimizer)))
             return None
         name = "torch.optim.AdamW"
         _become_offsteps(optimizer, settings)
@@ -130,7 +130,8 @@ def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
                 f"offstep: the trainer's optimizer is {type(optimizer).__name__}, and offstep "
                 'stands in only for torch.optim.AdamW (with Transformers, optim="adamw_torch")'
             )
-        left_alone.explain("the trainer", f"its optimizer is {name}, and not torch.optim.AdamW")
+        reason = f'it is {name}, and not torch.optim.AdamW (with Transformers, optim="adamw_torch")'
+        left_alone.explain("the trainer's optimizer", reason)
         return None
     assert isinstance(optimizer, AdamW)
     # install() may have guessed at the stage, which the framework knows better.
@@ -140,7 +141,7 @@ def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
     zero2 = reduces and not any(map(is_dtensor, params_of(optimizer)))
     apply(optimizer, settings, own[0], own[1], zero2)
     _adopted.add(optimizer)
-    report.start(optimizer, name, settings.given)
+    report.start(optimizer, name, settings.given, in_framework=True)
     if group := group_of(optimizer):
         roll_call.prepare(group, params_of(optimizer))
     if settings.overlap_forward:

@@ -10,6 +10,7 @@ WAITING_ON = {
     "link": "the link to the GPU",
     "collectives": "collectives",
 }
+_WORTH_A_CHANGE = 0.05  # of an iteration
 _FORWARD_SHARE = 1 / 3  # of an iteration's compute
 
 
@@ -18,6 +19,8 @@ class Setup:
     """How a run uses offstep."""
 
     has_flags: bool = False  # its options are the launcher's
+    in_framework: bool = False  # which hands over its clipping and its accumulation
+    scales_loss: bool = False
     on_gpu: bool = True
     offloads: bool = False
     overlaps: bool = False
@@ -45,10 +48,16 @@ def _hiding(setup: Setup, waited: float) -> Iterator[tuple[float, str]]:
         wanted = {} if setup.offloads else {"offload_gradients": True}
         hidden = compute * _FORWARD_SHARE * (1 + len(wanted))
         yield min(waited, hidden), f"add {setup.spelled(**wanted, overlap_forward=True)}"
-    elif not setup.steps_in_backward and setup.ranks == 1:
+    elif not setup.steps_in_backward and setup.ranks == 1 and not setup.scales_loss:
         options = setup.spelled(step_in_backward=True, clipping="running")
         hidden = compute * (1 - _FORWARD_SHARE)
-        yield min(waited, hidden), f"add {options}, which clips by an estimate of the norm"
+        change = f"add {options}, which clips by an estimate of the norm"
+        if not setup.in_framework:
+            change += (
+                f". Your loop must then leave any clipping to {setup.spelled(max_grad_norm=1.0)}, "
+                "and run all but a step's last backward inside optimizer.accumulating()"
+            )
+        yield min(waited, hidden), change
 
 
 def _changes(setup: Setup, waited: float, bound: str) -> Iterator[tuple[float, str]]:
@@ -75,9 +84,21 @@ def verdict(setup: Setup, waited_seconds: float, seconds: float, bound: str) -> 
     start = f"verdict: {who} waited for offstep {waited:.0%} of an iteration of {seconds:.3g} s"
     if bound == "none":
         return f"{start} (bound: none). There is nothing to change"
+    start += f", mostly on {WAITING_ON.get(bound, bound)} (bound: {bound})"
+    if waited < _WORTH_A_CHANGE:
+        return f"{start}. There is little to gain"
     _, change = max(_changes(setup, waited, bound), key=lambda found: found[0])
-    cause = WAITING_ON.get(bound, bound)
-    return f"{start}, mostly on {cause} (bound: {bound}). What would help most: {change}"
+    return f"{start}. What would help most: {change}"
+
+
+def after_running_out(setup: Setup, is_paged: bool) -> str:
+    if is_paged:
+        budget = setup.spelled(gpu_gradient_bytes=0)
+        change = f"Use activation checkpointing, fewer tokens in a micro-batch, or {budget}"
+    else:
+        paging = "--page before the command" if setup.has_flags else "offstep.page"
+        change = f"To keep the weights and gradients on the host too, use {paging}"
+    return f"advice: the GPU ran out of memory. {change}. offload-bench plan says what fits"
 
 
 def for_fp32(setup: Setup, trainer: str, is_trained: bool) -> str:

@@ -7,12 +7,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from offstep._dropin import roll_call, routing
 from offstep._dropin.adopt import adopt, params_of, stand_in_for_ddp, unwrapped
-from offstep._dropin.report import rank_count
+from offstep._dropin.report import note_model, rank_count
 from offstep._optim.adamw import AdamW
 from offstep._torch.dtensor import is_dtensor
 
@@ -74,6 +75,7 @@ class Accelerator(routing.Attached):
         model = super().prepare_model(model, device_placement, evaluation_mode or stands_in)  # type: ignore[misc]
         if stands_in:
             stand_in_for_ddp(model)
+        note_model(model, {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.mixed_precision))
         return model
 
     def prepare_optimizer(self: Any, optimizer: Any, device_placement: Any = None) -> Any:

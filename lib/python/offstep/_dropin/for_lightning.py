@@ -15,7 +15,7 @@ from offstep._dropin import routing
 from offstep._dropin.adopt import adopt, is_sharded, stand_in_for_ddp, unwrapped
 from offstep._dropin.imports import is_lightnings
 from offstep._dropin.lightning_folders import KEY, beside, find, folders, new_name
-from offstep._dropin.report import rank_count
+from offstep._dropin.report import note_model, rank_count
 from offstep._optim.adamw import AdamW
 
 _UNSUPPORTED = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy")
@@ -103,6 +103,8 @@ class Strategy(routing.Attached):
 
     def setup_optimizers(self: Any, trainer: Any) -> None:
         super().setup_optimizers(trainer)  # type: ignore[misc]
+        mixed = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+        note_model(self.lightning_module, mixed.get(trainer.precision))
         for optimizer in self.optimizers:
             if not is_lightnings(optimizer, "core.optimizer", "_MockOptimizer"):
                 adopt(optimizer, self._offstep, self._left_out_ddp)

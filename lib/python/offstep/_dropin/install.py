@@ -1,5 +1,6 @@
 """offstep.install: every torch.optim.AdamW that is made from then on is offstep's."""
 
+import abc
 import atexit
 import dataclasses
 import functools
@@ -67,7 +68,15 @@ def _tensors_in(params: Any) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
-class AdamW(adamw.AdamW):
+class _StandsForTorchs(abc.ABCMeta):
+    """An optimizer that was left alone is still an instance of torch.optim.AdamW."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        is_torchs = cls is AdamW and isinstance(instance, left_alone.TORCH_ADAMW)
+        return is_torchs or super().__instancecheck__(instance)
+
+
+class AdamW(adamw.AdamW, metaclass=_StandsForTorchs):
     """What torch.optim.AdamW is after offstep.install()."""
 
     def __init__(self, params: Iterable[Any], *arguments: Any, **options: Any) -> None:
@@ -75,7 +84,7 @@ class AdamW(adamw.AdamW):
         is_plain = type(self) is AdamW and options.keys().isdisjoint(_OUR_ARGUMENTS)
         reason = left_alone.Process.reason or left_alone.reason_in([options], _tensors_in(params))
         if reason and is_plain:
-            left_alone.explain("torch.optim.AdamW", reason)
+            left_alone.leave_adamw(reason, list(_tensors_in(params)))
             self.__class__ = left_alone.TORCH_ADAMW  # type: ignore[assignment]
             self.__init__(params, *arguments, **options)  # type: ignore[misc]
             return
@@ -109,6 +118,8 @@ class AdamW(adamw.AdamW):
 
     def _before_forward(self, model: torch.nn.Module) -> None:
         self._settle()
+        kinds = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
+        report.note_model(model, next(map(torch.get_autocast_dtype, kinds), None))
         if _settings().overlap_forward and not is_adopted(self):
             self.overlap_forward(model)
 
@@ -173,7 +184,7 @@ def _note_other_optimizers() -> None:
     @functools.wraps(original)
     def noting(self: Any, *arguments: Any, **options: Any) -> None:
         original(self, *arguments, **options)
-        if not isinstance(self, AdamW | left_alone.TORCH_ADAMW):
+        if not isinstance(self, AdamW):
             kind = type(self)
             ledger.note(ledger.OTHER_OPTIMIZER, f"{kind.__module__}.{kind.__name__}")
 
@@ -233,10 +244,11 @@ def install(**options: Any) -> None:
     settings = Settings(options, takes_all=False)
     if settings.page:
         _start_paging()
-    if _Installation.settings:
-        _Installation.settings = _Installation.settings.then(settings)
+    earlier = _Installation.settings
+    _Installation.settings = earlier.then(settings) if earlier else settings
+    left_alone.Process.options = [name for name, value in installed_options().items() if value]
+    if earlier:
         return
-    _Installation.settings = settings
     for module in (torch.optim, sys.modules["torch.optim.adamw"]):
         module.AdamW = AdamW  # type: ignore[attr-defined]
     when_imported("accelerate.accelerator", _attach_in("Accelerator", "__init__", after=True))

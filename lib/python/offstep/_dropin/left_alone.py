@@ -2,13 +2,14 @@
 
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from _offstep_launch import ledger
+from offstep._dist.groups import find_ddp
 from offstep._dropin import report
 from offstep._torch.fsdp import is_fsdp1
 from offstep._torch.optim import change_class, set_unscales_in_step
@@ -21,13 +22,28 @@ class Process:
     """Whether this process's training has been left to something else."""
 
     reason: str | None = None
+    options: Collection[str] = ()  # that install() was given
     # Stand-ins that have been given nothing that torch's own class would not take.
     returnable: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def explain(what: str, reason: str) -> None:
     if ledger.note(ledger.LEFT_ALONE, reason):
-        ledger.say(f"left {what} alone, because {reason}")
+        unused = ", ".join(x for x in Process.options if Process.reason or "page" not in x)
+        ledger.say(f"left {what} alone, because {reason}" + f". It runs without {unused}" * bool(unused))
+
+
+def leave_adamw(reason: str, params: list[Tensor]) -> None:
+    """Raises if the script relies on offstep for something that changes the result."""
+    needed = [name for name in ("max_grad_norm", "skip_nonfinite") if name in Process.options]
+    if "shard" in Process.options and report.rank_count() > 1:
+        needed += ["shard"] * (not any(map(is_fsdp1, params)) and find_ddp(params) is None)
+    if needed and not Process.reason:
+        raise ValueError(
+            f"offstep: cannot take over this torch.optim.AdamW, because {reason}. torch's own "
+            f"would train without {' or '.join(needed)}. Remove that cause, or the option"
+        )
+    explain("torch.optim.AdamW", reason)
 
 
 def reason_in(groups: Iterable[dict[str, Any]], params: Iterable[Tensor]) -> str | None:
@@ -56,8 +72,8 @@ def _give_back(optimizer: Any) -> None:
 
 def stand_down(reason: str) -> None:
     """From now on, and for those that have not stepped yet, torch.optim.AdamW is torch's."""
-    explain("the trainer", reason)
     Process.reason, stand_in = reason, torch.optim.AdamW
+    explain("the trainer", reason)
     for module in (torch.optim, sys.modules["torch.optim.adamw"]):
         module.AdamW = TORCH_ADAMW  # type: ignore[attr-defined]
     # DeepSpeed makes this list as it is imported.

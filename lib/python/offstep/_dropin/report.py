@@ -23,6 +23,7 @@ from offstep._torch.autograd import outside_autograd
 from offstep._torch.dtensor import is_dtensor, local_of
 
 _WARM_UP_STEPS, _JUDGED_STEPS = 2, 3
+_NEGLIGIBLE = 0.02  # of an iteration, as in the engine
 _TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _TRAINERS = ("llamafactory", "trl")  # the first is built on the second
 
@@ -72,12 +73,35 @@ def _gpu_bytes_saved(optimizer: Any) -> int:
     return int(saved)
 
 
+_autocasts: weakref.WeakKeyDictionary[nn.Module, torch.dtype] = weakref.WeakKeyDictionary()
+
+
+def note_model(model: nn.Module, autocast: torch.dtype | None) -> None:
+    if autocast:
+        _autocasts[model] = autocast
+
+
+def _under_autocast(optimizer: Any, dtype: torch.dtype) -> list[Tensor]:
+    """All the parameters of the optimizer's models that run under autocast to this type."""
+    ours = set(map(id, params_in(optimizer.param_groups)))
+    models = (list(model.parameters()) for model, own in _autocasts.items() if own == dtype)
+    return [param for params in models if not ours.isdisjoint(map(id, params)) for param in params]
+
+
+def _in_fp32(params: Iterable[Tensor]) -> list[Tensor]:
+    return [param for param in params if param.dtype == torch.float32]
+
+
 class Iteration(NamedTuple):
     """From the end of one step to the end of the next."""
 
     seconds: float
     waited_seconds: float
     bound: str
+
+    @property
+    def share(self) -> float:
+        return self.waited_seconds / self.seconds
 
 
 class Report:
@@ -91,10 +115,9 @@ class Report:
         self._judged: list[Iteration] = []
         self._unlogged: defaultdict[str, float] = defaultdict(float)
         self._setup, self._subject = advice.Setup(), self._describe(optimizer)
-        self._has_fp32_model: bool | None = None
-        self._autocasts = self._trains_fp32 = False
+        self.in_framework = self._has_verdict = False
+        self._last_step: object = None
         self._step_hook = optimizer.register_step_post_hook(self._after_step)
-        self._forward_hook = nn.modules.module.register_module_forward_pre_hook(self._in_forward)
         self._finalizer = weakref.finalize(optimizer, self.finish)
         atexit.register(self.finish)
 
@@ -111,26 +134,15 @@ class Report:
         subject = f"took over {self._name} for {counts.total():,} parameters"
         return subject + f" in {types}" * bool(types) + f", with {options}" * bool(options)
 
-    def _in_forward(self, module: nn.Module, _: Any) -> None:
-        if torch.compiler.is_compiling() or (optimizer := self._optimizer()) is None:
-            return
-        if self._has_fp32_model is None:
-            params = list(module.parameters())
-            if set(map(id, params)).isdisjoint(map(id, params_in(optimizer.param_groups))):
-                return
-            fp32 = [param for param in params if param.dtype == torch.float32]
-            self._has_fp32_model = 2 * _count(fp32) > _count(params)
-            self._trains_fp32 = 2 * _count(x for x in fp32 if x.requires_grad) > _count(fp32)
-        self._autocasts |= any(
-            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16
-            for kind in ("cuda", "cpu")
-        )
-
     def _setup_of(self, optimizer: Any, threads: int) -> advice.Setup:
         session, options, trained = optimizer._session, optimizer._options, _trained(optimizer)
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", rank_count()))
         is_limited = options.threads is not None or "OFFSTEP_THREADS" in os.environ
+        in_bf16 = _under_autocast(optimizer, torch.bfloat16)
+        has_fp16 = any(param.dtype == torch.float16 for param in trained)
         return advice.Setup(
+            in_framework=self.in_framework,
+            scales_loss=has_fp16 or bool(_under_autocast(optimizer, torch.float16)),
             has_flags=ledger.OPTIONS_VARIABLE in os.environ,
             on_gpu=any(param.is_cuda for param in trained),
             offloads=session.gradients.offloads,
@@ -139,14 +151,13 @@ class Report:
             ranks=rank_count(),
             slices=session.process_group is not None,
             fsdp=any(map(is_dtensor, trained)),
-            wastes_fp32=self._autocasts and bool(self._has_fp32_model),
+            wastes_fp32=2 * _count(_in_fp32(in_bf16)) > _count(in_bf16),
             has_int8=options.moments == "int8",
             threads=threads,
             cores=len(os.sched_getaffinity(0)) // local_ranks if is_limited else threads,
         )
 
     def _announce(self, optimizer: Any, stats: dict[str, Any]) -> None:
-        self._forward_hook.remove()
         self._speaks = is_first_rank()
         setup = self._setup = self._setup_of(optimizer, stats["threads"])
         session, trained = optimizer._session, _trained(optimizer)
@@ -170,11 +181,17 @@ class Report:
             self._pagers = list(map(weakref.ref, pagers))
         if setup.wastes_fp32:
             trainer = next((name for name in _TRAINERS if name in sys.modules), "")
-            self._say(advice.for_fp32(setup, trainer, self._trains_fp32))
-            self._setup = dataclasses.replace(setup, wastes_fp32=self._trains_fp32)
+            fp32 = _in_fp32(_under_autocast(optimizer, torch.bfloat16))
+            is_trained = 2 * _count(x for x in fp32 if x.requires_grad) > _count(fp32)
+            self._say(advice.for_fp32(setup, trainer, is_trained))
+            self._setup = dataclasses.replace(setup, wastes_fp32=is_trained)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
-        stats = optimizer.stats()
+        # torch runs its hooks around a subclass's step(), and again around the one that it calls.
+        step = (id(optimizer._session), optimizer._session.step_count)
+        if step == self._last_step or not optimizer._session.step_count:
+            return
+        stats, self._last_step = optimizer.stats(), step
         self._steps += 1
         if self._steps == 1:
             with outside_autograd():
@@ -186,7 +203,11 @@ class Report:
         if self._steps == 1:
             return
         waited, bound = stats["waited_seconds"], stats["bound"]
-        if for_weights > max(waited, 0.02 * seconds):
+        # A worker may take the caller's core before the caller has begun to wait.
+        if not (self._setup.on_gpu or self._setup.overlaps):
+            waited = max(waited, stats["engine_seconds"])
+            bound = "cores" if bound == "none" and waited > _NEGLIGIBLE * seconds else bound
+        if for_weights > max(waited, _NEGLIGIBLE * seconds):
             bound = "link"
         self._note(Iteration(seconds, min(seconds, waited + for_weights), bound))
 
@@ -196,18 +217,26 @@ class Report:
         self._unlogged["waited"] += iteration.waited_seconds
         if iteration.bound != "none":
             self._unlogged[f"on_{iteration.bound}"] += iteration.waited_seconds
-        if self._steps <= _WARM_UP_STEPS + _JUDGED_STEPS:
+        if not self._has_verdict:
             self._judged = [*self._judged, iteration][-_JUDGED_STEPS:]
         if self._steps == _WARM_UP_STEPS + _JUDGED_STEPS:
             self._give_verdict()
 
+    def _take_median(self) -> Iteration:
+        """The median, since an iteration may also evaluate, compile or save."""
+        judged, self._judged, self._has_verdict = self._judged, [], True
+        return sorted(judged, key=lambda iteration: iteration.share)[len(judged) // 2]
+
     def _give_verdict(self) -> None:
-        """By the median, since an iteration may also evaluate, compile or save."""
-        judged, self._judged = self._judged, []
-        if judged:
-            judged.sort(key=lambda iteration: iteration.waited_seconds / iteration.seconds)
-            seconds, waited_seconds, bound = judged[len(judged) // 2]
-            self._say(advice.verdict(self._setup, waited_seconds, seconds, bound))
+        """It speaks too for the other optimizers that have stepped in the same iterations."""
+        if not self._judged:
+            return
+        began = self._step_ended - sum(iteration.seconds for iteration in self._judged)
+        others = [x for x in _reports.values() if x is not self and x._step_ended > began]
+        medians = [report._take_median() for report in (self, *others) if report._judged]
+        share, seconds = sum(median.share for median in medians), medians[0].seconds
+        bound = max(medians, key=lambda median: median.share).bound
+        self._say(advice.verdict(self._setup, share * seconds, seconds, bound))
 
     def take_figures(self) -> dict[str, float]:
         """Of the iterations since the last call."""
@@ -223,12 +252,16 @@ class Report:
         """Says what a short run has left unsaid."""
         if self._steps == 0:
             self._say(f"{self._subject}, which has finished no step")
+        if isinstance(getattr(sys, "last_value", None), torch.cuda.OutOfMemoryError):
+            is_paged = bool(self.given.get("page") or self.given.get("page_activations"))
+            optimizer, flags = self._optimizer(), ledger.OPTIONS_VARIABLE in os.environ
+            is_paged |= optimizer is not None and optimizer._session.is_paged
+            self._say(advice.after_running_out(advice.Setup(has_flags=flags), is_paged))
         self._give_verdict()
         self.cancel()
 
     def cancel(self) -> None:
         self._step_hook.remove()
-        self._forward_hook.remove()
         self._finalizer.detach()
         atexit.unregister(self.finish)
 
@@ -236,12 +269,12 @@ class Report:
 _reports: weakref.WeakKeyDictionary[Any, Report] = weakref.WeakKeyDictionary()
 
 
-def start(optimizer: Any, name: str, given: dict[str, Any]) -> None:
+def start(optimizer: Any, name: str, given: dict[str, Any], in_framework: bool = False) -> None:
     """`name` is that of the class that the script asked for, and `given` has the user's options."""
     ledger.note(ledger.TOOK_OVER)
     if optimizer not in _reports:
         _reports[optimizer] = Report(optimizer, name, given)
-    _reports[optimizer].given = given
+    _reports[optimizer].given, _reports[optimizer].in_framework = given, in_framework
 
 
 def cancel(optimizer: Any) -> None:

@@ -19,6 +19,7 @@ from offstep._gradients.mode import GradientMode
 from offstep._gradients.placeholder import OffloadedGradient
 from offstep._gradients.sharing import is_shared, is_unseen, parts_of_one_gradient
 from offstep._native import abi
+from offstep._paging.tensor import paged_weight_of
 from offstep._params.bound import BoundParam
 from offstep._params.checks import address_of_gradient
 from offstep._torch import cuda
@@ -329,10 +330,16 @@ class Offloaded(GradientMode):
 
     def _refuse_ddp(self) -> None:
         if not self._has_looked_for_ddp and find_ddp(self._index.params()) is not None:
+            if any(map(paged_weight_of, self._index.params())):
+                raise RuntimeError(
+                    "offstep: paged weights can be trained in one process only, but this model is "
+                    "under DistributedDataParallel. Start one process, as trainers do if "
+                    "CUDA_VISIBLE_DEVICES names one GPU; or train only adapters; or do not page"
+                )
             raise RuntimeError(
                 f"offstep: {self.name}=True would take gradients before DistributedDataParallel "
                 f"has averaged them. Use {self.name}=False, or leave out DDP and pass a "
-                "process_group (with offstep.attach, shard=True does both)"
+                "process_group (with offstep.attach, shard=True does both, as does --shard)"
             )
         self._has_looked_for_ddp = True
 

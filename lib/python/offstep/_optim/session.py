@@ -104,7 +104,7 @@ class Session:
         self.on_collective: Callable[[], None] | None = None  # set inside a Join
         self.consolidated: Entries | None = None  # every rank's state, until it next changes
         self.clip = PendingClip()
-        self.step_seconds = 0.0
+        self.step_seconds, self.step_count = 0.0, 0
         self._is_bound_for_backward = False  # since the last step
         self._may_warn_of_memory = True
 
@@ -305,7 +305,7 @@ class Session:
             self._before_collective()
             # Another rank may have a gradient where this one has none.
             self._update(request, list(self.bound.values()) if self._slices else params)
-        self.step_seconds = time.perf_counter() - start
+        self.step_seconds, self.step_count = time.perf_counter() - start, self.step_count + 1
         self.engine.pass_on_warnings()
 
     def _bind_for_step(self) -> None:
