@@ -36,8 +36,8 @@ std::string conditions_of(const Job& job, const Row& row) {
 // fastest is taken, and of those that are about as fast the earliest.
 const Row& best_of(const Plan& plan) {
   return *std::ranges::min_element(plan.rows, {}, [](const Row& row) {
-    return std::tuple(row.shortage, row.precision, row.mode.pages, row.mode.fsdp,
-                      row.mode.gradients == GradientMode::step_in_backward,
+    return std::tuple(row.shortage, row.mode.gradients == GradientMode::step_in_backward,
+                      row.precision, row.mode.pages, row.mode.fsdp,
                       std::lround(50 * row.forecast.iteration_ratio));
   });
 }
@@ -53,8 +53,7 @@ std::vector<std::string> flags_for(const Job& job, const Row& row) {
   };
   add_if(row.mode.pages, job.pages_activations ? "--page-activations" : "--page");
   add_if(slices, "--shard");
-  add_if(row.mode.gradients == GradientMode::offloaded && !row.mode.pages,
-         "--offload-gradients");
+  add_if(row.mode.gradients == GradientMode::offloaded && !row.mode.pages, "--offload-gradients");
   add_if(steps_in_backward, "--step-in-backward");
   add_if(steps_in_backward && job.ranks == 1, "--clipping=running");
   add_if(offloads && !slices && !row.mode.pages, "--overlap-forward");

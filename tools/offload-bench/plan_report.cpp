@@ -84,7 +84,8 @@ void print_heading(const Plan& plan) {
            machine.gpu_bytes ? text(bytes_text(*machine.gpu_bytes), ", with ",
                                     bytes_text(machine.usable_gpu_bytes()), " for tensors")
                              : "none found",
-           machine.is_given ? ".\nEach GB here is 10^9 bytes, so 1 GB as memory is sold is 1.07 GB" : "",
+           machine.is_given ? ".\nEach GB here is 10^9 bytes, so 1 GB as memory is sold is 1.07 GB"
+                            : "",
            ".\nIn bf16, the logits take ", bytes_text(rows.front().forecast.memory.logit_bytes),
            " and the activations ", bytes_text(rows.front().forecast.memory.activation_bytes),
            ".\nForward and backward take ", time_text(rows.front().forecast.compute_seconds),
@@ -164,8 +165,10 @@ overlap_forward where gradients are offloaded, and "bound" is what the GPU mostl
 )");
   if (const std::int64_t params = plan.job.params(); params < 1000)
     std::puts(text("For billions of parameters, write ", params, "B.").c_str());
-  if (const std::int64_t trained = plan.job.trained_params(); plan.job.is_frozen() && trained < 1000)
-    std::puts(text("For millions of trained parameters, write --trainable ", trained, "M.").c_str());
+  if (const std::int64_t trained = plan.job.trained_params();
+      plan.job.is_frozen() && trained < 1000)
+    std::puts(
+        text("For millions of trained parameters, write --trainable ", trained, "M.").c_str());
   std::puts(verdict_of(plan).c_str());
 }
 

@@ -49,7 +49,8 @@ def end_all(
     seconds: float = _GRACE_SECONDS,
     is_urged: Callable[[], bool] = bool,
 ) -> None:
-    """Asks them to end, unless they have been `asked`, and kills those that do not do so in time."""
+    """Asks them to end, unless they have been `asked`, and kills those that do not in time."""
+    left = of_command(folder, roots)
 
     def wait(seconds: float, gives_up: Callable[[], bool]) -> None:
         nonlocal left
@@ -58,7 +59,6 @@ def end_all(
             time.sleep(0.05)
             left = of_command(folder, left)
 
-    left = of_command(folder, roots)
     try:
         send(left - asked, signal.SIGTERM)
         wait(min(seconds, _GRACE_SECONDS), is_urged)

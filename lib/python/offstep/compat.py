@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from offstep._dropin.adopt import TORCH_ADAMW
+from offstep._dropin.left_alone import TORCH_ADAMW
 from offstep._optim.adamw import AdamW
 
 __all__ = [

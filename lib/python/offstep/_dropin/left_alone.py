@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -24,13 +24,15 @@ class Process:
     reason: str | None = None
     options: Collection[str] = ()  # that install() was given
     # Stand-ins that have been given nothing that torch's own class would not take.
-    returnable: weakref.WeakSet[Any] = weakref.WeakSet()
+    returnable: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
 
 
 def explain(what: str, reason: str) -> None:
     if ledger.note(ledger.LEFT_ALONE, reason):
         unused = ", ".join(x for x in Process.options if Process.reason or "page" not in x)
-        ledger.say(f"left {what} alone, because {reason}" + f". It runs without {unused}" * bool(unused))
+        ledger.say(
+            f"left {what} alone, because {reason}" + f". It runs without {unused}" * bool(unused)
+        )
 
 
 def leave_adamw(reason: str, params: list[Tensor]) -> None:
