@@ -7,8 +7,9 @@
 #endif
 
 #include <array>
+#include <type_traits>
 
-#include "simd/fp16-inl.h"
+#include "simd/average-inl.h"
 #include "simd/moments-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -30,7 +31,7 @@ HWY_INLINE FloatVec larger(FloatVec peak, FloatVec v) {
 
 // What is rare (amsgrad, L2 decay, extreme int8 scales) is compiled only into the general version,
 // since even a branch that is never taken slows these loops.
-template <bool kGeneral, class Weights, class Gradient, class Moments>
+template <bool kGeneral, class Weights, class Gradient, class Moments, bool kAverages = false>
 HWY_NOINLINE void update(const StepScalars s, const Weights weights, const UpdateSpans spans,
                          const NoiseSource source) {
   using First = typename Moments::template Block<Moment::first, kGeneral>;
@@ -58,6 +59,7 @@ HWY_NOINLINE void update(const StepScalars s, const Weights weights, const Updat
     for (std::int64_t line = 0; line < kBlockElements; line += kLineElements) {
       gradient.prefetch(block + line);
       exp_avg_sq.prefetch(line);
+      if constexpr (kAverages) hwy::Prefetch(spans.ema + 4 * (block + line) + kPrefetchBytes);
       if (amsgrad) max_exp_avg_sq.prefetch(line);
       for (std::int64_t pair = 0; pair < kLineElements; pair += kPairElements) {
         const std::int64_t at = line + pair;
@@ -89,6 +91,8 @@ HWY_NOINLINE void update(const StepScalars s, const Weights weights, const Updat
       for (std::int64_t line = 0; line < kRowElements; line += kLineElements) {
         weights.prefetch(block + row + line);
         exp_avg.prefetch(row + line);  // here, so that both loops keep the memory busy
+        if constexpr (kAverages)
+          hwy::Prefetch(spans.ema + 4 * (block + row + line) + kPrefetchBytes + 64);
         for (std::int64_t pair = 0; pair < kLineElements; pair += kPairElements) {
           const std::int64_t at = row + line + pair;
           const Pair m = new_m.load(at);
@@ -96,6 +100,8 @@ HWY_NOINLINE void update(const StepScalars s, const Weights weights, const Updat
           Pair w = weights.load(block + at);
           w = {new_weight(s, w.even, m.even, root.even), new_weight(s, w.odd, m.odd, root.odd)};
           weights.store(block + at, w, noise.value(at));
+          if constexpr (kAverages)
+            move_pair(Fp32{spans.ema}, block + at, weights.load(block + at), spans.ema_gain);
         }
       }
       // Here, it runs while the divisions do.
@@ -108,11 +114,16 @@ HWY_NOINLINE void update(const StepScalars s, const Weights weights, const Updat
 
 template <class Gradient, class Moments, class Weights>
 void update_as(const StepScalars& s, Weights weights, const UpdateSpans& spans, NoiseSource noise) {
+  // Arithmetic limits the narrowest formats, and hides the average's traffic if they share a loop.
+  constexpr bool kFusesAverage = std::is_same_v<Weights, Bf16<Inputs::all_bf16>>;
   if (spans.max_exp_avg_sq != nullptr || s.l2 != 0 || has_extreme_scales(spans, s)) {
     update<true, Weights, Gradient, Moments>(s, weights, spans, noise);
+  } else if (kFusesAverage && spans.ema != nullptr) {
+    return update<false, Weights, Gradient, Moments, kFusesAverage>(s, weights, spans, noise);
   } else {
     update<false, Weights, Gradient, Moments>(s, weights, spans, noise);
   }
+  if (spans.ema != nullptr) average_blocks(spans, spans.ema_gain);
 }
 
 inline void adamw_blocks(const StepScalars& s, const UpdateSpans& spans, NoiseSource noise) {

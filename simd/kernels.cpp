@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 
 #if defined(__x86_64__)
@@ -101,6 +102,12 @@ class Blocks {
   std::size_t bytes_ = 0;
 };
 
+bool is_unstarted(const UpdateSpans& spans) {
+  float first = 0;
+  if (spans.ema != nullptr && spans.element_count > 0) std::memcpy(&first, spans.ema, sizeof first);
+  return std::isnan(first);
+}
+
 NoiseSource advanced(NoiseSource noise, const Part& part) {
   return {noise.key, noise.first_element + part.first - part.padding};
 }
@@ -117,6 +124,7 @@ void adamw(const Target& target, const StepScalars& scalars, const UpdateSpans& 
   if (spans.moment_format == Format::int8 && offset != 0) {
     noise = {chain(noise.key, offset), noise.first_element - offset};
   }
+  const bool starts_ema = is_unstarted(spans);
   for_each_part(noise.first_element, spans.element_count, [&](const Part& part) {
     const Blocks weights(spans.weights, weight_bytes, part);
     const Blocks master(spans.master, 2, part);
@@ -126,11 +134,25 @@ void adamw(const Target& target, const StepScalars& scalars, const UpdateSpans& 
     const Blocks max_exp_avg_sq(spans.max_exp_avg_sq, moment_bytes, part);
     auto scales = spans.scales;
     for (std::byte*& scale : scales) scale += scale != nullptr ? part.first / kBlockElements : 0;
-    target.adamw(scalars,
-                 {spans.weight_format, spans.gradient_format, spans.moment_format, weights.data(),
-                  master.data(), gradient.data(), exp_avg.data(), exp_avg_sq.data(),
-                  max_exp_avg_sq.data(), part.padded_count(), scales},
-                 advanced(noise, part));
+    const Blocks ema(spans.ema, sizeof(float), part);
+    const UpdateSpans blocks{spans.weight_format,
+                             spans.gradient_format,
+                             spans.moment_format,
+                             weights.data(),
+                             master.data(),
+                             gradient.data(),
+                             exp_avg.data(),
+                             exp_avg_sq.data(),
+                             max_exp_avg_sq.data(),
+                             part.padded_count(),
+                             scales,
+                             ema.data(),
+                             spans.ema_gain};
+    if (starts_ema) {
+      std::memset(blocks.ema, 0, blocks.element_count * sizeof(float));
+      target.average(blocks, 1);
+    }
+    target.adamw(scalars, blocks, advanced(noise, part));
   });
 }
 

@@ -90,7 +90,12 @@ struct UpdateSpans {
   std::int64_t element_count;
   // Of int8 moments, in the order above: a byte for each block, from the span's first element.
   std::array<std::byte*, 3> scales = {};
+  std::byte* ema = nullptr;  // fp32, if it is kept. A span that begins with NaN starts from w
+  float ema_gain = 0;        // ema += ema_gain (w - ema), with the weight as it is stored
 };
+
+// An average whose bytes are all this has not started.
+inline constexpr std::byte kUnstartedEma{0xFF};
 
 // The arrays that one call of accumulate() reads and writes.
 struct SumSpans {
@@ -113,6 +118,7 @@ struct Target {
   // The memory traffic of an update, and none of its arithmetic. Changes nothing. Knows of no
   // amsgrad, and no gradient of another type than the weights'.
   void (*roof)(const UpdateSpans&, std::int64_t prefetch_bytes);
+  void (*average)(const UpdateSpans&, float gain);
 };
 
 // What this CPU can run, best first. Never empty.

@@ -43,6 +43,7 @@ void roof_as(const UpdateSpans spans, std::int64_t ahead) {
     }
     rewrite_line<kWeightBytes>(spans.weights, line, zero, ahead);
     if (spans.master != nullptr) rewrite_line<2>(spans.master, line, zero, ahead);
+    if (spans.ema != nullptr) rewrite_line<4>(spans.ema, line, zero, ahead);
   }
 }
 

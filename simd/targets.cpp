@@ -29,7 +29,7 @@ namespace offstep::simd::HWY_NAMESPACE {
 
 inline Target target(std::string_view name) {
   return {name,     adamw_blocks, accumulate_blocks, scale_blocks, sum_squares_blocks,
-          copy_far, roof_blocks};
+          copy_far, roof_blocks,  average_blocks};
 }
 
 }  // namespace offstep::simd::HWY_NAMESPACE

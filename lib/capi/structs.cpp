@@ -47,6 +47,7 @@ Options from_c(const offstep_config& config) {
   options.clipping = decoded<Clipping>(kClippings, config.clipping, std::nullopt, "clipping is ",
                                        config.clipping, ", which is no OFFSTEP_CLIPPING_* value");
   options.measure_waits = config.measure_waits != 0;
+  options.ema_decay = config.ema_decay;
   options.threads = config.threads;
   options.trace_path = or_empty(std::getenv("OFFSTEP_TRACE"));
   if (config.bucket_bytes != 0) options.bucket_bytes = config.bucket_bytes;
@@ -124,7 +125,8 @@ offstep_state to_c(const Tensor& tensor) {
           .moment_dtype = to_c(precision.moments),
           .first_element = tensor.spec.first_element,
           .element_count = tensor.spec.element_count,
-          .has_sum = tensor.sum.present ? 1 : 0};
+          .has_sum = tensor.sum.present ? 1 : 0,
+          .ema = reinterpret_cast<float*>(tensor.arrays[kEma])};
 }
 
 }  // namespace offstep::capi

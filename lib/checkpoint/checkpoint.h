@@ -18,6 +18,7 @@ struct HeldTensor {
 struct State {
   std::vector<HeldTensor> tensors;  // by index
   std::map<int, ParamGroup> groups;
+  bool has_dropped_ema = false;  // a load found an average, and no array for it
 };
 
 void save(const Path& folder, const State& state, const std::string& notes,

@@ -79,7 +79,7 @@ void write_values(const HeldTensor& held, Array array, std::int64_t first, Halve
 }  // namespace
 
 bool needs_converting(const TensorRecord& saved, const HeldTensor& held, Array array) {
-  if (array == kMaster || element_bytes(saved, array) == 0) return false;
+  if (array == kMaster || array == kEma || element_bytes(saved, array) == 0) return false;
   if (saved.moments != held.record.moments) return true;
   return saved.moments == Format::int8 && std::ranges::none_of(saved.parts, [&](Range part) {
            return part.first == held.part.first && part.count == held.part.count;

@@ -153,7 +153,7 @@ void clear_beside(const TensorRecord* saved, const HeldTensor& held) {
   for (const Array array : kSavedArrays) {
     if (saved != nullptr && carries_over(*saved, held.record, array)) continue;
     std::fill_n(held.arrays.at(array), array_bytes(held.record, array, held.part.count),
-                std::byte{0});
+                fresh_byte(array));
   }
 }
 
@@ -163,6 +163,7 @@ void adopt(const Manifest& manifest, std::span<HeldTensor* const> targets, State
     const bool is_saved = next < targets.size() && targets[next] == &held;
     const TensorRecord* saved = is_saved ? &manifest.tensors[next++] : nullptr;
     clear_beside(saved, held);
+    state.has_dropped_ema |= is_saved && saved->has_ema && !held.record.has_ema;
     held.record.steps = is_saved ? saved->steps : 0;
     held.record.norm_share = is_saved ? saved->norm_share : 0;
   }

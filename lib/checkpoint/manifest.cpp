@@ -120,6 +120,7 @@ TensorRecord tensor_from(const Json& json, std::size_t shard_count) {
     if (!(tensor.norm_share >= 0 && tensor.norm_share <= 1))
       refuse("its \"norm_share\" is not from 0 to 1");
   }
+  tensor.has_ema = json.contains("ema") && flag_in(json, "ema");
   const Json& firsts = field(json, "first", &Json::is_array);
   const Json& counts = field(json, "count", &Json::is_array);
   if (tensor.moments == Format::fp16) refuse("its \"moments\" are fp16");
@@ -141,7 +142,7 @@ TensorRecord tensor_from(const Json& json, std::size_t shard_count) {
 
 ShardRecord shard_from(const Json& json, std::int64_t data_bytes, std::int64_t chunk_bytes) {
   ShardRecord shard{count_in(json, "header_bytes", kMostHeaderBytes),
-                    count_in(json, "bytes", 16 * kMaxElements)};
+                    count_in(json, "bytes", 20 * kMaxElements)};
   const std::string_view digits = string_in(json, "checksums");
   const bool adds_up = shard.bytes == shard.header_bytes + data_bytes &&
                        shard.header_bytes % 8 == 0 && (shard.header_bytes > 0) == (data_bytes > 0);
@@ -251,10 +252,10 @@ std::string to_json(const Manifest& manifest) {
                               {"seed", group.seed}});
   }
   for (const TensorRecord& tensor : manifest.tensors) {
-    json["tensors"].push_back(json_of(tensor));
-    if (tensor.norm_share == 0) continue;
-    json["tensors"].back()["norm_share"] = tensor.norm_share;
-    json["version"] = 2;
+    Json& described = json["tensors"].emplace_back(json_of(tensor));
+    if (tensor.norm_share != 0) described["norm_share"] = tensor.norm_share;
+    if (tensor.has_ema) described["ema"] = true;
+    if (tensor.norm_share != 0 || tensor.has_ema) json["version"] = 2;
   }
   for (const ShardRecord& shard : manifest.shards) {
     std::string digits;

@@ -8,7 +8,8 @@
 
 namespace offstep::checkpoint {
 
-// Version 2 adds the clipping history. A checkpoint without one is written as version 1.
+// Version 2 adds the clipping history and the average. A checkpoint with neither is written as
+// version 1.
 inline constexpr int kFormatVersion = 2;
 inline constexpr std::int64_t kMostManifestBytes = std::int64_t{64} << 20;
 inline constexpr int kMostManifestDepth = 8;
@@ -25,6 +26,7 @@ struct TensorRecord {
   std::int64_t element_count = 0, steps = 0;
   double norm_share = 0;          // running clipping's history; 0 for none
   std::vector<Range> parts = {};  // by shard
+  bool has_ema = false;
 };
 
 // What a manifest says of one rank's file.

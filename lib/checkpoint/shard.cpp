@@ -13,7 +13,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "as safetensors files are");
 
-constexpr PerArray<const char*> kArrayNames = {"",        "",           "master_remainder",
+constexpr PerArray<const char*> kArrayNames = {"",        "",           "master_remainder", "ema",
                                                "exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
 constexpr std::string_view kPrefix = "offstep-";
 constexpr std::string_view kHeaderOpening = R"({"__metadata__":{"format":"offstep")";
@@ -21,6 +21,7 @@ constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
 
 const char* type_name(const TensorRecord& tensor, Array array) {
   if (array == kMaster) return "I16";
+  if (array == kEma) return "F32";
   if (tensor.moments == Format::int8) return "U8";
   return tensor.moments == Format::fp32 ? "F32" : "BF16";
 }
@@ -29,6 +30,7 @@ const char* type_name(const TensorRecord& tensor, Array array) {
 
 std::int64_t element_bytes(const TensorRecord& tensor, Array array) {
   if (array == kMaster) return tensor.has_master ? 2 : 0;
+  if (array == kEma) return tensor.has_ema ? 4 : 0;
   return array != kMaxExpAvgSq || tensor.amsgrad ? size_of(tensor.moments) : 0;
 }
 

@@ -10,7 +10,7 @@ namespace offstep::checkpoint {
 inline constexpr std::int64_t kMostHeaderBytes = 100'000'000;  // as in the safetensors library
 
 // The arrays that a checkpoint holds, in a shard's order.
-inline constexpr std::array kSavedArrays = {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMaster};
+inline constexpr std::array kSavedArrays = {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMaster, kEma};
 
 // 0 for an array that the tensor does not have.
 std::int64_t element_bytes(const TensorRecord& tensor, Array array);

@@ -19,7 +19,8 @@ checkpoint::HeldTensor held_from(const Tensor& tensor) {
                      .has_master = tensor.precision.element_bytes[kMaster] > 0,
                      .element_count = spec.total_elements,
                      .steps = tensor.steps,
-                     .norm_share = tensor.norm_share},
+                     .norm_share = tensor.norm_share,
+                     .has_ema = tensor.has_array(kEma)},
           .part = {spec.first_element, spec.element_count},
           .arrays = tensor.arrays};
 }
@@ -79,6 +80,8 @@ void Engine::load(const std::string& folder, bool allows_new_tensors) {
     tensor.norm_share = options_.clipping == Clipping::running ? held.record.norm_share : 0;
   }
   groups_ = std::move(state.groups);
+  if (state.has_dropped_ema)
+    options_.warn("the checkpoint's average of the weights is dropped, since ema_decay is not set");
 }
 
 }  // namespace offstep

@@ -40,7 +40,9 @@ simd::UpdateSpans Piece::spans() const {
           .exp_avg_sq = host(kExpAvgSq),
           .max_exp_avg_sq = host(kMaxExpAvgSq),
           .element_count = count,
-          .scales = {scales(kExpAvg), scales(kExpAvgSq), scales(kMaxExpAvgSq)}};
+          .scales = {scales(kExpAvg), scales(kExpAvgSq), scales(kMaxExpAvgSq)},
+          .ema = host(kEma),
+          .ema_gain = precision.ema_gain};
 }
 
 double Tensor::own_squares() const {

@@ -7,7 +7,7 @@
 //   device gradient  Nobody, from Bucket::ready until Progress::wait_read() returns.
 //   kGradient        The download stream until Bucket::downloaded, and then the piece's worker.
 //   staging slot     The download stream, in place of kGradient. The worker only reads it.
-//   kMaster, moments The piece's worker.
+//   the state        The piece's worker. That is the moments, kMaster and kEma.
 //   kWeights         The download stream if they were stale, then the worker. The upload reads it.
 //   device weights   The upload stream, from Bucket::ready until Bucket::uploaded. The caller may
 //                    use them again once Progress::wait_finished() returns.
@@ -54,7 +54,7 @@ struct PieceSet {
 };
 
 enum class Work {
-  clear,       // zero some arrays, which also faults new pages in on their own node
+  clear,       // reset some arrays, which also faults new pages in on their own node
   measure,     // only take the norm
   accumulate,  // add the gradient to the sum
   stash,       // keep the gradient in the moments, which are still zero

@@ -31,7 +31,8 @@ void for_each_run(const Piece& piece, Visit visit) {
 
 void clear(const Piece& piece, Array array) {
   if (std::byte* data = piece.host(array)) {
-    std::memset(data, 0, piece.count * piece.tensor->precision.element_bytes[array]);
+    std::fill_n(data, piece.count * piece.tensor->precision.element_bytes[array],
+                fresh_byte(array));
   }
   if (std::byte* scales = piece.scales(array)) {
     std::memset(scales, 0, divide_up(piece.count, simd::kBlockElements));
@@ -169,7 +170,8 @@ double seconds_per_element_in_cache(const simd::Target& target, const Tensor& te
                           .exp_avg = kept(kExpAvg),
                           .exp_avg_sq = kept(kExpAvgSq),
                           .max_exp_avg_sq = kept(kMaxExpAvgSq),
-                          .element_count = kElements};
+                          .element_count = kElements,
+                          .ema = kept(kEma)};
   if (precision.moments == Format::int8) {
     spans.scales = {kept(kExpAvg, kElements), kept(kExpAvgSq, kElements),
                     kept(kMaxExpAvgSq, kElements)};

@@ -39,6 +39,7 @@ constexpr std::array kSavings = {
            [](Plan& plan) {
              for (TensorSpec& tensor : plan.tensors) tensor.amsgrad = false;
            }},
+    Saving{"ema_decay=None", [](Plan& plan) { plan.options.ema_decay = 0; }},
 };
 
 // Applies the savings in `chosen`, a bit for each.

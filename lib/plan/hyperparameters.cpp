@@ -39,6 +39,7 @@ void validate(const ParamGroup& group) {
 void validate(const Options& options) {
   require(options.threads >= 0 && options.threads <= kMaxThreads, "threads",
           text("from 1 to ", kMaxThreads), options.threads);
+  require_fraction("ema_decay", options.ema_decay);
   require(options.bucket_bytes > 0, "bucket_bytes", "positive", options.bucket_bytes);
   if (options.clipping == Clipping::running && !options.mode().steps_on_arrival) {
     fail(Fault::invalid_argument,

@@ -47,9 +47,10 @@ Precision choose_precision(const TensorSpec& tensor, const Options& options) {
   if ((streamed && !passes_through) || mode.sums_on_host) bytes[kGradient] = size_of(gradient);
   if (weights == WeightFormat::bf16_split || weights == WeightFormat::fp16_split)
     bytes[kMaster] = 2;
+  if (options.ema_decay > 0) bytes[kEma] = sizeof(float);
   bytes[kExpAvg] = bytes[kExpAvgSq] = size_of(moments);
   if (tensor.amsgrad) bytes[kMaxExpAvgSq] = size_of(moments);
-  return {streamed, weights, gradient, moments, bytes};
+  return {streamed, weights, gradient, moments, bytes, static_cast<float>(1 - options.ema_decay)};
 }
 
 }  // namespace offstep

@@ -6,10 +6,15 @@
 
 namespace offstep {
 
-enum Array : std::size_t { kWeights, kGradient, kMaster, kExpAvg, kExpAvgSq, kMaxExpAvgSq };
-inline constexpr std::size_t kArrayCount = 6;
+enum Array : std::size_t { kWeights, kGradient, kMaster, kEma, kExpAvg, kExpAvgSq, kMaxExpAvgSq };
+inline constexpr std::size_t kArrayCount = 7;
 template <class T>
 using PerArray = std::array<T, kArrayCount>;
+
+// What fills an array before its tensor's first step.
+constexpr std::byte fresh_byte(Array array) {
+  return array == kEma ? simd::kUnstartedEma : std::byte{0};
+}
 
 // Which arrays a tensor keeps on the host, and in what formats.
 struct Precision {
@@ -18,6 +23,7 @@ struct Precision {
   Format gradient;  // of the array in kGradient
   Format moments;
   PerArray<std::int64_t> element_bytes;  // 0 for an array that is not kept
+  float ema_gain = 0;
 
   // Whether the array's elements are followed by the scales of their blocks.
   bool has_scales(std::size_t array) const;

@@ -41,6 +41,7 @@ struct Options {
   GradientMode gradients = GradientMode::at_step;
   Clipping clipping = Clipping::exact;
   bool measure_waits = false;
+  double ema_decay = 0;  // 0: no average
   int threads = 0;
   std::int64_t bucket_bytes = std::int64_t{16} << 20;
   bool reduce_gradients = true;

@@ -1,5 +1,6 @@
 // Ranks agree on their options and tensors, and divide them and the machine.
 #include <algorithm>
+#include <iomanip>
 
 #include "lib/host/limits.h"
 #include "lib/plan/hyperparameters.h"
@@ -35,7 +36,8 @@ Options agreed(Options options, ranks::RankGroup& rank_group) {
                    "reduce_gradients=", flag(options.reduce_gradients),
                    "applies_scale=", flag(rank_group.comm().applies_scale()),
                    "transfer=", kTransfers.at(static_cast<int>(options.transfer)),
-                   "\nbucket_bytes=", options.bucket_bytes);
+                   "\nbucket_bytes=", options.bucket_bytes, "\nema_decay=", std::setprecision(15),
+                   options.ema_decay);
   });
   rank_group.require_same_lines();
   options.share = rank_group.share_machine();

@@ -68,9 +68,7 @@ def main():
         if (elapsed := time.monotonic() - start) >= given.seconds:
             break
     devices = " and ".join(dict.fromkeys(route.device for route in routes))
-    print(
-        f"No difference in {played} sequences on {devices} tensors, in {elapsed:.0f} s"
-    )
+    print(f"No difference in {played} sequences on {devices} tensors, in {elapsed:.0f} s")
 
 
 if __name__ == "__main__":

@@ -42,11 +42,14 @@ class Setup:
     bucket_bytes: int | None
     gpu_gradient_bytes: int | None
     pages: bool
+    ema_decay: float | None = None
 
 
 def setups(routes, modes=tuple(MODES), pages=(False, True)):
     choices = (routes, modes, [True, False], [True, False], [False, True], [None, 1])
-    return st.builds(Setup, *map(st.sampled_from, (*choices, [None, 1, 1 << 40], pages)))
+    return st.builds(
+        Setup, *map(st.sampled_from, (*choices, [None, 1, 1 << 40], pages, [None, 0.5]))
+    )
 
 
 class Model(nn.Module):
@@ -147,7 +150,9 @@ class UserActions(RuleBasedStateMachine):
     def build(self, setup):
         self.setup, self.in_backward = setup, "step_in_backward" in MODES[setup.mode]
         options = {"lr": 0.003, "eps": 1e-3, "weight_decay": 0.5, "amsgrad": setup.amsgrad}
-        own = {key: getattr(setup, key) for key in ("bucket_bytes", "gpu_gradient_bytes")}
+        own = {
+            key: getattr(setup, key) for key in ("bucket_bytes", "gpu_gradient_bytes", "ema_decay")
+        }
         own |= MODES[setup.mode]
         self.theirs = Side("cpu", lambda params: torch.optim.AdamW(params, **options))
         route = setup.route
@@ -364,6 +369,15 @@ class UserActions(RuleBasedStateMachine):
             close(self.ours.views[index], expected)
             for side in self.sides if factor else ():
                 side.views[index][0].mul_(factor)
+
+    @precondition(lambda self: at_rest(self) and self.setup.ema_decay)
+    @rule()
+    def visit_the_average(self):
+        with self.ours.optimizer.averaged_weights():
+            for ours, theirs in zip(self.ours.params, self.theirs.params, strict=True):
+                average = self.ours.optimizer.state.get(ours, {}).get("ema", theirs)
+                close(ours, theirs if average.isnan().any() else average)
+        self.compare_all()
 
     @rule()
     def let_go(self):

@@ -44,7 +44,7 @@ def python():
 
 
 def c(headers):
-    text = output_of("cc", "-E", "-P", "-I", headers, headers / "offstep/hooks.h")
+    text = output_of("cc", "-E", "-P", "-I", headers, *sorted(headers.glob("offstep/*.h")))
     text = " ".join(text.replace('__attribute__((visibility("default")))', "").split())
     yield from re.findall(r"OFFSTEP_\w+ = -?\d+", text)
     yield from re.findall(r"(?<=; )[\w *]+ offstep_\w+\([^;{]*\)(?=;)", text)

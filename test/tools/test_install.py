@@ -135,7 +135,10 @@ def test_pythons_structs_are_the_headers(prefix, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{x}.md" for x in ("python", "gpu", "paging", "ranks", "checkpoints"))],
+    [
+        "README.md",
+        *(f"docs/{x}.md" for x in ("python", "gpu", "paging", "ranks", "checkpoints", "average")),
+    ],
 )
 def test_the_manuals_python_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

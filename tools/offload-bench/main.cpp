@@ -53,7 +53,8 @@ void add_count(CLI::App& command, const std::string& names, std::int64_t& count,
 std::optional<int> power_of(const std::string& typed) {
   const std::string unit = CLI::detail::to_lower(CLI::detail::trim_copy(typed));
   for (int power = 0; const std::string prefix : {"", "k", "m", "g", "t"}) {
-    if (unit == prefix || unit == prefix + "b" || (power > 0 && (unit == prefix + "ib" || unit == prefix + "i")))
+    if (unit == prefix || unit == prefix + "b" ||
+        (power > 0 && (unit == prefix + "ib" || unit == prefix + "i")))
       return power;
     ++power;
   }
@@ -114,6 +115,7 @@ std::vector<CLI::Option*> add_workload(CLI::App& command, Workload& workload) {
   command.add_option("--gpu", workload.device, "Keep the model on this GPU")
       ->check(between(0, 1023));
   Options& options = workload.options;
+  command.add_option("--ema-decay", options.ema_decay, "Also keep an average of the weights");
   return {
       add_choice(command, "--dtype", workload.dtype,
                  {{"bf16", Format::bf16}, {"fp16", Format::fp16}, {"fp32", Format::fp32}},

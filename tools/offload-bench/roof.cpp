@@ -65,7 +65,7 @@ double Roof::seconds_at(std::int64_t prefetch_bytes) const {
 
 std::int64_t update_bytes(const Precision& precision, Format dtype, std::int64_t element_count) {
   std::int64_t rewritten = size_of(dtype) * element_count;
-  for (const Array array : {kMaster, kExpAvg, kExpAvgSq})
+  for (const Array array : {kMaster, kEma, kExpAvg, kExpAvgSq})
     rewritten += precision.array_bytes(array, element_count);
   return size_of(precision.gradient) * element_count + 2 * rewritten;
 }

@@ -75,7 +75,8 @@ std::string Workload::description() const {
                             : precision.streamed ? "streamed"
                                                  : "in place";
   return text(name_of(dtype), precision.element_bytes[kMaster] > 0 ? " with masters" : "", ", ",
-              name_of(precision.moments), " moments, ", route);
+              name_of(precision.moments), " moments, ", options.ema_decay > 0 ? "an average, " : "",
+              route);
 }
 
 Model::Model(const Workload& workload)

@@ -153,6 +153,9 @@ typedef struct offstep_config {
   /* Fill in waited_seconds and bound in offstep_stats. Calls that wait then look at the stream that
    * you last gave for each GPU, so do not destroy that one. */
   int32_t measure_waits;
+  /* Above 0, keep an fp32 average of the weights, in offstep_state. Each step of a tensor makes it
+   * ema_decay * average + (1 - ema_decay) * weight. It must be below 1. */
+  double ema_decay;
 } offstep_config;
 
 OFFSTEP_API void offstep_config_init(offstep_config* config, size_t size);
@@ -351,6 +354,9 @@ typedef struct offstep_state {
   int64_t moment_dtype;
   int64_t first_element, element_count; /* the part of the tensor that these arrays are for */
   int64_t has_sum;                      /* whether the host holds a gradient for it */
+  /* Null without ema_decay. It is NaN at first, and after a load that had none. The tensor's next
+   * step then starts it from the weights that it finds. */
+  float* ema;
 } offstep_state;
 
 /* Set state->size first; there is no other input. */

@@ -35,6 +35,13 @@ def norm_limit(name: str, value: Any) -> float:
     return limit
 
 
+def _decay(name: str, value: Any) -> float:
+    decay = number(name, value)
+    if not 0 <= decay < 1:
+        raise ValueError(f"offstep: {name} must be at least 0 and below 1, not {value!r}")
+    return max(decay, math.ulp(0))  # to the engine, 0 means no average
+
+
 def _whole_number(least: int, bits: int, name: str, value: Any) -> int:
     try:
         whole = operator.index(value)
@@ -127,6 +134,7 @@ class Options(_Checked):
     reduce_gradients: bool = _option(True, flag, bool)
     threads: int | None = _option(None, partial(_whole_number, 1, 31), int, "the worker threads")
     bucket_bytes: int | None = _option(None, partial(_whole_number, 1, 63), size, "a copy's size")
+    ema_decay: float | None = _option(None, _decay, float, "keep an average of the weights")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,11 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from offstep._dist.collectives import Collectives, open_collectives
 from offstep._options import Options
 from offstep._params.checks import is_plain, refuse_fsdp1
-from offstep._torch.instances import instances_of, with_subclasses
 from offstep._params.index import ParamPosition
 from offstep._torch import cuda
 from offstep._torch.distributed import device_types
 from offstep._torch.dtensor import is_dtensor
+from offstep._torch.instances import instances_of, with_subclasses
 
 _BROADCAST_BYTES = 32 << 20
 

@@ -71,6 +71,7 @@ class Config(Struct):
         (c_void_p, "warn_context"),
         (POINTER(Ranks), "ranks"),
         (c_int32, "clipping measure_waits"),
+        (c_double, "ema_decay"),
     )
 
 
@@ -111,6 +112,7 @@ class State(Struct):
     _fields_ = _fields(
         (c_void_p, "weights exp_avg exp_avg_sq max_exp_avg_sq master_remainder"),
         (c_int64, "moment_dtype first_element element_count has_sum"),
+        (c_void_p, "ema"),
     )
 
 

@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -62,7 +62,10 @@ class AdamW(torch.optim.Optimizer, Joinable):
         threads: By default OFFSTEP_THREADS, or else one for each core that the process may use.
         bucket_bytes: How many bytes are copied and stepped together. Default: 16 MiB.
         seed: Seeds stochastic rounding. Unless it is 0, it is kept in each parameter group.
+        ema_decay: Keep an fp32 moving average of the weights on the host, for averaged_weights().
     """
+
+    _averaged_depth = 0  # here, since it outlasts a session
 
     def __init__(
         self,
@@ -92,6 +95,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         threads: int | None = Options.threads,
         bucket_bytes: int | None = Options.bucket_bytes,
         seed: int = TrainerOptions.seed,
+        ema_decay: float | None = Options.ema_decay,
     ) -> None:
         if capturable or differentiable:
             name = "capturable" if capturable else "differentiable"
@@ -263,6 +267,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         loss, grad_scale = None, getattr(self, "grad_scale", None)
         try:
             cuda.refuse_capture("step()", params_in(self.param_groups))
+            self._session.refuse_in_average("step()")
             if not self._session.entries() and called_by_checkpoint_helper() and not self.state:
                 # It steps on zeros to see the state's layout, which must not count.
                 self._session.bind_for_training()
@@ -352,6 +357,31 @@ class AdamW(torch.optim.Optimizer, Joinable):
                 "with FSDP2, and leave process_group as None"
             )
 
+    @contextlib.contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """Inside this the model has the average that ema_decay keeps. Leaving restores every bit.
+
+        With a process group, every rank must enter it.
+        """
+        session, depth = self._session, self._session.optimizer._averaged_depth
+        if self._options.ema_decay is None:
+            raise ValueError("offstep: averaged_weights() needs an optimizer with an ema_decay")
+        session.refuse_in_join("averaged_weights")
+        if session.gradients.has_open_step():
+            raise RuntimeError(
+                "offstep: with step_in_backward=True, backward has begun a step. Call step() "
+                "before averaged_weights()"
+            )
+        session.wait()
+        session.bind(only_reads=True)
+        if session.collectives and session.process_group is not None:
+            session.engine.call("agree", b"averaged_weights()")
+        try:
+            session.optimizer._averaged_depth = depth + 1
+            yield from session.average.in_the_model(session.collectives)
+        finally:
+            session.optimizer._averaged_depth = depth
+
     def wait(self) -> None:
         """Waits for an overlapped step to end."""
         self._session.wait()
@@ -362,6 +392,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
         With a process group they are what consolidate_state_dict() has just gathered. int8 moments
         come as bf16 copies, whose edits count until training goes on.
         """
+        self._session.refuse_in_average("the optimizer's state_dict()")
         self._session.access.make_readable()
         gathered = self._session.consolidated
         # torch's helpers are collective, and need every rank's answer to be of one kind.
@@ -459,6 +490,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
             raise TypeError(
                 "offstep: an optimizer with a process_group cannot be copied or pickled"
             )
+        self._session.refuse_in_average("copying or pickling the optimizer")
         self._session.access.make_readable()
         history = self._session.gradients.running.saved()
         return {**super().__getstate__(), "_options": self._options, **history}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from offstep._gradients import running
 from offstep._native import abi
 from offstep._native.interrupts import uninterrupted
 from offstep._optim.session import Session
+from offstep._state.entry import EMA
 from offstep._state.notes import SavedNotes, notes_on
 from offstep._state.state_dict import entries_from, groups_from
 from offstep._torch.autograd import outside_autograd
@@ -30,6 +32,7 @@ def _folder(path: Any) -> bytes:
 
 def save(session: Session, path: Any, allows_pending_sums: bool = False) -> None:
     session.refuse_in_join("save")
+    session.refuse_in_average("save()")
     folder, notes = _folder(path), notes_on(session.optimizer.param_groups)
     try:
         session.wait()  # the state must be that of a whole step
@@ -81,6 +84,7 @@ def load(session: Session, path: Any) -> None:
 
     session.replicas.doubt_weights()
     engine.load(folder, after_load)
+    engine.pass_on_warnings()
 
 
 def load_state_dict(session: Session, optimizer: Any, loaded: Any) -> None:
@@ -95,6 +99,12 @@ def load_state_dict(session: Session, optimizer: Any, loaded: Any) -> None:
     entries = defaultdict(dict, entries_from(loaded, groups))
     clipping = running.checked(loaded.get(running.KEY))
     session.before_load()
+    if session.options.ema_decay is None and any(EMA in entry for entry in entries.values()):
+        warnings.warn(
+            "offstep: the loaded average of the weights is dropped, since ema_decay is not set",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     session.bind(loaded=(groups, entries))
 
     def replace_all() -> None:

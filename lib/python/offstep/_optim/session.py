@@ -32,6 +32,7 @@ from offstep._options import Options
 from offstep._params.bound import BoundParam, packs_first, require_disjoint
 from offstep._params.checks import memory_order, realign, require_real_device, require_steppable
 from offstep._params.index import ParamIndex, ParamPosition, params_in
+from offstep._state.average import Average
 from offstep._state.rule import Entries, RuleState
 from offstep._torch import cuda
 from offstep._torch.autograd import outside_autograd
@@ -70,7 +71,7 @@ class Session:
     ) -> None:
         self.options, self.process_group = options, process_group
         self._slices = process_group is not None
-        self.optimizer = weakref.proxy(optimizer)
+        self.optimizer: Any = weakref.proxy(optimizer)
         reference = weakref.ref(optimizer)
         self.engine = Engine(options.native_config())
         self.collectives: Collectives | None = None
@@ -83,6 +84,7 @@ class Session:
             "state", {}
         )
         self.state = rule(self.engine, self.entries)
+        self.average = Average(self.engine, options.ema_decay)
         self._updates = Updates(self.engine, weakly(self._show_state))
         self._delivery = WeightDelivery(self._updates)
         self.is_paged = is_paged
@@ -133,6 +135,9 @@ class Session:
         return param.grad is not None or (is_eager and param.requires_grad)
 
     def _bind_for_gradient(self, param: Tensor) -> None:
+        if self.options.step_in_backward and self.optimizer._averaged_depth:
+            param.grad = None  # or a later step would take it for the trained weights'
+            self.refuse_in_average("a backward that steps")
         bound = self.bound.get(id(param)) if self._is_bound_for_backward else None
         position = self._index.positions.get(id(param))
         if not bound or bound.has_moved() or not bound.still_fits(position):
@@ -216,7 +221,9 @@ class Session:
         cuda.before_pinning(devices)
 
         def note() -> None:
-            self.state.add(params, self._index.count, bool(collectives and collectives.size > 1))
+            has_peers = bool(collectives and collectives.size > 1)
+            self.state.add(params, self._index.count, has_peers)
+            self.average.add(params, has_peers)
             self.bound.update((id(bound.param), bound) for bound in params)
             self._updates.detectors.update(detectors)
             self._devices = devices
@@ -275,6 +282,7 @@ class Session:
         self.engine.stop()
         for part in (self.gradients, self._updates, self.state, self.bound, self._devices):
             part.clear()
+        self.average.clear()
         self.collectives = None
 
     # ---- Stepping ----
@@ -335,10 +343,15 @@ class Session:
         params = self.gradients.begin_update(params)
         self._delivery.before_step()
         self._announce_streams()
+        counts = self.average.step_counts() if self._slices else None
         try:
             self.gradients.run_step(request)
             self.gradients.step_started(params)
             self._hand_over(params)
+            if counts:
+                self.average.follow_unstepped_since(counts)
+            else:
+                self.average.follow_all_but(params)
         except BaseException:
             with contextlib.suppress(RuntimeError):
                 self._delivery.wait()  # nothing guards the weights that are still in flight
@@ -402,14 +415,24 @@ class Session:
         with self._updates.turn, outside_autograd():
             self.gradients.begin_update(list(self.bound.values()))
             self._announce_streams()
+            counts = self.average.step_counts()
             followed: int = self.engine.ask(ctypes.c_int32, "join", divide_by_active_ranks)
             self._delivery.wait()  # the caller may use the weights as soon as Join returns
+            if followed == abi.FOLLOWED_STEP:
+                self.average.follow_unstepped_since(counts)
         self.engine.pass_on_warnings()
         return followed
 
     def _before_collective(self) -> None:
         if self.on_collective:
             self.on_collective()
+
+    def refuse_in_average(self, call: str) -> None:
+        if self.optimizer._averaged_depth:
+            raise RuntimeError(
+                f"offstep: {call} cannot run inside averaged_weights(), where the model does not "
+                "have the weights that the optimizer's state belongs to. Leave that block first"
+            )
 
     def refuse_in_join(self, call: str) -> None:
         if self.on_collective:
@@ -437,6 +460,7 @@ class Session:
 
     def before_load(self) -> None:
         self.refuse_in_join("load")
+        self.refuse_in_average("loading")
         self.consolidated = None
         with self._updates.turn:
             if self.gradients.has_open_step():

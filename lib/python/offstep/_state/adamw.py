@@ -1,5 +1,6 @@
 """AdamW's hyperparameters, and its state as views of the engine's memory."""
 
+import math
 from collections.abc import Callable, Mapping
 from itertools import starmap
 from operator import itemgetter
@@ -15,7 +16,8 @@ from offstep._params.bound import BoundParam
 from offstep._params.shards import from_byte_pairs
 from offstep._state.entry import (
     ARRAYS,
-    MOMENTS,
+    EMA,
+    REMAINDER,
     Part,
     is_held,
     local_address,
@@ -205,8 +207,8 @@ class AdamWState:
         for key, view in self.views[bound].items():
             value = from_byte_pairs(entry.get(key), bound.param)
             # torch's own load casts every tensor to the parameter's type, which ruins a master.
-            if value is None or (key not in MOMENTS and value.dtype != view.dtype):
-                view.zero_()
+            if value is None or (key == REMAINDER and value.dtype != view.dtype):
+                view.fill_(math.nan) if key == EMA else view.zero_()
                 continue
             value = own_part(value, bound, self.parts[bound])
             if address_of(value) != address_of(view) or value.stride() != view.stride():

@@ -21,7 +21,8 @@ from offstep._torch.forks import hide_from_children
 from offstep._torch.holders import are_referenced_elsewhere, is_viewed_elsewhere, tensors_behind
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-ARRAYS = (*MOMENTS, "master_remainder")
+REMAINDER, EMA = "master_remainder", "ema"
+ARRAYS = (*MOMENTS, REMAINDER, EMA)
 
 
 class Part(NamedTuple):
@@ -58,7 +59,7 @@ def require_loadable(
         value = from_byte_pairs(entry[key], param)
         dense = isinstance(value, Tensor) and value.layout == torch.strided
         dense = dense and (is_plain(local_of(value)) or isinstance(local_of(value), Int8Moment))
-        if not dense or value.is_meta or (key in MOMENTS and not value.is_floating_point()):
+        if not dense or value.is_meta or (key != REMAINDER and not value.is_floating_point()):
             raise TypeError(f"{subject} needs a dense floating-point tensor as {key!r}")
         if is_dtensor(value) and not (is_dtensor(param) and is_sharded_like(param, value)):
             raise ValueError(
@@ -78,7 +79,8 @@ def require_loadable(
 def view_of(state: abi.State, key: str, like: Tensor, part: Part, lease: StateLease) -> Tensor:
     shape, strides = ((part.length,), (1,)) if part.is_flat else (like.shape, like.stride())
     moments = torch.float32 if state.moment_dtype == abi.FP32 else torch.bfloat16
-    address, dtype = getattr(state, key), moments if key in MOMENTS else torch.int16
+    address = getattr(state, key)
+    dtype = {REMAINDER: torch.int16, EMA: torch.float32}.get(key, moments)
     if part.length == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
     if key in MOMENTS and state.moment_dtype == abi.INT8:
@@ -99,7 +101,7 @@ def own_part(value: Tensor, bound: BoundParam, part: Part) -> Tensor:
 
 def wrapped(bound: BoundParam, key: str, view: Tensor) -> Tensor:
     """A fresh alias, so that assigning to an entry's .data cannot move the engine's view."""
-    wrap = as_byte_pairs if bound.shard and key not in MOMENTS else sharded_like
+    wrap = as_byte_pairs if bound.shard and key == REMAINDER else sharded_like
     return wrap(bound.param, view.detach())
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from offstep._torch.dtensor import local_of
 from offstep._torch.holders import tensors_behind
+from offstep._torch.instances import instances_of, with_subclasses
 
 
 def is_fsdp_module(module: nn.Module) -> bool:
@@ -26,6 +27,13 @@ def _groups_in(model: nn.Module) -> Iterator[Any]:
             for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
                 if hasattr(group, "unshard") and hasattr(group, "fsdp_params"):
                     yield group
+
+
+def reshard_all() -> None:
+    """After a forward with no backward, FSDP keeps the root's gathered weights for the next."""
+    kinds = {kind for kind in with_subclasses(nn.Module) if hasattr(kind, "_get_fsdp_state")}
+    for module in instances_of(kinds):
+        module.reshard()
 
 
 def is_fsdp1(tensor: Tensor) -> bool:

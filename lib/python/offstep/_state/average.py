@@ -1,0 +1,111 @@
+"""The moving average of the weights. The engine moves it in the step, and this does the rest."""
+
+import ctypes
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor
+
+from offstep._dist.collectives import Collectives
+from offstep._dist.groups import gather_json
+from offstep._native import abi
+from offstep._native.engine import Engine, StateLease
+from offstep._native.interrupts import uninterrupted
+from offstep._params.bound import BoundParam
+from offstep._params.checks import as_flat
+from offstep._state.entry import EMA, Part, own_part, view_of
+from offstep._torch.autograd import outside_autograd
+from offstep._torch.dtensor import local_of
+from offstep._torch.fsdp import reshard_all
+from offstep._torch.tensors import without_subclass_hooks
+
+
+def _has_started(view: Tensor) -> bool:
+    return view.numel() > 0 and not as_flat(view)[0].isnan()
+
+
+class Average:
+    """The averages of the parameters that are bound to one engine. Without a decay it has none."""
+
+    def __init__(self, engine: Engine, decay: float | None) -> None:
+        self._engine, self._decay = engine, decay
+        self._views: dict[BoundParam, tuple[Tensor, Part]] = {}
+
+    def add(self, params: list[BoundParam], has_peers: bool) -> None:
+        for bound in params if self._decay is not None else ():
+            state = self._engine.ask(abi.State, "get_state", bound.index)
+            part = Part(state.first_element, state.element_count, bound.sliced and has_peers)
+            with without_subclass_hooks():
+                view = view_of(state, EMA, bound.local, part, StateLease(self._engine))
+            self._views[bound] = view, part
+
+    def clear(self) -> None:
+        self._views.clear()
+
+    def follow_all_but(self, stepped: Collection[BoundParam]) -> None:
+        """Comes after a step. The average of a weight that had no gradient moves towards it too."""
+        idle = self._views.keys() - stepped if self._views else ()
+        started = [bound for bound in idle if _has_started(self._views[bound][0])]
+        if not started or self._engine.stats()["last_step_skipped"]:
+            return
+        for bound in started:
+            view, part = self._views[bound]
+            weights = own_part(bound.local.detach(), bound, part) if part.is_flat else bound.local
+            view.lerp_(weights.detach().to("cpu").float(), 1 - float(self._decay or 0))
+
+    def step_counts(self) -> dict[BoundParam, int]:
+        """Waits for the step. Only these tell whether another rank had a gradient."""
+        if not self._views:
+            return {}
+        counts = (ctypes.c_int64 * (1 + max(bound.index for bound in self._views)))()
+        self._engine.call("get_step_counts", counts, len(counts))
+        return {bound: counts[bound.index] for bound in self._views}
+
+    def follow_unstepped_since(self, counts: dict[BoundParam, int]) -> None:
+        self.follow_all_but([x for x, count in self.step_counts().items() if count != counts[x]])
+
+    def in_the_model(self, ranks: Collectives | None) -> Iterator[None]:
+        """Yields once, while the model has the average. The engine must be at rest."""
+        views = dict(self._views)
+
+        def weights_changed() -> None:
+            torch.clear_autocast_cache()
+            if any(bound.shard for bound in views):
+                reshard_all()
+
+        def restore() -> None:
+            with outside_autograd():
+                for param, weights in kept:
+                    local_of(param).copy_(weights)
+                weights_changed()
+
+        with outside_autograd():
+            kept = [
+                (bound.param, bound.local.detach().to("cpu", copy=True))
+                for bound, (view, part) in views.items()
+                if part.is_flat or _has_started(view)
+            ]
+        try:
+            with outside_autograd():
+                _put_in(views, ranks)
+                weights_changed()
+            yield
+        finally:
+            try:
+                restore()
+            except BaseException:  # a Ctrl-C, which could also come before uninterrupted() begins
+                uninterrupted(restore)
+                raise
+
+
+def _put_in(views: dict[BoundParam, tuple[Tensor, Part]], ranks: Collectives | None) -> None:
+    for bound, (view, part) in views.items():
+        if _has_started(view):
+            own = as_flat(bound.local).narrow(0, *part[:2]) if part.is_flat else bound.local
+            own.copy_(view.to(own.dtype))
+    sliced = {bound: part[:2] for bound, (_, part) in views.items() if part.is_flat}
+    if ranks and sliced:
+        for rank, parts in enumerate(gather_json(ranks, list(sliced.values()))):
+            runs = (as_flat(x.local).narrow(0, *at) for x, at in zip(sliced, parts, strict=True))
+            for end in [ranks.broadcast(x.view(torch.uint8), rank) for x in runs if x.numel()]:
+                end()
