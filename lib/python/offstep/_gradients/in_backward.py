@@ -111,21 +111,23 @@ class InBackward(Offloaded):
             super()._take_shared(bound)
 
     def _offload(self, bound: BoundParam, keeps_grad: bool = False) -> None:
-        was_sent = bound in self._stepped
+        was_sent, has_old_sum = bound in self._stepped, True
         try:
+            self.forget(bound)
+            has_old_sum = False
             if keeps_grad and not was_sent:
                 self._sent_from_grad.add(bound)
             super()._offload(bound, keeps_grad)
         except BaseException:
             if not was_sent:
-                uninterrupted(lambda: self._find_out_if_sent(bound, keeps_grad))
+                uninterrupted(lambda: self._find_out_if_sent(bound, keeps_grad, has_old_sum))
             raise
 
-    def _find_out_if_sent(self, bound: BoundParam, keeps_grad: bool) -> None:
+    def _find_out_if_sent(self, bound: BoundParam, keeps_grad: bool, has_old_sum: bool) -> None:
         """A gradient that has been stepped must not stay in `.grad`, to be stepped again."""
         if not keeps_grad:  # the traceback may hold it, but it is not the user's
             self._made_by_backward.add(bound)
-        if bound not in self.sums or self._is_in_grad(bound):
+        if has_old_sum or bound not in self.sums or self._is_in_grad(bound):
             return
         if not self.engine.ask(abi.State, "get_state", bound.index).has_sum:
             del self.sums[bound]
