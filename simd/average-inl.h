@@ -14,8 +14,10 @@ namespace offstep::simd::HWY_NAMESPACE {
 // A decay near 1 has few digits left in fp32, so this takes 1 - decay.
 template <class Average>
 HWY_INLINE void move_pair(const Average average, std::int64_t at, Pair to, float gain) {
-  const auto moved = [&](FloatVec old, FloatVec w)
-                         HWY_ATTR { return hn::Add(old, hn::Mul(splat(gain), hn::Sub(w, old))); };
+  const auto moved = [&](FloatVec old, FloatVec w) HWY_ATTR {
+    const FloatVec gap = hn::IfThenZeroElse(hn::Eq(w, old), hn::Sub(w, old));  // for infinities
+    return hn::Add(old, hn::Mul(splat(gain), gap));
+  };
   const Pair old = average.load(at);
   average.store(at, {moved(old.even, to.even), moved(old.odd, to.odd)}, {word(0), word(0)});
 }

@@ -373,6 +373,8 @@ class UserActions(RuleBasedStateMachine):
     @precondition(lambda self: at_rest(self) and self.setup.ema_decay)
     @rule()
     def visit_the_average(self):
+        if self.in_backward:
+            self.zero_all("optimizer", True)
         with self.ours.optimizer.averaged_weights():
             for ours, theirs in zip(self.ours.params, self.theirs.params, strict=True):
                 average = self.ours.optimizer.state.get(ours, {}).get("ema", theirs)

@@ -1,11 +1,25 @@
 """The average of the weights, when each rank holds a part of it."""
 
+import gc
+
 import pytest
 import torch
 from torch.distributed.algorithms.join import Join
 
 from averages import Float64Average
-from ranks import STAGES, TWO, Net, batch, build, on_ranks, train_steps, whole, whole_state
+from gpus import stall
+from ranks import (
+    EVERY_GPU,
+    STAGES,
+    TWO,
+    Net,
+    batch,
+    build,
+    on_ranks,
+    train_steps,
+    whole,
+    whole_state,
+)
 from support import assert_same_bits
 
 
@@ -49,12 +63,32 @@ def test_fsdps_root_gathers_its_weights_again(world):
 
     model, x = fully_shard(Net(), mesh=world.mesh()), batch(9, 0)
     optimizer = world.adamw(model.parameters(), lr=0.1, ema_decay=0.5)
+    gc.freeze()
     train_steps(world, model, optimizer, [0])
     with torch.no_grad():
         trained = model(x)
         with optimizer.averaged_weights():
             assert model(x) != trained
         assert model(x) == trained
+
+
+@on_ranks(EVERY_GPU)
+def test_shards_on_the_host_are_not_changed_under_fsdps_copies(world):
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    model = fully_shard(Net(), mesh=world.mesh(), offload_policy=CPUOffloadPolicy())
+    optimizer, x = world.adamw(model.parameters(), lr=0.1, ema_decay=0.5), batch(9, 0).cuda()
+    train_steps(world, model, optimizer, [0])
+
+    def losses(read):
+        with torch.no_grad():
+            stall()
+            trained = read(model(x))
+            with optimizer.averaged_weights():
+                stall()
+                return trained, read(model(x))
+
+    assert tuple(map(float, losses(lambda loss: loss))) == losses(float)
 
 
 @on_ranks(TWO)

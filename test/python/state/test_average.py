@@ -1,5 +1,6 @@
 """ema_decay and averaged_weights(), against an average that is kept in float64."""
 
+import contextlib
 import copy
 import json
 import math
@@ -156,6 +157,7 @@ def test_leaving_restores_every_bit_after_an_exception_an_edit_or_an_interrupt(r
     before = snapshot(optimizer)
     with pytest.raises(KeyError), optimizer.averaged_weights(), optimizer.averaged_weights():
         params[1].data.zero_()
+        params[0].data = params[0].data.half()
         raise KeyError
     assert_same_bits(snapshot(optimizer), before)
 
@@ -200,9 +202,22 @@ def test_bad_uses_are_named():
     with pytest.raises(ValueError, match=r"needs .* ema_decay"):
         offstep.AdamW(params).averaged_weights().__enter__()
     optimizer = offstep.AdamW(params, ema_decay=0.9, step_in_backward=True)
-    backward_with(params, noise_like(params, 0))
-    with pytest.raises(RuntimeError, match=r"Call step\(\) before"):
-        optimizer.averaged_weights().__enter__()
+    for context in (optimizer.accumulating(), contextlib.nullcontext()):
+        with context:
+            backward_with(params, noise_like(params, 0))
+        with pytest.raises(RuntimeError, match=r"Call step\(\) before"):
+            optimizer.averaged_weights().__enter__()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_weight_that_is_infinite_as_a_mask_stays_so(route, dtype):
+    params = route.params(dtype, [(300,), (3,)])
+    params[0].data[[0, 7]] = -math.inf
+    optimizer, expected = route.adamw(params, lr=0.1, ema_decay=0.5), Float64Average(params, 0.5)
+    for seed, left_out in enumerate([[], [], [0], []]):
+        step(optimizer, params, seed, left_out)
+        expected.update()
+    expected.check(averages_in(optimizer, params))
 
 
 def carry(source, target, way, folder):

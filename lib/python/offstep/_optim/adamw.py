@@ -367,7 +367,8 @@ class AdamW(torch.optim.Optimizer, Joinable):
         if self._options.ema_decay is None:
             raise ValueError("offstep: averaged_weights() needs an optimizer with an ema_decay")
         session.refuse_in_join("averaged_weights")
-        if session.gradients.has_open_step():
+        has_sums = self._options.step_in_backward and session.gradients.with_visible_sums()
+        if has_sums or session.gradients.has_open_step():
             raise RuntimeError(
                 "offstep: with step_in_backward=True, backward has begun a step. Call step() "
                 "before averaged_weights()"

@@ -1,7 +1,8 @@
 """The moving average of the weights. The engine moves it in the step, and this does the rest."""
 
 import ctypes
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +15,10 @@ from offstep._native.interrupts import uninterrupted
 from offstep._params.bound import BoundParam
 from offstep._params.checks import as_flat
 from offstep._state.entry import EMA, Part, own_part, view_of
+from offstep._torch import cuda
 from offstep._torch.autograd import outside_autograd
-from offstep._torch.dtensor import local_of
-from offstep._torch.fsdp import reshard_all
+from offstep._torch.dtensor import is_dtensor, local_of
+from offstep._torch.fsdp import reshard_owners_of
 from offstep._torch.tensors import without_subclass_hooks
 
 
@@ -51,7 +53,9 @@ class Average:
         for bound in started:
             view, part = self._views[bound]
             weights = own_part(bound.local.detach(), bound, part) if part.is_flat else bound.local
-            view.lerp_(weights.detach().to("cpu").float(), 1 - float(self._decay or 0))
+            weights = weights.detach().to("cpu").float()
+            change = (weights - view).mul_(1 - float(self._decay or 0))
+            view.add_(change.masked_fill_(weights == view, 0))  # which keeps an infinity
 
     def step_counts(self) -> dict[BoundParam, int]:
         """Waits for the step. Only these tell whether another rank had a gradient."""
@@ -68,27 +72,25 @@ class Average:
         """Yields once, while the model has the average. The engine must be at rest."""
         views = dict(self._views)
 
-        def weights_changed() -> None:
-            torch.clear_autocast_cache()
-            if any(bound.shard for bound in views):
-                reshard_all()
+        shards: list[Any] = [bound.param for bound in views if bound.shard]
+
+        def change_weights(change: Callable[[], None]) -> None:
+            # With CPUOffloadPolicy, FSDP's copies may still be reading the host's shards.
+            if any(x.is_cpu and x.device_mesh.device_type == "cuda" for x in shards):
+                cuda.finish_work(torch.cuda.current_device())
+            with outside_autograd():
+                change()
+                torch.clear_autocast_cache()
+                if shards:
+                    reshard_owners_of(shards)
 
         def restore() -> None:
-            with outside_autograd():
-                for param, weights in kept:
-                    local_of(param).copy_(weights)
-                weights_changed()
+            change_weights(lambda: _put_back(kept))
 
         with outside_autograd():
-            kept = [
-                (bound.param, bound.local.detach().to("cpu", copy=True))
-                for bound, (view, part) in views.items()
-                if part.is_flat or _has_started(view)
-            ]
+            kept = [(x.param, x.local.detach().to("cpu", copy=True)) for x in views]
         try:
-            with outside_autograd():
-                _put_in(views, ranks)
-                weights_changed()
+            change_weights(lambda: _put_in(views, ranks))
             yield
         finally:
             try:
@@ -96,6 +98,14 @@ class Average:
             except BaseException:  # a Ctrl-C, which could also come before uninterrupted() begins
                 uninterrupted(restore)
                 raise
+
+
+def _put_back(kept: list[tuple[Tensor, Tensor]]) -> None:
+    for param, weights in kept:
+        if param.dtype != weights.dtype and not is_dtensor(param):  # it was cast, to be exported
+            param.data = weights.to(param.device)
+        else:
+            local_of(param).copy_(weights)
 
 
 def _put_in(views: dict[BoundParam, tuple[Tensor, Part]], ranks: Collectives | None) -> None:

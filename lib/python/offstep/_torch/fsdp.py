@@ -5,35 +5,37 @@ one method through which every all-gather passes. That method is private to FSDP
 found, FSDP's views of the shards count as anyone else's, so step() waits for those shards itself.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from offstep._torch.dtensor import local_of
 from offstep._torch.holders import tensors_behind
-from offstep._torch.instances import instances_of, with_subclasses
 
 
 def is_fsdp_module(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
-def _groups_in(model: nn.Module) -> Iterator[Any]:
-    for module in model.modules():
-        if is_fsdp_module(module):
-            state = module._get_fsdp_state()  # type: ignore[operator]
-            groups = getattr(state, "_fsdp_param_groups", None)
-            for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
-                if hasattr(group, "unshard") and hasattr(group, "fsdp_params"):
-                    yield group
+def _groups_of(module: nn.Module) -> Iterator[Any]:
+    if is_fsdp_module(module):
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
+            if hasattr(group, "unshard") and hasattr(group, "fsdp_params"):
+                yield group
 
 
-def reshard_all() -> None:
+def reshard_owners_of(params: Iterable[Tensor]) -> None:
     """After a forward with no backward, FSDP keeps the root's gathered weights for the next."""
-    kinds = {kind for kind in with_subclasses(nn.Module) if hasattr(kind, "_get_fsdp_state")}
-    for module in instances_of(kinds):
-        module.reshard()
+    from torch.distributed._composable_state import _module_state_mapping
+
+    ids = set(map(id, params))
+    groups = {id(x): x for module in list(_module_state_mapping) for x in _groups_of(module)}
+    for group in groups.values():
+        if any(id(member.sharded_param) in ids for member in group.fsdp_params):
+            group.reshard()
 
 
 def is_fsdp1(tensor: Tensor) -> bool:
@@ -50,7 +52,7 @@ class UnshardGuards:
         self._members: dict[int, Any] = {}
 
     def watch(self, model: nn.Module) -> None:
-        for group in _groups_in(model):
+        for group in (x for module in model.modules() for x in _groups_of(module)):
             if id(group) in self._groups:
                 continue
             self._groups[id(group)] = group
