@@ -55,9 +55,9 @@ void metered_adamw(const Target& target, const StepScalars& scalars, const Updat
   real_adamw(target, scalars, spans, noise);
   const std::int64_t count = spans.element_count;
   const Format weights = spans.weight_format == WeightFormat::fp32 ? Format::fp32 : Format::bf16;
-  std::vector pass = {read(spans.gradient, spans.gradient_format, count),
-                      rewritten(spans.weights, weights, count),
-                      rewritten(spans.master, Format::bf16, count)};
+  std::vector pass = {
+      read(spans.gradient, spans.gradient_format, count), rewritten(spans.weights, weights, count),
+      rewritten(spans.master, Format::bf16, count), rewritten(spans.ema, Format::fp32, count)};
   for (const std::byte* moment : {spans.exp_avg, spans.exp_avg_sq, spans.max_exp_avg_sq})
     pass.push_back(rewritten(moment, spans.moment_format, count));
   for (const std::byte* scales : spans.scales)
@@ -68,7 +68,13 @@ void metered_adamw(const Target& target, const StepScalars& scalars, const Updat
 void metered_accumulate(const Target& target, const SumSpans& spans, float kept,
                         NoiseSource noise) {
   real_accumulate(target, spans, kept, noise);
+  // A sum on the stack has just been copied from the host's, by no kernel. Its address is not known
+  // here, so one that nothing else has stands for it.
+  constexpr std::int64_t kBeyondAnyMemory = std::int64_t{1} << 50;
+  const std::byte* original =
+      is_on_own_stack(spans.sum) ? spans.gradient + kBeyondAnyMemory : nullptr;
   charge({read(spans.gradient, spans.gradient_format, spans.element_count),
+          read(original, spans.sum_format, spans.element_count),
           rewritten(spans.sum, spans.sum_format, spans.element_count)});
 }
 

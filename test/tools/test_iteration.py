@@ -97,6 +97,7 @@ def test_the_benchmark_is_labelled_and_charges_every_byte_that_the_bound_counts(
     wanted = {
         "server 16K default": 18,
         "server 2x8K offload_gradients": 4 + 8 + 16,
+        "server 2x8K step_in_backward": 4 + 20,
         "server 16K ZeRO-2": 4 + 16,
         "desktop 16K offload_gradients int8": 4 + 12,
         # Backward fetches neither the embedding nor the output layer, which are 13% of the model.

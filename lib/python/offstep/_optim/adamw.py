@@ -65,8 +65,6 @@ class AdamW(torch.optim.Optimizer, Joinable):
         ema_decay: Keep an fp32 moving average of the weights on the host, for averaged_weights().
     """
 
-    _averaged_depth = 0  # here, since it outlasts a session
-
     def __init__(
         self,
         params: Iterable[Any],
@@ -182,6 +180,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
             is_same = (options, process_group) == (self._options, session.process_group)
             if is_same and (session.is_paged or not is_paged):
                 return
+            session.refuse_in_average("paging, or a change of options,")
             if session.gradients.with_visible_sums():
                 raise RuntimeError(
                     f"offstep: {session.gradients.name}=True holds gradients, which new options "
@@ -363,7 +362,7 @@ class AdamW(torch.optim.Optimizer, Joinable):
 
         With a process group, every rank must enter it.
         """
-        session, depth = self._session, self._session.optimizer._averaged_depth
+        session, depth = self._session, self._session.averaged_depth
         if self._options.ema_decay is None:
             raise ValueError("offstep: averaged_weights() needs an optimizer with an ema_decay")
         session.refuse_in_join("averaged_weights")
@@ -378,10 +377,10 @@ class AdamW(torch.optim.Optimizer, Joinable):
         if session.collectives and session.process_group is not None:
             session.engine.call("agree", b"averaged_weights()")
         try:
-            session.optimizer._averaged_depth = depth + 1
+            session.averaged_depth = depth + 1
             yield from session.average.in_the_model(session.collectives)
         finally:
-            session.optimizer._averaged_depth = depth
+            session.averaged_depth = depth
 
     def wait(self) -> None:
         """Waits for an overlapped step to end."""

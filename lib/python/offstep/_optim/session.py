@@ -71,7 +71,7 @@ class Session:
     ) -> None:
         self.options, self.process_group = options, process_group
         self._slices = process_group is not None
-        self.optimizer: Any = weakref.proxy(optimizer)
+        self.optimizer = weakref.proxy(optimizer)
         reference = weakref.ref(optimizer)
         self.engine = Engine(options.native_config())
         self.collectives: Collectives | None = None
@@ -105,6 +105,7 @@ class Session:
 
         self.on_collective: Callable[[], None] | None = None  # set inside a Join
         self.consolidated: Entries | None = None  # every rank's state, until it next changes
+        self.averaged_depth = 0  # of averaged_weights()
         self.clip = PendingClip()
         self.step_seconds, self.step_count = 0.0, 0
         self._is_bound_for_backward = False  # since the last step
@@ -135,7 +136,7 @@ class Session:
         return param.grad is not None or (is_eager and param.requires_grad)
 
     def _bind_for_gradient(self, param: Tensor) -> None:
-        if self.options.step_in_backward and self.optimizer._averaged_depth:
+        if self.options.step_in_backward and self.averaged_depth:
             param.grad = None  # or a later step would take it for the trained weights'
             self.refuse_in_average("a backward that steps")
         bound = self.bound.get(id(param)) if self._is_bound_for_backward else None
@@ -428,7 +429,7 @@ class Session:
             self.on_collective()
 
     def refuse_in_average(self, call: str) -> None:
-        if self.optimizer._averaged_depth:
+        if self.averaged_depth:
             raise RuntimeError(
                 f"offstep: {call} cannot run inside averaged_weights(), where the model does not "
                 "have the weights that the optimizer's state belongs to. Leave that block first"

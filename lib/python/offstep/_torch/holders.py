@@ -1,5 +1,6 @@
 """Whether anyone else can reach an object or a tensor's memory. Only reference counts tell."""
 
+import ctypes
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -26,11 +27,19 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def _read_use_count(storage: int) -> int:
+    """Only the CUDA builds of early versions tell. In those versions it follows the vtable."""
+    return ctypes.c_uint32.from_address(storage + 8).value
+
+
+_use_count = getattr(torch._C, "_storage_Use_Count", _read_use_count)
+
+
 def is_viewed_elsewhere(tensor: Tensor, known: int = 1) -> bool:
     """Whether the memory has more than `known` tensors, or is shared with another process."""
     storage = tensor.untyped_storage()
     return bool(
-        torch._C._storage_Use_Count(storage._cdata) > known + 1  # `storage` itself is one
+        _use_count(storage._cdata) > known + 1  # `storage` itself is one
         or sys.getrefcount(storage) > _STORAGE_REFERENCES
         or (tensor.is_cpu and storage.is_shared())
     )

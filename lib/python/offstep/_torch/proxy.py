@@ -35,6 +35,14 @@ class Backing(Protocol):
     def refusal(self, operation: object) -> RuntimeError: ...
 
 
+def _forbid_writing(tensor: Tensor, _: str) -> None:
+    """The most that PyTorch 2.10 and earlier can do."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+
+
+_forbid_memory = getattr(torch._C, "_set_storage_access_error_msg", _forbid_writing)
+
+
 class ProxyTensor(Tensor):
     """Has a layout and no memory. A view of it is another proxy. Any other operator runs on a copy
     of the values, which is stored again if the operator wrote to it."""
@@ -49,7 +57,7 @@ class ProxyTensor(Tensor):
         )
         made.backing = backing
         # Otherwise C++ code that does not use the dispatcher would follow a null pointer.
-        torch._C._set_storage_access_error_msg(made, backing.memory_message)  # type: ignore[attr-defined]
+        _forbid_memory(made, backing.memory_message)
         return made
 
     def within(self, whole: Tensor) -> Tensor:
