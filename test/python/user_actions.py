@@ -317,7 +317,10 @@ class UserActions(RuleBasedStateMachine):
         gradients = [
             s.gradients.get(index) if is_kept else s.params[index].grad for s in self.sides
         ]
-        close(*(None if g is None else GRADIENT_READS[read](g) for g in gradients))
+        try:
+            close(*(None if g is None else GRADIENT_READS[read](g) for g in gradients))
+        except RuntimeError as error:  # stepping in backward may have kept no values
+            assert is_kept and self.in_backward and "is gone" in str(error)
 
     @precondition(keeps_gradients)
     @rule(index=indices, detaches=st.booleans())
