@@ -19,6 +19,13 @@ from offstep._torch.interception import CAN_LOCK
 
 # Tensors on both sides of the size at which they stop being packed and get a checksum.
 SHAPES = [(7,), (130, 257), (3, 5), (1,), (20000,)]
+# Each mode's options. The limit of running clipping is never reached, so torch's result is due.
+MODES = {
+    "default": {},
+    "offload_gradients": {"offload_gradients": True},
+    "step_in_backward": {"step_in_backward": True},
+    "running": {"step_in_backward": True, "clipping": "running", "max_grad_norm": 1e9},
+}
 PRECISIONS = {
     "bf16": (torch.bfloat16, {}),
     "bf16-master": (torch.bfloat16, {"master_weights": True}),

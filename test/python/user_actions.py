@@ -18,15 +18,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from torch import nn
 
 import offstep
-from support import Route, interrupted, late_steps, noise
+from support import MODES, Route, interrupted, late_steps, noise
 
-# Each mode's options. The limit of running clipping is never reached, so torch's result is due.
-MODES = {
-    "default": {},
-    "offload_gradients": {"offload_gradients": True},
-    "step_in_backward": {"step_in_backward": True},
-    "running": {"step_in_backward": True, "clipping": "running", "max_grad_norm": 1e9},
-}
 COUNT = 5  # of parameters
 indices, seeds = st.integers(0, COUNT - 1), st.integers(0, 99)
 factors = st.sampled_from([0.5, -1.0, 2.0])

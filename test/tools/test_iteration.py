@@ -83,7 +83,7 @@ def test_sums_that_stay_on_the_gpu_take_its_memory():
 def test_plan_says_which_rate_it_assumed():
     table = output_of("offload-bench", "plan", "8B", "--host-bandwidth=60")
     assert "of 2048 tokens" in table
-    assert "an assumed 140 TFLOP/s" in table
+    assert "140 TFLOP/s, assumed" in table
 
 
 @pytest.mark.parametrize("flag", ["--tokens=0", "--tflops=nan", "--gpu-gradient-bytes=much"])

@@ -8,8 +8,8 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from gpus import GPU, needs_gpus
 from offstep._native.engine import Engine
-from support import IN_PLACE, Route
-from user_actions import MODES, Setup, UserActions, setups
+from support import IN_PLACE, MODES, Route
+from user_actions import Setup, UserActions, setups
 
 ROUTES = [
     pytest.param(IN_PLACE, id="in_place"),

@@ -15,6 +15,7 @@ from averages import Float64Average
 from paged import on_cpu, on_each_device, stack, stack_loss
 from support import (
     IN_PLACE,
+    MODES,
     PRECISIONS,
     assert_same_bits,
     backward_with,
@@ -26,7 +27,6 @@ from support import (
     snapshot,
     train,
 )
-from user_actions import MODES
 
 FIXTURE = Path(__file__).parents[1] / "checkpoint-v2-ema"
 
