@@ -91,7 +91,6 @@ void Engine::scale_sum(int index, double scale) {
   if (scale == 1) return;
   if (tensor.stepped_with || !(options_.mode().sums_on_host || tensor.sum.present)) {
     refuse_in_backward(text("scale or clip the gradient of ", tensor.spec.name),
-
                        options_.clipping == Clipping::running
                            ? ", or remove that call, and give the limit as max_grad_norm"
                            : ", or clip with clipping=\"running\" and max_grad_norm");

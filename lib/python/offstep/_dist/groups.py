@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -127,6 +128,14 @@ def start_from_rank_0(named: list[tuple[str, Tensor]], group: Any) -> None:
         collectives.broadcast(flat.view(torch.uint8), 0)()
         for param, values in zip(run, flat.split([param.numel() for param in run]), strict=True):
             param.copy_(values.view(param.shape))
+
+
+def rank_count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def is_first_rank() -> bool:
+    return (dist.get_rank() if rank_count() > 1 else int(os.environ.get("RANK", 0))) == 0
 
 
 def find_ddp(params: Iterable[Tensor]) -> DistributedDataParallel | None:

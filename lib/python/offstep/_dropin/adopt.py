@@ -12,10 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from offstep._dist.groups import find_ddp, start_from_rank_0
+from offstep._dist.groups import find_ddp, rank_count, start_from_rank_0
 from offstep._dropin import left_alone, report, roll_call
 from offstep._dropin.left_alone import TORCH_ADAMW
-from offstep._dropin.report import rank_count
 from offstep._dropin.settings import Settings, warn_of_changes
 from offstep._optim.adamw import AdamW
 from offstep._options import Options

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from offstep._dist.groups import rank_count
 from offstep._dropin import roll_call, routing
 from offstep._dropin.adopt import adopt, params_of, stand_in_for_ddp, unwrapped
-from offstep._dropin.report import note_model, rank_count
+from offstep._dropin.report import note_model
 from offstep._optim.adamw import AdamW
 from offstep._torch.dtensor import is_dtensor
 

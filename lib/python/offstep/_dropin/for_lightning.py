@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offstep._dist.groups import rank_count
 from offstep._dropin import routing
 from offstep._dropin.adopt import adopt, is_sharded, stand_in_for_ddp, unwrapped
 from offstep._dropin.imports import is_lightnings
 from offstep._dropin.lightning_folders import KEY, beside, find, folders, new_name
-from offstep._dropin.report import note_model, rank_count
+from offstep._dropin.report import note_model
 from offstep._optim.adamw import AdamW
 
 _UNSUPPORTED = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy")

@@ -15,13 +15,12 @@ from torch import Tensor
 
 from _offstep_launch import ledger
 from _offstep_launch.imports import when_imported
-from offstep._dist.groups import find_ddp
+from offstep._dist.groups import find_ddp, is_first_rank, rank_count
 from offstep._dropin import left_alone, report
 from offstep._dropin.adopt import apply, is_adopted, on_first_forward, params_of
 from offstep._dropin.attach import attach_with, refusal_of
 from offstep._dropin.imports import LIGHTNING
 from offstep._dropin.paging import load_on_the_cpu, page_on_moving
-from offstep._dropin.report import is_first_rank, rank_count
 from offstep._dropin.settings import Settings, warn_of_changes
 from offstep._gradients.hooks import weakly
 from offstep._optim import adamw

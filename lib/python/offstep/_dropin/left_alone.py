@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from _offstep_launch import ledger
-from offstep._dist.groups import find_ddp
+from offstep._dist.groups import find_ddp, rank_count
 from offstep._dropin import report
+from offstep._params.checks import DTYPES
 from offstep._torch.fsdp import is_fsdp1
 from offstep._torch.optim import change_class, set_unscales_in_step
 
 TORCH_ADAMW = torch.optim.AdamW
-_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Process:
@@ -38,7 +38,7 @@ def explain(what: str, reason: str) -> None:
 def leave_adamw(reason: str, params: list[Tensor]) -> None:
     """Raises if the script relies on offstep for something that changes the result."""
     needed = [name for name in ("max_grad_norm", "skip_nonfinite") if name in Process.options]
-    if "shard" in Process.options and report.rank_count() > 1:
+    if "shard" in Process.options and rank_count() > 1:
         needed += ["shard"] * (not any(map(is_fsdp1, params)) and find_ddp(params) is None)
     if needed and not Process.reason:
         raise ValueError(
@@ -58,7 +58,7 @@ def reason_in(groups: Iterable[dict[str, Any]], params: Iterable[Tensor]) -> str
             return "FSDP1 has flattened the parameters (offstep works with FSDP2)"
         if param.device.type not in ("cpu", "cuda", "meta"):
             return f"a parameter is on a device of type {param.device.type}"
-        if param.requires_grad and param.dtype not in _TYPES:
+        if param.requires_grad and param.dtype not in DTYPES:
             return f"a parameter is of type {param.dtype}"
     return None
 

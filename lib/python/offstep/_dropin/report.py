@@ -11,29 +11,21 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from _offstep_launch import ledger
+from offstep._dist.groups import is_first_rank, rank_count
 from offstep._dropin import advice
 from offstep._paging.pager import pagers_of
 from offstep._paging.tensor import paged_weight_of
 from offstep._params.index import params_in
 from offstep._torch.autograd import outside_autograd
-from offstep._torch.dtensor import is_dtensor, local_of
+from offstep._torch.dtensor import is_dtensor, local_bytes
 
 _WARM_UP_STEPS, _JUDGED_STEPS = 2, 3
 _NEGLIGIBLE = 0.02  # of an iteration, as in the engine
 _TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _TRAINERS = ("llamafactory", "trl")  # the first is built on the second
-
-
-def rank_count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def is_first_rank() -> bool:
-    return (dist.get_rank() if rank_count() > 1 else int(os.environ.get("RANK", 0))) == 0
 
 
 def _size(count: float) -> str:
@@ -52,22 +44,18 @@ def _count(params: Iterable[Tensor]) -> int:
     return sum(param.numel() for param in params)
 
 
-def _bytes(param: Tensor) -> int:
-    return local_of(param).numel() * param.element_size()
-
-
 def _gpu_bytes_saved(optimizer: Any) -> int:
     """Against torch's optimizer: its state, and the gradients and weights that are now gone."""
     on_gpu = [param for param in _trained(optimizer) if param.is_cuda]
     saved = sum(
-        (2 + group["amsgrad"]) * _bytes(param)
+        (2 + group["amsgrad"]) * local_bytes(param)
         for group in optimizer.param_groups
         for param in group["params"]
         if param.is_cuda and param.requires_grad
     )
     if optimizer._session.gradients.offloads:
-        kept = optimizer._options.gpu_gradient_bytes or 2 * max(map(_bytes, on_gpu), default=0)
-        saved += max(0, sum(map(_bytes, on_gpu)) - kept)
+        kept = optimizer._options.gpu_gradient_bytes or 2 * max(map(local_bytes, on_gpu), default=0)
+        saved += max(0, sum(map(local_bytes, on_gpu)) - kept)
     for stats in (pager.stats() for pager in pagers_of(on_gpu)):
         saved += max(0, stats["host_bytes"] - stats["device_bytes"])
     return int(saved)

@@ -13,7 +13,7 @@ from offstep._paging.tensor import paged_weight_of
 from offstep._params.index import ParamIndex
 from offstep._torch import cuda
 from offstep._torch.autograd import compiled_node_classes
-from offstep._torch.dtensor import local_of
+from offstep._torch.dtensor import local_bytes
 from offstep._torch.instances import instances_of, with_subclasses
 from offstep._torch.modules import own_parameters
 
@@ -23,10 +23,6 @@ _PAGE = "To keep the weights on the host too, use offstep.page"
 _PAGED = "The weights are paged, but a gradient must fit whole: freeze the largest tensors"
 _CUDA_GRAPHS = "CUDA graphs keep", "Graph fewer modules, or use the default mode"
 _COMPILED_WHOLE = "one compiled graph puts", "Compile each block with block.compile() instead"
-
-
-def _bytes(param: Tensor) -> int:
-    return local_of(param).numel() * param.element_size()
 
 
 def _tied_among(params: list[Tensor]) -> list[Tensor]:
@@ -40,7 +36,7 @@ def _tied_among(params: list[Tensor]) -> list[Tensor]:
 def _gradient_bytes(trained: list[Tensor], tied: list[Tensor], offloads: bool) -> int:
     """Autograd keeps a tied weight's first gradient until it has the second, and sums them in a
     third tensor."""
-    sizes, tied_sizes = list(map(_bytes, trained)), list(map(_bytes, tied))
+    sizes, tied_sizes = list(map(local_bytes, trained)), list(map(local_bytes, tied))
     largest_tied = max(tied_sizes, default=0)
     if offloads:
         return sum(tied_sizes) + max([2 * largest_tied, *sizes])
@@ -54,10 +50,10 @@ def warn_if_gradients_cannot_fit(index: ParamIndex, offloads: bool) -> bool:
     for device, found in by_device.items():
         if (room := cuda.memory_bytes(device)) is None:
             continue
-        weights = sum(_bytes(param) for param in found if not paged_weight_of(param))
+        weights = sum(local_bytes(param) for param in found if not paged_weight_of(param))
         trained = [param for param in found if param.requires_grad]
         # The search for ties is slow, so it is left out where the worst case fits.
-        worst = sorted(trained, key=_bytes)[-2:]
+        worst = sorted(trained, key=local_bytes)[-2:]
         if weights + _gradient_bytes(trained, worst, offloads) <= room:
             continue
         tied = _tied_among(trained)
@@ -103,7 +99,7 @@ class CompileWatch:
         if not kinds:
             return
         self._seen.update(kinds)
-        sizes = {id(param): _bytes(param) for param in index.params() if param.requires_grad}
+        sizes = {id(param): local_bytes(param) for param in index.params() if param.requires_grad}
         # A hook is told only of its own node, which has no way back to the one that fed it.
         nodes = instances_of(kinds)
         made = [(kinds[type(node)], _gradients_made_by(node, sizes)) for node in nodes]

@@ -52,8 +52,7 @@ class Average:
             return
         for bound in started:
             view, part = self._views[bound]
-            weights = own_part(bound.local.detach(), bound, part) if part.is_flat else bound.local
-            weights = weights.detach().to("cpu").float()
+            weights = own_part(bound.param, bound, part).detach().to("cpu").float()
             change = (weights - view).mul_(1 - float(self._decay or 0))
             view.add_(change.masked_fill_(weights == view, 0))  # which keeps an infinity
 
@@ -71,7 +70,6 @@ class Average:
     def in_the_model(self, ranks: Collectives | None) -> Iterator[None]:
         """Yields once, while the model has the average. The engine must be at rest."""
         views = dict(self._views)
-
         shards: list[Any] = [bound.param for bound in views if bound.shard]
 
         def change_weights(change: Callable[[], None]) -> None:

@@ -22,6 +22,10 @@ def local_of(tensor: Any) -> Tensor:
     return local
 
 
+def local_bytes(tensor: Tensor) -> int:
+    return local_of(tensor).numel() * tensor.element_size()
+
+
 def _wrapped(param: Any, local: Tensor, **changes: Any) -> Tensor:
     spec = param._spec
     if changes or local.dtype != param.dtype:
