@@ -229,7 +229,7 @@ def test_attach_sees_the_frameworks_autocast_and_compiles_nothing_again(world):
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     model[0].compile(backend=lambda graph, _: graphs.append(graph) or graph)
     assert sum("advice" in line for line in said_by(lambda: train(model, optimizer, 3))) == 1
-    assert len(graphs) <= 1 and not torch.nn.modules.module._global_forward_pre_hooks
+    assert len(graphs) == 1 and not torch.nn.modules.module._global_forward_pre_hooks
 
 
 @on_one_gpu

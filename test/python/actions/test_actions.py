@@ -32,11 +32,9 @@ def test_any_sequence_of_actions_gives_torchs_result(route, mode):
     run_state_machine_as_test(UserActions.among(setups([route], [mode])), settings=quick)
 
 
-def test_an_interrupt_does_not_bring_back_a_sum_that_was_dropped():
+def test_an_interrupt_does_not_bring_back_a_sum_that_was_dropped(streamed):
     actions, call = UserActions(), Engine.call
-    actions.build(
-        Setup(Route("cpu", "stream"), "step_in_backward", False, False, False, 1, None, False)
-    )
+    actions.build(Setup(streamed, "step_in_backward", False, False, False, 1, None, False))
     actions.accumulate(1)
     actions.zero_all("optimizer", True)
 

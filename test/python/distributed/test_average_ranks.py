@@ -91,7 +91,7 @@ def test_shards_on_the_host_are_not_changed_under_fsdps_copies(world):
     assert tuple(map(float, losses(lambda loss: loss))) == losses(float)
 
 
-@on_ranks(TWO)
+@on_ranks(TWO, EVERY_GPU)
 def test_a_rank_that_has_run_out_of_batches_keeps_its_part_moving(world):
     model, call, optimizer = build(world, "zero1", lr=0.1, ema_decay=0.5)
     expected = Float64Average(model.parameters(), 0.5, whole)
