@@ -23,6 +23,9 @@ LABELS = {
     "torch-bf16": "torch AdamW, bf16",
     "exact": "offstep, exact clipping",
     "running": "offstep, running clipping",
+    "muon-fp32": "torch Muon, fp32",
+    "offstep-muon": "offstep, Muon, bf16",
+    "muon-bf16": "torch Muon, bf16",
 }
 OPTIONS: dict[str, dict[str, Any]] = {
     "offstep": {},
@@ -44,11 +47,25 @@ class Run(NamedTuple):
     noisy_every: int = 0  # one batch in this many is of random tokens
 
 
+def muon_for(model: Any, run: Run) -> torch.optim.Optimizer:
+    """All but the blocks' matrices are frozen, so that the whole gain is Muon's."""
+    embeddings = {id(model.get_input_embeddings().weight), id(model.get_output_embeddings().weight)}
+    for name, param in model.named_parameters():
+        param.requires_grad_(param.ndim == 2 and id(param) not in embeddings and "wpe" not in name)
+    matrices = [param for param in model.parameters() if param.requires_grad]
+    options: dict[str, Any] = {"lr": run.lr, "adjust_lr_fn": "match_rms_adamw"}
+    if run.optimizer.startswith("offstep"):
+        return offstep.Offloaded(matrices, torch.optim.Muon, seed=run.seed, **options)
+    return torch.optim.Muon(matrices, **options)
+
+
 def train(task: Task, run: Run) -> Curve:
     model = task.load_model(torch.bfloat16)  # every run starts from the same values
     optimizer: torch.optim.Optimizer
-    if run.optimizer.startswith("torch"):
-        model = model.float() if run.optimizer == "torch-fp32" else model
+    model = model.float() if run.optimizer.endswith("fp32") else model
+    if "muon" in run.optimizer:
+        optimizer = muon_for(model, run)
+    elif run.optimizer.startswith("torch"):
         optimizer = torch.optim.AdamW(model.parameters(), run.lr, fused=True)
     else:
         optimizer = offstep.AdamW(
@@ -60,7 +77,8 @@ def train(task: Task, run: Run) -> Curve:
         is_noisy = run.noisy_every and step % run.noisy_every == (run.noisy_every + 1) // 2
         random_tokens = torch.randint(model.config.vocab_size, batch.shape, generator=noise)
         task.backward(model, random_tokens if is_noisy else batch)
-        optimizer.step()
+        with task.products:
+            optimizer.step()
         optimizer.zero_grad()
         if step % max(1, run.steps // run.points) == 0 or step == run.steps:
             curve.append((step, task.held_out_loss(model)))
@@ -88,7 +106,7 @@ def plot(curves: dict[Run, Curve], path: Path) -> None:
     first = next(iter(curves))
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.subplots()
-    styles = dict(zip(LABELS, ("k-", "C0o--", "C2^:", "C3s-", "C4o--", "C1^:"), strict=True))
+    styles = dict(zip(LABELS, itertools.cycle(("k-", "C0o--", "C2^:", "C3s-", "C4o--", "C1^:"))))
     for run, curve in curves.items():
         if (run.lr, run.seed) == (first.lr, first.seed):
             steps, losses = zip(*curve, strict=True)

@@ -257,6 +257,10 @@ class CudaDevice final : public device::Device {
     return pinning_.pin_as_one(memory);
   }
 
+  std::int64_t bytes_pinned_at(const std::byte* memory) const override {
+    return static_cast<std::int64_t>(pinning_.bytes_pinned_at(memory));
+  }
+
   void require_not_capturing(void* caller_stream) override {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     const CUresult result = context_.attempt(&Driver::cuStreamIsCapturing,

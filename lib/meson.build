@@ -14,7 +14,7 @@ engine_library = static_library('engine',
   'device/host_device.cpp',
   'device/wait_meter.cpp',
   'engine/backward.cpp',
-  'engine/engine.cpp',
+  'engine/engine.cpp', 'engine/external.cpp',
   'engine/in_backward.cpp',
   'engine/persist.cpp',
   'engine/registry.cpp',
@@ -63,7 +63,8 @@ engine = declare_dependency(link_with: [engine_library, arena_library, gpu_libra
 in_wheel = get_option('python')
 exports = meson.current_source_dir() / 'capi/exports.map'
 offstep_library = shared_library('offstep',
-  'capi/offstep.cpp', 'capi/open.cpp', 'capi/pager.cpp', 'capi/structs.cpp',
+  'capi/offstep.cpp', 'capi/open.cpp', 'capi/pager.cpp', 'capi/private.cpp',
+  'capi/structs.cpp',
   dependencies: engine, gnu_symbol_visibility: 'hidden',
   link_args: ['-Wl,--version-script=' + exports, '-Wl,-z,nodelete'], link_depends: exports,
   kwargs: in_wheel ? {} : {'version': meson.project_version(), 'soversion': '0'},

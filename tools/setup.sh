@@ -126,6 +126,13 @@ need_deepspeed() {
       "$python" -m pip install --no-deps --target "$root/build/peers" 'deepspeed>=0.20.3'
 }
 
+# Kept out of .venv for the same reason. Only their optimizers are used, which need only PyTorch.
+need_other_optimizers() {
+  compgen -G "$root/build/optimizers/timm-*.dist-info" >/dev/null ||
+    quietly "Installing other optimizers into build/optimizers" "$python" -m pip install --no-deps \
+      --target "$root/build/optimizers" bitsandbytes lion-pytorch madgrad prodigyopt schedulefree timm
+}
+
 # It pins older versions of Transformers and TRL, so it has an environment that borrows from .venv.
 need_llamafactory() {
   local own=$root/build/llamafactory packages=("$venv"/lib/python*/site-packages)

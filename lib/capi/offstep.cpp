@@ -1,51 +1,26 @@
 // The C entry points. Each turns exceptions into a status and a message.
 #include "offstep/offstep.h"
 
-#include <unistd.h>
-
 #include <bit>
-#include <mutex>
 
 #include "gpu/backend.h"
-#include "lib/capi/structs.h"
+#include "lib/capi/handle.h"
 #include "lib/checkpoint/checkpoint.h"
 #include "simd/int8.h"
 
 using namespace offstep;
 using capi::from_c;
 using capi::to_c;
+using capi::with_engine;
 using simd::Moment;
-
-// The C handle of an engine, which lets one thread of its own process in at a time.
-struct offstep_optimizer {
-  std::unique_ptr<Engine> engine;
-  std::mutex turn{};
-  pid_t owner = getpid();
-};
 
 // Keeps an engine's state mapped after the engine is destroyed.
 struct offstep_lease {
   StateLease slabs;
 };
 
-namespace {
-
 static_assert(static_cast<int>(Fault::invalid_argument) == OFFSTEP_INVALID_ARGUMENT &&
               static_cast<int>(Fault::ranks) == OFFSTEP_RANK_ERROR);
-
-template <class Body>
-offstep_status with_engine(offstep_optimizer* optimizer, Body body) noexcept {
-  return guarded([&] {
-    if (required(optimizer, "optimizer").owner != getpid()) {
-      fail(Fault::invalid_state,
-           "this optimizer was made before a fork, and belongs to the parent");
-    }
-    const std::lock_guard lock(optimizer->turn);
-    body(*optimizer->engine);
-  });
-}
-
-}  // namespace
 
 const char* offstep_version() {
   return OFFSTEP_VERSION;
@@ -92,6 +67,7 @@ offstep_status offstep_add_tensors(offstep_optimizer* optimizer, const offstep_t
     std::vector<TensorSpec> specs;
     for (const offstep_tensor& tensor : required(tensors, count, "tensors")) {
       specs.push_back(from_c(sized(&tensor, "tensor")));
+      specs.back().external = engine.is_external(tensor.group);
     }
     engine.add_tensors(specs);
   });

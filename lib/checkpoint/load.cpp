@@ -27,6 +27,10 @@ std::vector<HeldTensor*> match(const Path& path, const Manifest& manifest, State
       refuse(path, "it has state for ", saved.name, ", which this optimizer does not have");
     }
     const TensorRecord& live = found->record;
+    if (live.external != saved.external) {
+      refuse(path, "it has the state of ", saved.external ? "another class than AdamW" : "AdamW", " for ", live.name,
+             ", which this optimizer ", live.external ? "gives to another class" : "gives to AdamW");
+    }
     if (live.shape != saved.shape || live.element_count != saved.element_count) {
       refuse(path, "it is another model's. It has ", saved.name, " as ", saved.shape, ", where ",
              live.name, " is ", live.shape);
@@ -72,7 +76,7 @@ std::vector<Transfer> plan(const Manifest& manifest, std::size_t shard,
     const std::int64_t start = manifest.shards[shard].header_bytes + entry.offset;
     const std::int64_t width = element_bytes(saved, entry.array);
     // int8's scales come last, so its part is taken whole.
-    const Range in_file = width == size_of(Format::int8)
+    const Range in_file = is_coded(saved, entry.array)
                               ? Range{start, entry.bytes}
                               : Range{start + (common.first - saved.parts[shard].first) * width,
                                       common.count * width};

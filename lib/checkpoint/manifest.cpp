@@ -104,6 +104,23 @@ ParamGroup group_from(const Json& json) {
   return group;
 }
 
+void read_parts(const Json& json, std::size_t shard_count, TensorRecord& tensor) {
+  const Json& firsts = field(json, "first", &Json::is_array);
+  const Json& counts = field(json, "count", &Json::is_array);
+  if (firsts.size() != shard_count || counts.size() != shard_count) {
+    refuse("tensor ", tensor.index, " does not have a part for each shard");
+  }
+  std::int64_t left = tensor.element_count;
+  for (std::size_t shard = 0; shard < shard_count; ++shard) {
+    tensor.parts.push_back({in_range(firsts[shard], "first", 0, tensor.element_count),
+                            in_range(counts[shard], "count", 0, left)});
+    left -= tensor.parts.back().count;
+  }
+  if (first_holders(tensor.parts, tensor.element_count).empty()) {
+    refuse("the parts of tensor ", tensor.index, " do not make a whole");
+  }
+}
+
 TensorRecord tensor_from(const Json& json, std::size_t shard_count) {
   TensorRecord tensor{.index = index_in(json, "index"),
                       .name = string_in(json, "name"),
@@ -121,22 +138,10 @@ TensorRecord tensor_from(const Json& json, std::size_t shard_count) {
       refuse("its \"norm_share\" is not from 0 to 1");
   }
   tensor.has_ema = json.contains("ema") && flag_in(json, "ema");
-  const Json& firsts = field(json, "first", &Json::is_array);
-  const Json& counts = field(json, "count", &Json::is_array);
+  tensor.external = json.contains("external") && flag_in(json, "external");
   if (tensor.moments == Format::fp16) refuse("its \"moments\" are fp16");
   if (tensor.format == Format::int8) refuse("its \"dtype\" is int8");
-  if (firsts.size() != shard_count || counts.size() != shard_count) {
-    refuse("tensor ", tensor.index, " does not have a part for each shard");
-  }
-  std::int64_t left = tensor.element_count;
-  for (std::size_t shard = 0; shard < shard_count; ++shard) {
-    tensor.parts.push_back({in_range(firsts[shard], "first", 0, tensor.element_count),
-                            in_range(counts[shard], "count", 0, left)});
-    left -= tensor.parts.back().count;
-  }
-  if (first_holders(tensor.parts, tensor.element_count).empty()) {
-    refuse("the parts of tensor ", tensor.index, " do not make a whole");
-  }
+  read_parts(json, shard_count, tensor);
   return tensor;
 }
 
@@ -156,6 +161,7 @@ ShardRecord shard_from(const Json& json, std::int64_t data_bytes, std::int64_t c
 }
 
 Manifest manifest_from(const Json& json) {
+  const Json kNone = Json::array();
   Manifest manifest{.generation = hex(from_hex(string_in(json, "generation"), "generation")),
                     .chunk_bytes = in_range(field(json, "chunk_bytes", &Json::is_number),
                                             "chunk_bytes", 4096, 2 * kChunkBytes),
@@ -175,6 +181,15 @@ Manifest manifest_from(const Json& json) {
     }
     manifest.tensors.push_back(std::move(tensor));
   }
+  int number = 0;
+  for (const Json& described : json.contains("arrays") ? field(json, "arrays", &Json::is_array) : kNone) {
+    TensorRecord array = array_record(number++, string_in(described, "name"), string_in(described, "type"),
+                                      count_in(described, "elements", kMaxElements));
+    read_parts(described, shards.size(), array);
+    const bool ascends = manifest.tensors.empty() || manifest.tensors.back().index < array.index;
+    if (!ascends || (room -= array.element_count) < 0) refuse("its arrays are too large");
+    manifest.tensors.push_back(std::move(array));
+  }
   for (const Json& shard : shards) {
     const std::vector<Entry> entries = entries_of(manifest.tensors, manifest.shards.size());
     manifest.shards.push_back(shard_from(shard, data_bytes(entries), manifest.chunk_bytes));
@@ -188,6 +203,10 @@ Json json_of(const TensorRecord& tensor) {
   for (const Range& part : tensor.parts) {
     firsts.push_back(part.first);
     counts.push_back(part.count);
+  }
+  if (!tensor.array_type.empty()) {
+    return {{"name", tensor.name}, {"type", tensor.array_type}, {"elements", tensor.element_count},
+            {"first", std::move(firsts)}, {"count", std::move(counts)}};
   }
   return {{"index", tensor.index},
           {"name", tensor.name},
@@ -204,6 +223,22 @@ Json json_of(const TensorRecord& tensor) {
 }
 
 }  // namespace
+
+std::int64_t bytes_of_type(std::string_view type) {
+  constexpr auto kTypes = std::to_array<std::pair<std::string_view, int>>(
+      {{"F64", 8}, {"I64", 8}, {"C64", 8}, {"F32", 4}, {"I32", 4}, {"BF16", 2}, {"F16", 2}, {"I16", 2},
+       {"I8", 1}, {"U8", 1}, {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}});
+  for (const auto& [name, bytes] : kTypes) {
+    if (name == type) return bytes;
+  }
+  return 0;
+}
+
+TensorRecord array_record(int number, std::string name, std::string type, std::int64_t element_count) {
+  if (bytes_of_type(type) == 0) refuse(name, " has the type ", type, ", which this version does not know");
+  return {.index = kFirstArrayIndex + number, .name = std::move(name), .shape = text(element_count, " of ", type),
+          .element_count = element_count, .array_type = std::move(type)};
+}
 
 std::string hex(std::uint64_t value) {
   std::string digits(kHexDigits, '0');
@@ -252,10 +287,14 @@ std::string to_json(const Manifest& manifest) {
                               {"seed", group.seed}});
   }
   for (const TensorRecord& tensor : manifest.tensors) {
-    Json& described = json["tensors"].emplace_back(json_of(tensor));
+    const bool is_array = !tensor.array_type.empty();
+    Json& described = json[is_array ? "arrays" : "tensors"].emplace_back(json_of(tensor));
     if (tensor.norm_share != 0) described["norm_share"] = tensor.norm_share;
     if (tensor.has_ema) described["ema"] = true;
-    if (tensor.norm_share != 0 || tensor.has_ema) json["version"] = 2;
+    if (tensor.external) described["external"] = true;
+    const int version = is_array || tensor.external ? 3 : 2;
+    if (version == 3 || tensor.norm_share != 0 || tensor.has_ema)
+      json["version"] = std::max(json["version"].get<int>(), version);
   }
   for (const ShardRecord& shard : manifest.shards) {
     std::string digits;

@@ -8,9 +8,9 @@
 
 namespace offstep::checkpoint {
 
-// Version 2 adds the clipping history and the average. A checkpoint with neither is written as
-// version 1.
-inline constexpr int kFormatVersion = 2;
+// Version 2 adds the clipping history and the average, and version 3 external tensors and the
+// caller's arrays. A checkpoint is written as the earliest version that holds it.
+inline constexpr int kFormatVersion = 3;
 inline constexpr std::int64_t kMostManifestBytes = std::int64_t{64} << 20;
 inline constexpr int kMostManifestDepth = 8;
 inline constexpr std::int64_t kChunkBytes = std::int64_t{1} << 20;
@@ -27,7 +27,15 @@ struct TensorRecord {
   double norm_share = 0;          // running clipping's history; 0 for none
   std::vector<Range> parts = {};  // by shard
   bool has_ema = false;
+  bool external = false;        // it has none of AdamW's arrays
+  std::string array_type = {};  // set if this is no tensor, but an array of the caller's
 };
+
+// The caller's arrays are recorded as tensors that follow all the real ones.
+inline constexpr int kFirstArrayIndex = 1 << 24;
+TensorRecord array_record(int number, std::string name, std::string type, std::int64_t element_count);
+// Of a type that is named as in safetensors, or 0 if that is unknown.
+std::int64_t bytes_of_type(std::string_view type);
 
 // What a manifest says of one rank's file.
 struct ShardRecord {

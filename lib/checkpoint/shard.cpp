@@ -13,13 +13,14 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "as safetensors files are");
 
-constexpr PerArray<const char*> kArrayNames = {"",        "",           "master_remainder", "ema",
+constexpr PerArray<const char*> kArrayNames = {"values", "",           "master_remainder", "ema",
                                                "exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
 constexpr std::string_view kPrefix = "offstep-";
 constexpr std::string_view kHeaderOpening = R"({"__metadata__":{"format":"offstep")";
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
 
 const char* type_name(const TensorRecord& tensor, Array array) {
+  if (array == kValues) return tensor.array_type.c_str();
   if (array == kMaster) return "I16";
   if (array == kEma) return "F32";
   if (tensor.moments == Format::int8) return "U8";
@@ -29,19 +30,24 @@ const char* type_name(const TensorRecord& tensor, Array array) {
 }  // namespace
 
 std::int64_t element_bytes(const TensorRecord& tensor, Array array) {
+  if (array == kValues) return bytes_of_type(tensor.array_type);
+  if (tensor.external || !tensor.array_type.empty()) return 0;
   if (array == kMaster) return tensor.has_master ? 2 : 0;
   if (array == kEma) return tensor.has_ema ? 4 : 0;
   return array != kMaxExpAvgSq || tensor.amsgrad ? size_of(tensor.moments) : 0;
 }
 
+bool is_coded(const TensorRecord& tensor, Array array) {
+  return array != kValues && element_bytes(tensor, array) == size_of(Format::int8);
+}
+
 std::int64_t array_bytes(const TensorRecord& tensor, Array array, std::int64_t element_count) {
-  const std::int64_t width = element_bytes(tensor, array);
-  return width == size_of(Format::int8) ? simd::int8_bytes(element_count) : width * element_count;
+  return is_coded(tensor, array) ? simd::int8_bytes(element_count) : element_bytes(tensor, array) * element_count;
 }
 
 std::vector<Entry> entries_of(std::span<const TensorRecord> tensors, std::size_t shard) {
   std::vector<Entry> entries;
-  for (const std::int64_t width : {4, 2, 1}) {
+  for (const std::int64_t width : {8, 4, 2, 1}) {
     for (std::size_t at = 0; at < tensors.size(); ++at) {
       const std::int64_t count = tensors[at].parts[shard].count;
       for (const Array array : kSavedArrays) {
@@ -63,9 +69,10 @@ std::string header_of(const Manifest& manifest, std::size_t shard, std::span<con
   for (const Entry& entry : entries) {
     const TensorRecord& tensor = manifest.tensors[entry.tensor];
     const Range part = tensor.parts[shard];
-    if (entry.array == kExpAvg)
-      metadata += text(",\"", tensor.index, R"(.first":")", part.first, '"');
-    members += text(",\"", tensor.index, '.', kArrayNames.at(entry.array), R"(":{"dtype":")",
+    const std::string owner = entry.array == kValues ? text("array", tensor.index - kFirstArrayIndex) : text(tensor.index);
+    if (entry.array == kExpAvg || entry.array == kValues)
+      metadata += text(",\"", owner, R"(.first":")", part.first, '"');
+    members += text(",\"", owner, '.', kArrayNames.at(entry.array), R"(":{"dtype":")",
                     type_name(tensor, entry.array), R"(","shape":[)",
                     entry.bytes / element_bytes(tensor, entry.array), R"(],"data_offsets":[)",
                     entry.offset, ',', entry.offset + entry.bytes, "]}");

@@ -9,12 +9,16 @@ namespace offstep::checkpoint {
 
 inline constexpr std::int64_t kMostHeaderBytes = 100'000'000;  // as in the safetensors library
 
+// Weights are never saved, so their place holds the values of an array of the caller's.
+inline constexpr Array kValues = kWeights;
 // The arrays that a checkpoint holds, in a shard's order.
-inline constexpr std::array kSavedArrays = {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMaster, kEma};
+inline constexpr std::array kSavedArrays = {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMaster, kEma, kValues};
 
 // 0 for an array that the tensor does not have.
 std::int64_t element_bytes(const TensorRecord& tensor, Array array);
-// With int8's scales.
+// Whether its elements are int8 codes, which their scales follow.
+bool is_coded(const TensorRecord& tensor, Array array);
+// With those scales.
 std::int64_t array_bytes(const TensorRecord& tensor, Array array, std::int64_t element_count);
 
 // Where one array of one tensor lies in a shard's file.

@@ -73,6 +73,8 @@ class Device {
   virtual std::unique_ptr<Pin> pin(std::span<std::byte> memory) = 0;
   // Pins all of it or none. The caller's own copies, which cannot span two regions, then work too.
   virtual std::unique_ptr<Pin> pin_as_one(std::span<std::byte> memory) { return pin(memory); }
+  // How far the pinned region that holds this address goes on, or 0 if there is none.
+  virtual std::int64_t bytes_pinned_at(const std::byte* /*memory*/) const { return 0; }
   // Throws Fault::invalid_state if work on this stream would go into a graph, and not run.
   virtual void require_not_capturing(void* caller_stream) = 0;
   // Why this is not the device's memory, or null if it is.

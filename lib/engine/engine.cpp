@@ -50,12 +50,14 @@ void Engine::admit(std::span<const TensorSpec> specs) {
   }
   tensors_.admit(specs, options_);
   selected_.reserve(tensors_.by_index().size() + specs.size());
+  launched_.reserve(selected_.capacity());
   norm_parts_.reserve(selected_.capacity());
   if (options_.moments == Format::int8) warn_of_int8(specs);
 }
 
 void Engine::warn_of_int8(std::span<const TensorSpec> specs) {
   for (const TensorSpec& spec : specs) {
+    if (spec.external) continue;
     if (spec.format == Format::fp16) {
       if (std::exchange(warned_of_fp16_, true)) continue;
       options_.warn(text(spec.name, " is fp16, so its moments stay fp32. To get int8 ones, ",
@@ -86,7 +88,7 @@ void Engine::set_weights(int index, std::byte* weights) {
   }
   pipeline_.require_weights(spec, weights);
   tensors_.move_weights(tensor, weights);
-  tensor.weights_stale = !paged;
+  tensor.weights_stale = !paged && !spec.external;
   tensor.spec.paged = std::move(paged);
 }
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <set>
+
+#include "lib/checkpoint/checkpoint.h"
 #include "lib/engine/registry.h"
 #include "lib/pipeline/pipeline.h"
 #include "lib/ranks/rank_group.h"
@@ -52,14 +55,23 @@ class Engine {
   void read_norm_shares(std::span<double> shares) const;
   void set_norm_shares(std::span<const double> shares);
 
+  // External tensors.
+  void set_external(int group, bool is_external);
+  bool is_external(int group) const { return external_groups_.contains(group); }
+  void set_norm(int index, double norm);
+  std::optional<DueUpdate> take_update(int index);
+  std::int64_t pinned_run(int index, const std::byte* at);
+
   // These wait for the step in flight. They still work after a device error that left state whole.
   const Tensor& state(int index);
   void read_step_counts(std::span<std::int64_t> counts);
   void set_step_count(int index, std::int64_t steps);
   StateLease lease_state() const { return pipeline_.lease_state(); }
 
-  void save(const std::string& folder, const std::string& notes, bool allows_pending_sums);
-  void load(const std::string& folder, bool allows_new_tensors);
+  void save(const std::string& folder, const std::string& notes, bool allows_pending_sums,
+            std::span<const checkpoint::HeldTensor> arrays = {});
+  void load(const std::string& folder, bool allows_new_tensors,
+            std::span<const checkpoint::HeldTensor> arrays = {});
 
   virtual Stats stats();
 
@@ -70,8 +82,12 @@ class Engine {
  protected:
   // Checks the request, and selects the tensors that have a gradient.
   virtual void prepare(ranks::Call call, StepOptions& request);
-  // Starts the selected tensors' passes. `measured` says that a norm pass came first.
-  virtual void launch_selected(bool /*measured*/) { pipeline_.launch(selected_); }
+  // Starts the passes of these, which are selected. `measured` says that a norm pass came first.
+  virtual void launch(std::span<Tensor* const> tensors, bool /*measured*/) {
+    pipeline_.launch(tensors);
+  }
+  // Whether an external tensor's gradient, though an argument of the step, must reach its array.
+  virtual bool lands_gradient_of(const Tensor& /*tensor*/) const { return false; }
   // Sets every tensor's `squares` from the blocks that were last measured.
   virtual void total_squares();
 
@@ -114,6 +130,9 @@ class Engine {
   Tensor& tensor_with_whole_sum(int index);
   // Makes the pass that has been planned end in an update.
   void add_update(Tensor& tensor, double scale);
+  void make_due(Tensor& tensor, double scale);
+  template <class Wanted>
+  void launch_measuring(Wanted is_wanted);
   void update_or_skip(const StepOptions& request);
   void count_skip(bool is_partial);
   void report_skip();
@@ -144,6 +163,8 @@ class Engine {
 
   const GradientStrategy strategy_ = strategy_for(options_.gradients);
   std::optional<OpenStep> open_step_;
+  std::set<int> external_groups_;
+  std::vector<Tensor*> launched_;  // those of the selected that have a pass
   bool accumulating_ = false;
   double running_limit_ = std::numeric_limits<double>::infinity();
   std::vector<NormPart> norm_parts_;

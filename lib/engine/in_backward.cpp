@@ -24,6 +24,7 @@ void Engine::keep_sums_for(const Tensor& tensor, const char* remedy) {
 }
 
 void Engine::step_on_arrival(Tensor& tensor, const Arrival& arrival) {
+  tensor.due.reset();
   if (accumulating_) {
     keep_sums_for(tensor, "Use one larger micro-batch");
     return sum_on_arrival(tensor, arrival);
@@ -38,8 +39,7 @@ void Engine::step_on_arrival(Tensor& tensor, const Arrival& arrival) {
   open_step(false);
 
   const bool has_sum = tensor.sum.micro_batches > 0;
-  const bool keeps =
-      must_land || choose_precision(tensor.spec, options_).element_bytes[kGradient] > 0;
+  const bool keeps = must_land || (has_sum && tensor.spec.external) || choose_precision(tensor.spec, options_).element_bytes[kGradient] > 0;
   if (has_sum || keeps) {
     plan_sum(tensor, arrival.gradient, 1);
   } else {
@@ -57,6 +57,10 @@ void Engine::step_on_arrival(Tensor& tensor, const Arrival& arrival) {
   } else if (arrival.norm != nullptr) {
     pass.norm = arrival.norm;
     pass.measure = false;
+    if (tensor.spec.external) {  // only its norm need leave the device
+      pass.gradient = nullptr;
+      pass.staged = false;
+    }
   } else if (must_measure_first && pass.staged) {
     measure_here(tensor);
   } else if (must_measure_first) {

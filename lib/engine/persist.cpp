@@ -1,7 +1,6 @@
 // Hands the engine's state to checkpoints.
 #include <algorithm>
 
-#include "lib/checkpoint/checkpoint.h"
 #include "lib/engine/engine.h"
 
 namespace offstep {
@@ -20,7 +19,8 @@ checkpoint::HeldTensor held_from(const Tensor& tensor) {
                      .element_count = spec.total_elements,
                      .steps = tensor.steps,
                      .norm_share = tensor.norm_share,
-                     .has_ema = tensor.has_array(kEma)},
+                     .has_ema = tensor.has_array(kEma),
+.external = spec.external},
           .part = {spec.first_element, spec.element_count},
           .arrays = tensor.arrays};
 }
@@ -36,7 +36,7 @@ void require_path(const std::string& folder) {
 
 }  // namespace
 
-void Engine::save(const std::string& folder, const std::string& notes, bool allows_pending_sums) {
+void Engine::save(const std::string& folder, const std::string& notes, bool allows_pending_sums, std::span<const checkpoint::HeldTensor> arrays) {
   end_backward();
   checkpoint::State state{.tensors = {}, .groups = groups_};
   rank_group_.sync_call(ranks::Call::save, [&](ranks::Payload&) {
@@ -54,10 +54,11 @@ void Engine::save(const std::string& folder, const std::string& notes, bool allo
       state.tensors.push_back(held_from(*tensor));
     }
   });
+  state.tensors.insert(state.tensors.end(), arrays.begin(), arrays.end());
   checkpoint::save(folder, state, notes, rank_group_, disk_threads(pool()));
 }
 
-void Engine::load(const std::string& folder, bool allows_new_tensors) {
+void Engine::load(const std::string& folder, bool allows_new_tensors, std::span<const checkpoint::HeldTensor> arrays) {
   end_backward();
   checkpoint::State state{.tensors = {}, .groups = groups_};
   rank_group_.sync_call(ranks::Call::load, [&](ranks::Payload&) {
@@ -68,12 +69,14 @@ void Engine::load(const std::string& folder, bool allows_new_tensors) {
     }
     for (const Tensor* tensor : tensors_.by_index()) state.tensors.push_back(held_from(*tensor));
   });
+  state.tensors.insert(state.tensors.end(), arrays.begin(), arrays.end());
   try {
     checkpoint::load(folder, state, allows_new_tensors, rank_group_, disk_threads(pool()));
   } catch (const checkpoint::StateLost& error) {
     progress().lose_state(error);
     progress().check();
   }
+  state.tensors.resize(tensors_.by_index().size());
   for (const checkpoint::HeldTensor& held : state.tensors) {
     Tensor& tensor = tensors_.at(held.record.index);
     tensor.steps = held.record.steps;

@@ -64,14 +64,27 @@ void Engine::total_squares() {
   for (Tensor* tensor : tensors_.by_index()) tensor->squares = tensor->own_squares();
 }
 
+template <class Wanted>
+void Engine::launch_measuring(Wanted is_wanted) {
+  launched_.clear();
+  for (Tensor* tensor : selected_) {
+    if (!is_wanted(*tensor)) continue;
+    const bool must_copy = !tensor->precision.streamed && tensor->has_array(kGradient);
+    tensor->pass = {.work = must_copy ? Work::accumulate : Work::measure,
+                    .gradient = tensor->given.gradient,
+                    .measure = true};
+    launched_.push_back(tensor);
+  }
+  launch(launched_, false);
+}
+
 // Returns the global norm. Gradients that came in backward were measured as they arrived. The
 // others take a pass, which leaves them on the host.
 double Engine::measure() {
   if (!options_.mode().arrives_in_backward) {
-    for (Tensor* tensor : selected_) {
-      tensor->pass = {.work = Work::measure, .gradient = tensor->given.gradient, .measure = true};
-    }
-    launch_selected(false);
+    // The caller has given the norms of those that have nowhere to land.
+    launch_measuring(
+        [](const Tensor& tensor) { return !tensor.precision.streamed || tensor.has_array(kGradient); });
   }
   if (!options_.mode().steps_on_arrival) progress().wait_all();  // which wakes this thread once
   // The workers may still be measuring.
@@ -91,6 +104,7 @@ double Engine::gradient_norm(Gradients gradients) {
 void Engine::add_update(Tensor& tensor, double scale) {
   PassPlan& pass = tensor.pass;
   pass.work = Work::update;
+  if (tensor.spec.external) return make_due(tensor, scale * tensor.gradient_scale());
   pass.fetch_weights = std::exchange(tensor.weights_stale, false);
   pass.cleared[kGradient] = tensor.sum.present && tensor.sum.micro_batches == 0;
   pass.stashed = tensor.sum.place == HostSum::Place::moments;
@@ -159,6 +173,7 @@ void Engine::update_or_skip(const StepOptions& request) {
   const bool trusted = request.known_norm && std::isfinite(*request.known_norm);
   const bool measured = needs_norm && !trusted;
   std::optional<double> norm = request.known_norm;
+  for (Tensor* tensor : selected_) tensor->due.reset();  // which a caller may have failed to take
   if (measured) {
     progress().set_measuring(true);
     const double found = measure();
@@ -171,12 +186,16 @@ void Engine::update_or_skip(const StepOptions& request) {
   if (request.skips_nonfinite() && !std::isfinite(*norm)) return count_skip(false);
   skips_in_a_row_ = 0;
   const double clip = request.clips() ? clip_scale(*norm, request.max_grad_norm) : 1;
+  const auto must_land = [&](const Tensor& x) { return x.spec.external && lands_gradient_of(x); };
+  if (!measured && !external_groups_.empty()) launch_measuring(must_land);
+  launched_.clear();
   for (Tensor* tensor : selected_) {
+    if (!tensor->spec.external) launched_.push_back(tensor);
     const bool on_host = measured && tensor->precision.streamed;
     tensor->pass = {.gradient = on_host ? nullptr : tensor->given.gradient};
     add_update(*tensor, request.gradient_scale * clip);
   }
-  launch_selected(measured);
+  launch(launched_, measured);
 }
 
 }  // namespace offstep

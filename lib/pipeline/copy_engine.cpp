@@ -121,7 +121,7 @@ void CopyEngine::send_down(Bucket& bucket, void* caller_stream) {
   }
   // A bucket that needs nothing from the device is stepped even after an error. That keeps the
   // host's state whole, so that it can be saved.
-  if (std::ranges::any_of(bucket.pieces, fetches)) {
+  if (bucket.brings_norm() || std::ranges::any_of(bucket.pieces, fetches)) {
     issuing_.inbox.post(&bucket);
   } else {
     scheduler_.landed(bucket);

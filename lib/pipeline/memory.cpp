@@ -15,7 +15,7 @@ std::unique_ptr<Tensor> make_tensor(const TensorSpec& spec, const TensorLayout& 
   tensor->spec = spec;
   tensor->precision = layout.precision;
   tensor->queue = &queue;
-  tensor->weights_stale = !spec.paged;
+  tensor->weights_stale = !spec.paged && !spec.external;
   for (std::size_t array = 0; array < kArrayCount; ++array) {
     if (layout.precision.element_bytes[array] == 0) continue;
     const SlabOffset& place = layout.arrays[array];

@@ -53,7 +53,7 @@ void Progress::begin_pass(Tensor& tensor) {
   const std::lock_guard lock(mutex_);
   tensor.unread = tensor.unworked = tensor.unfinished = tensor.pieces.size();
   tensor.is_measured = false;
-  if (tensor.pieces.empty() && tensor.pass.work == Work::update) ++tensor.steps;
+  if (tensor.pieces.empty() && tensor.is_written()) ++tensor.steps;
 }
 
 void Progress::begin_piece_set(PieceSet& piece_set) {
@@ -215,12 +215,12 @@ void Progress::worked(const Bucket& bucket) {
   if (--buckets_with_workers_ == 0) earlier_busy_seconds_ += now_seconds() - busy_since_;
   trace_stage(Trace::Line::workers, kWorkNames.at(static_cast<std::size_t>(bucket.work)), bucket);
   if (bucket.work != Work::update) return;
-  if (const Piece& first = bucket.pieces.front(); first.count >= simd::kNormElements) {
+  if (const Piece& first = bucket.pieces.front(); first.count >= simd::kNormElements && !first.tensor->spec.external) {
     paces_[pace_count_++ % paces_.size()] = {
         first.tensor, bucket.first_task_seconds / static_cast<double>(first.count)};
   }
   for (const Piece& piece : bucket.pieces) {
-    if (--piece.tensor->unworked == 0) ++piece.tensor->steps;
+    if (--piece.tensor->unworked == 0 && !piece.tensor->spec.external) ++piece.tensor->steps;
   }
   update_applied_ = true;
   times_.update_seconds = now_seconds() - step_start_;

@@ -216,6 +216,8 @@ void Scheduler::open(Tensor& tensor, std::optional<double> scale) {
   PassPlan& pass = tensor.pass;
   if (scale && *scale != 1)
     pass.scalars = step_scalars(pass.group, tensor.steps + 1, *scale * tensor.gradient_scale());
+  if (tensor.due && scale) tensor.due->scale *= *scale;
+  if (!scale) tensor.due.reset();
   if (tensor.gate.stage == Stage::measuring) pass.measure = false;
   move(tensor, scale ? Stage::updating : Stage::halted);
 }
@@ -232,7 +234,7 @@ void Scheduler::place(Bucket& bucket) {
   if (gate.stage == Stage::updating) {
     bucket.work = Work::update;
     // Later scales wait for this tensor's norm, or backward for its gradient's memory.
-    const bool is_awaited = gate.advance || !tensor.precision.streamed;
+    const bool is_awaited = gate.advance || !tensor.precision.streamed || tensor.spec.external;
     bucket.urgency = is_awaited ? Urgency::on_arrival : Urgency::by_turn;
   } else if (abandoned_ || gate.stage == Stage::halted) {
     release_staging(bucket);

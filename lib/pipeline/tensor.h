@@ -14,7 +14,8 @@
 //
 // A tensor that is updated in place has no copies, so its worker uses the caller's memory itself.
 // A paged tensor has neither kWeights nor an upload. Its worker writes the pager's host memory, and
-// the pager is told when that begins and ends.
+// the pager is told when that begins and ends. An external tensor has at most kGradient. In
+// backward it has an update, which does no work, so that it passes the gate as the others do.
 #pragma once
 
 #include <bitset>
@@ -116,6 +117,13 @@ struct GivenGradient {
   double scale = 1;
 };
 
+// What the caller needs to step an external tensor. The scheduler may change it at the gate.
+struct DueUpdate {
+  double scale;
+  std::optional<Format> sum_format = {};  // none: the gradient is the one that the caller gave
+  const std::byte* sum = nullptr;         // null: zeros
+};
+
 // Everything that the engine keeps for one registered tensor.
 struct Tensor {
   TensorSpec spec;
@@ -132,6 +140,7 @@ struct Tensor {
   double norm_share = 0;                   // of the squares in recent steps; 0 if unknown
   PassPlan pass;
   Gate gate;
+  std::optional<DueUpdate> due;
   float* landed_norm = nullptr;       // pinned memory for PassPlan::norm
   std::vector<double> block_squares;  // one for each simd::kNormElements, as last measured
   double squares = 0;                 // their total over all ranks
@@ -142,7 +151,8 @@ struct Tensor {
   bool is_measured = false;  // before the pass has ended
 
   bool has_array(Array array) const { return precision.element_bytes[array] > 0; }
-  bool writes_paged() const { return spec.paged && pass.work == Work::update; }
+  bool writes_paged() const { return spec.paged && is_written(); }
+  bool is_written() const { return pass.work == Work::update && !spec.external; }
   bool has_gradient() const { return given.present || sum.present; }  // which may be all zeros
   bool has_values() const { return given.present || sum.micro_batches > 0; }
   double gradient_scale() const { return given.scale * sum.scale; }

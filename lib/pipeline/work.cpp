@@ -131,6 +131,7 @@ void work_on(const simd::Target& target, const Piece& piece, Work work, const st
       break;
     case Work::stash: stash(piece, arrived(piece, staged)); break;
     case Work::update:
+      if (piece.tensor->spec.external) break;
       if (pass.adds) return add_and_update(target, piece, arrived(piece, staged));
       if (pass.stashed) return update_from_stash(target, piece);
       if (pass.cleared[kGradient]) clear(piece, kGradient);
@@ -147,7 +148,7 @@ bool can_stash(const Tensor& tensor) {
     const std::int64_t bytes = tensor.spec.element_count * tensor.precision.element_bytes[array];
     return bytes == 0 || (*data == std::byte{0} && std::memcmp(data, data + 1, bytes - 1) == 0);
   };
-  return size_of(tensor.spec.format) <= 2 * size_of(tensor.precision.moments) && is_zero(kExpAvg) &&
+  return !tensor.spec.external && size_of(tensor.spec.format) <= 2 * size_of(tensor.precision.moments) && is_zero(kExpAvg) &&
          is_zero(kExpAvgSq);
 }
 

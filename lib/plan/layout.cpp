@@ -19,7 +19,8 @@ constexpr std::int64_t kStaggerBytes = 4096 + 17 * 64;
 SlabKind slab_of(std::size_t array, const TensorSpec& tensor, const Precision& precision) {
   if (array == kWeights) return kTransferSlab;
   if (array != kGradient) return kStateSlab;
-  return precision.streamed && precision.gradient == tensor.format ? kTransferSlab : kSumSlab;
+  const bool is_copied = precision.gradient == tensor.format || tensor.external;
+  return precision.streamed && is_copied ? kTransferSlab : kSumSlab;
 }
 
 // Assigns runs of pieces to NUMA nodes, in proportion to their threads.
@@ -146,11 +147,13 @@ StagingPlan plan_staging(std::span<const TensorSpec> tensors, const Options& opt
   bool streams = false;
   std::int64_t streamed_bytes = earlier_model_bytes;
   std::int64_t kept_bytes = 0;
+  std::int64_t external_bytes = 0;  // whose gradients never wait for the workers
   for (const TensorSpec& tensor : tensors) {
     const Precision precision = choose_precision(tensor, options);
     if (!precision.streamed) continue;
     streams = true;
     streamed_bytes += tensor.bytes();
+    if (tensor.external) external_bytes += tensor.bytes();
     kept_bytes += precision.array_bytes(kGradient, tensor.element_count);
   }
   if (!streams) return {};
@@ -165,7 +168,7 @@ StagingPlan plan_staging(std::span<const TensorSpec> tensors, const Options& opt
   // Without arrays, the slots are all the backlog that can wait for forward. They get 0.39, or
   // 0.3 in a paged model, whose size is limited by host memory alone.
   const bool pages = std::ranges::any_of(tensors, [](const auto& x) { return x.paged != nullptr; });
-  const std::int64_t ring_bytes = (pages ? 30 : 39) * streamed_bytes / 200 - kept_bytes;
+  const std::int64_t ring_bytes = (pages ? 30 : 39) * (streamed_bytes - external_bytes) / 200 - kept_bytes;
   return {slot_bytes, std::max(kFewestSlots, ring_bytes / slot_bytes)};
 }
 

@@ -43,6 +43,11 @@ Precision choose_precision(const TensorSpec& tensor, const Options& options) {
       tensor.format == Format::fp16 ? Format::fp32 : options.moments.value_or(tensor.format);
 
   PerArray<std::int64_t> bytes{};
+  if (tensor.external) {
+    const bool is_measured_here = streamed && tensor.device == kHost && !summed;
+    if (mode.sums_on_host || tensor.sliced || is_measured_here) bytes[kGradient] = size_of(gradient);
+    return {streamed, weights, gradient, moments, bytes};
+  }
   if (streamed && !tensor.paged) bytes[kWeights] = size_of(tensor.format);
   if ((streamed && !passes_through) || mode.sums_on_host) bytes[kGradient] = size_of(gradient);
   if (weights == WeightFormat::bf16_split || weights == WeightFormat::fp16_split)

@@ -85,6 +85,7 @@ struct TensorSpec {
   bool in_small_model = false;  // one that would save little by keeping no gradients
   // If set, `weights` is a pager's host memory, whatever the device, and is stepped where it is.
   std::shared_ptr<PagedWeight> paged = nullptr;
+  bool external = false;  // the caller steps it, and the engine handles only its gradient
 
   std::int64_t bytes() const { return element_count * size_of(format); }
   std::int64_t caller_bytes() const { return sliced ? total_elements * size_of(format) : bytes(); }

@@ -26,7 +26,10 @@ class RankEngine final : public Engine {
   RankEngine(Options options, device::Opener open_device, ranks::RankGroup&& rank_group);
 
   void prepare(ranks::Call call, StepOptions& request) override;
-  void launch_selected(bool measured) override;
+  void launch(std::span<Tensor* const> tensors, bool measured) override;
+  bool lands_gradient_of(const Tensor& tensor) const override {
+    return tensor.spec.sliced && tensor.given.present && reduces_;
+  }
   void total_squares() override;
 
   void require_sliceable(const TensorSpec& spec) const;

@@ -48,7 +48,7 @@ std::string line_for(const TensorSpec& spec) {
   return text(spec.name, " as tensor ", spec.index, " (", spec.shape, ", ", spec.total_elements,
               " elements of ", name_of(spec.format), spec.sliced ? "" : ", sharded",
               spec.device == kHost ? ", on the CPU" : ", on a GPU", ", in group ", spec.group,
-              spec.amsgrad ? ", with amsgrad" : "", ")\n");
+              spec.amsgrad ? ", with amsgrad" : "", spec.external ? ", not for AdamW" : "", ")\n");
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 // Backward, the norm and the step among ranks, and taking part in them without batches.
+#include <algorithm>
 #include <cmath>
 
 #include "lib/base/numbers.h"
@@ -108,18 +109,15 @@ void RankEngine::prepare(Call call, StepOptions& request) {
   });
 }
 
-void RankEngine::launch_selected(bool measured) {
+void RankEngine::launch(std::span<Tensor* const> tensors, bool measured) {
   selected_shards_.clear();
-  for (Tensor* tensor : selected_) {
-    if (!tensor->spec.sliced) selected_shards_.push_back(tensor);
-  }
+  selected_slices_.clear();
+  for (Tensor* tensor : tensors)
+    (tensor->spec.sliced ? selected_slices_ : selected_shards_).push_back(tensor);
   pipeline_.launch(selected_shards_);
 
   // By index, since the step order is each rank's own business.
-  selected_slices_.clear();
-  for (Tensor* tensor : sliced_) {
-    if (tensor->has_gradient()) selected_slices_.push_back(tensor);
-  }
+  std::ranges::sort(selected_slices_, {}, [](const Tensor* tensor) { return tensor->spec.index; });
   if (selected_slices_.empty()) return;
   // In place there is nowhere to keep the reduced gradients, so a second pass reduces them again.
   const bool on_host =

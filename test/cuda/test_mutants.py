@@ -13,6 +13,7 @@ GUARDS = re.compile(
     r'synchronize\(|wait_(stream|event)\(|record_stream\(|"(before_use|before_gradient_write|wait)"'
     r"|(?<!torch\.)cuda\.(\w*current_stream|on_stream|before_pinning|await|follow|keep_for|finish_work)|\._announce_streams\("
     r"|\.wait_for\w*\(|\.wait\b(?![(\w])|finish\(\)|0\)\(\)|\._release\("
+    r"|\._(stall_for|block_on|wait_for_paged)\(|(device_steps|transfer)\.wait\(|broadcast\(.*\)\(\)"
     r"|(_held|gradients)\.append\(|gradient(\.detach\(\))?\.clone\("
 )
 

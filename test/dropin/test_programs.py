@@ -65,7 +65,7 @@ def test_a_scripts_own_children_are_reached_and_a_launcher_inside_adds_its_optio
 def test_one_warning_speaks_for_the_whole_tree_and_names_what_it_found(folder):
     (folder / "sgd.py").write_text(TRAIN.replace("AdamW", "SGD"))
     (line,) = said(launch(folder, "sh", "-c", "python sgd.py & python sgd.py; wait"))
-    assert "took over nothing" in line and line.endswith("only torch.optim.sgd.SGD")
+    assert "took over nothing" in line and "only torch.optim.sgd.SGD, which --any-optimizer" in line
 
 
 def test_a_python_that_imports_no_torch_gets_its_own_sitecustomize_and_little_else(folder):

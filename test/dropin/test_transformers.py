@@ -52,7 +52,7 @@ def log_of(trainer, **options):
     return [[row[key] for key in keys] for row in trainer.state.log_history if "loss" in row]
 
 
-def matches_torch_across_a_resume(make, folder, **options):
+def matches_torch_across_a_resume(make, folder, kind=offstep.AdamW, **options):
     expected = log_of(make(folder / "torch"))
     first = offstep.attach(make(folder / "offstep"), **options)
     assert_same_run(log_of(first), expected)
@@ -61,7 +61,7 @@ def matches_torch_across_a_resume(make, folder, **options):
         resumed = offstep.attach(make(folder / "resumed"), **options)
         checkpoint = str(folder / source / "checkpoint-3")
         assert_same_run(log_of(resumed, resume_from_checkpoint=checkpoint), expected)
-    assert isinstance(resumed.optimizer.optimizer, offstep.AdamW)
+    assert isinstance(resumed.optimizer.optimizer, kind)
     return resumed
 
 
@@ -175,7 +175,7 @@ def test_a_folder_that_an_earlier_run_left_behind_is_not_resumed_from(world, tmp
 @on_two
 def test_what_would_train_wrongly_raises_by_the_first_step(world, tmp_path):
     for changes, options, message in [
-        ({"optim": "sgd"}, {}, 'optim="adamw_torch"'),
+        ({"optim": "sgd"}, {"step_in_backward": True}, 'clipping="running"'),
         ({}, {"offload_gradients": True}, "shard=True"),
         ({}, {"step_in_backward": True}, 'clipping="running"'),
         ({}, {"shard": True, "overlap_forward": True}, "FSDP2"),

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from offstep._torch import cuda
 from support import Route
@@ -20,6 +21,17 @@ def pytest_configure(config):
 def stall():
     """Holds up the current stream for about a tenth of a second."""
     torch.cuda._sleep(150_000_000)
+
+
+def collective_in_flight():
+    """On a stream and a group of its own, so that nothing else waits for it."""
+    group = dist.new_group()
+    dist.all_reduce(torch.ones(1, device="cuda"), group=group)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(5):
+            stall()
+        dist.all_reduce(torch.ones(1, device="cuda"), group=group, async_op=True)
 
 
 def by_address(tensor):

@@ -93,6 +93,8 @@ def test_a_c_program_builds_with_pkg_config_and_trains(prefix, tmp_path):
 def test_a_library_exports_its_headers_alone_and_needs_no_cuda(prefix, name, headers):
     library = prefix / f"lib/lib{name}.so.0"
     text = "".join((prefix / f"include/offstep/{header}.h").read_text() for header in headers)
+    if name == "offstep":  # and the calls that only its own Python package makes
+        text += (ROOT / "lib/capi/private.h").read_text()
     symbols = output_of("nm", "-D", "--defined-only", library)
     declared = set(re.findall(r"OFFSTEP_API [^(;]*?(offstep_\w+)\(", text))
     assert set(re.findall(r" [^A] (\w+)", symbols)) == declared

@@ -35,7 +35,7 @@ class Task:
     def __init__(self, model_name: str, text: str, device: torch.device) -> None:
         self._model_name = model_name
         self._device = device
-        self._products = fast_products(device)
+        self.products = fast_products(device)
         tokens = _pretrained(transformers.AutoTokenizer, model_name)(text)["input_ids"]
         count = len(tokens) // WINDOW_TOKENS
         if count <= BATCH_WINDOWS:
@@ -72,13 +72,13 @@ class Task:
         return loss
 
     def backward(self, model: Any, batch: Tensor) -> float:
-        with self._products:
+        with self.products:
             loss = self._loss(model, batch)
             loss.backward()
         return loss.item()
 
     def held_out_loss(self, model: Any) -> float:
-        with torch.no_grad(), self._products:
+        with torch.no_grad(), self.products:
             total = sum(
                 self._loss(model, rows).item() * len(rows) for rows in self._held_out.split(4)
             )

@@ -72,7 +72,7 @@ def _warnings(notes: set[tuple[str, str]], pages: bool) -> list[str]:
         found.append("took over nothing, because no process made a torch.optim.AdamW")
         others, pythons = details(OTHER_OPTIMIZER), details(LACKS_OFFSTEP)
         if others:
-            found[0] += f", only {' and '.join(others)}"
+            found[0] += f", only {' and '.join(others)}, which --any-optimizer takes over"
         if pythons:
             found[0] += f". offstep is not installed for {' or '.join(pythons)}"
     if pages and not details(PAGED):

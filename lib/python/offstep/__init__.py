@@ -1,4 +1,4 @@
-"""AdamW on the CPU, for PyTorch models whose optimizer state does not fit their GPU."""
+"""Optimizers whose state is in host memory, for PyTorch models that do not fit their GPU."""
 
 import sys
 
@@ -6,10 +6,11 @@ from offstep._dropin.attach import attach
 from offstep._dropin.install import install
 from offstep._native.abi import library as _library
 from offstep._optim.adamw import AdamW
+from offstep._optim.offloaded import Offloaded
 from offstep._paging.pager import page
 
 __version__: str = _library.offstep_version().decode()
-__all__ = ["AdamW", "attach", "install", "page"]
+__all__ = ["AdamW", "Offloaded", "attach", "install", "page"]
 
 # Pickles that were written by the first release name these modules.
 sys.modules["offstep._adamw"] = sys.modules["offstep._optim.adamw"]

@@ -178,6 +178,7 @@ class TrainerOptions(_Checked):
     overlap_forward: bool = _switch("start forward while the step is still running")
     page: bool = _switch("page each model that moves to a GPU, and leave its weights on the host")
     page_activations: bool = _switch("also keep the tensors saved for backward on the host")
+    any_optimizer: bool = _switch("also take over optimizers other than torch.optim.AdamW")
 
 
 DROP_IN_OPTIONS = {

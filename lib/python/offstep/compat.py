@@ -1,15 +1,20 @@
 """Other offloading and sharding optimizers' constructors, so that only the import changes.
 
-Each is an offstep.AdamW. An option that it cannot honour raises.
+Each is an offstep.AdamW. One that is given another class than AdamW or Adam is an offstep.Offloaded
+too. An option that it cannot honour raises.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from offstep._dropin.left_alone import TORCH_ADAMW
+from offstep._classes.groups import known_class
+from offstep._classes.wrapped import keywords_of
 from offstep._optim.adamw import AdamW
+from offstep._optim.offloaded import OUR_KEYWORDS, Offloaded, as_groups
+from offstep._params.index import CLASS, TORCH_ADAMW, is_external
 
 __all__ = [
     "AnyPrecisionAdamW",
@@ -23,18 +28,11 @@ def _cannot(what: str) -> ValueError:
     return ValueError(f"offstep: {what} is not supported")
 
 
-def _as_groups(params: Iterable[Any]) -> list[dict[str, Any]]:
-    if isinstance(params, torch.Tensor):
-        raise TypeError("offstep: params must be an iterable of tensors or dicts, not a tensor")
-    listed = list(params)
-    return listed if not listed or isinstance(listed[0], dict) else [{"params": listed}]
-
-
 class _AdamOrAdamW(AdamW):
     """Applies weight decay as AdamW does or, if it is not `decoupled`, as Adam does."""
 
     def __init__(self, params: Iterable[Any], decoupled: bool, **options: Any) -> None:
-        groups = _as_groups(params)
+        groups = as_groups(params)
         for group in groups if not decoupled else ():
             group.setdefault("decoupled_weight_decay", False)
         super().__init__(groups, **options)
@@ -42,15 +40,37 @@ class _AdamOrAdamW(AdamW):
             self.defaults["decoupled_weight_decay"] = False
 
 
-def _arguments_of(optimizer_class: Any, given: dict[str, Any]) -> dict[str, Any]:
-    if optimizer_class in (TORCH_ADAMW, torch.optim.AdamW, AdamW):
-        return {"decoupled": True, **given}
-    if optimizer_class is not torch.optim.Adam:
-        raise _cannot(f"optimizer_class={optimizer_class!r}, which is neither AdamW nor Adam,")
-    return {"decoupled": given.pop("decoupled_weight_decay", False), "weight_decay": 0, **given}
+class _AnyClass(_AdamOrAdamW):
+    """As in the originals, every keyword that the class knows is the class's."""
+
+    def __init__(self, params: Iterable[Any], kind: Any, given: dict[str, Any], **own: Any) -> None:
+        if is_external({CLASS: (kind := known_class(kind))}):
+            ours = {key: given.pop(key) for key in given.keys() & OUR_KEYWORDS - keywords_of(kind)}
+            self.__class__ = _offloading(type(self))
+            Offloaded.__init__(self, params, kind, optimizer_kwargs=given, **ours, **own)  # type: ignore[arg-type]
+        elif kind is TORCH_ADAMW:
+            super().__init__(params, True, **given, **own)
+        else:
+            decoupled = given.pop("decoupled_weight_decay", False)
+            super().__init__(params, decoupled, **{"weight_decay": 0, **given}, **own)
 
 
-class CPUOffloadOptimizer(_AdamOrAdamW):
+@functools.cache
+def _offloading(wrapper: Any) -> Any:
+    def reduce(self: Any, protocol: Any) -> Any:
+        return (_blank, (wrapper,), *object.__reduce_ex__(self, protocol)[2:])
+
+    # Its state dict is the original's, with no name of a class in it.
+    members = {"__module__": wrapper.__module__, "__reduce_ex__": reduce, "_names_class": False}
+    is_done = issubclass(wrapper, Offloaded)
+    return wrapper if is_done else type(wrapper.__name__, (wrapper, Offloaded), members)
+
+
+def _blank(wrapper: Any) -> Any:
+    return object.__new__(_offloading(wrapper))
+
+
+class CPUOffloadOptimizer(_AnyClass):
     """torchao's. `minimal_size` has no effect: small tensors are offloaded too, packed together."""
 
     def __init__(
@@ -62,8 +82,7 @@ class CPUOffloadOptimizer(_AdamOrAdamW):
         minimal_size: int = 4096,
         **kwargs: Any,
     ) -> None:
-        arguments = _arguments_of(optimizer_class, kwargs)
-        super().__init__(params, offload_gradients=offload_gradients, **arguments)
+        super().__init__(params, optimizer_class, kwargs, offload_gradients=offload_gradients)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = self._step(closure)
@@ -110,7 +129,7 @@ class DeepSpeedCPUAdam(_AdamOrAdamW):
         return self._step(closure, grad_scale)
 
 
-class ZeroRedundancyOptimizer(_AdamOrAdamW):
+class ZeroRedundancyOptimizer(_AnyClass):
     """PyTorch's, for use under DDP. `parameters_as_bucket_view` has no effect."""
 
     def __init__(
@@ -126,12 +145,18 @@ class ZeroRedundancyOptimizer(_AdamOrAdamW):
             raise _cannot("overlap_with_ddp=True")
         if not torch.distributed.is_initialized():
             raise ValueError("offstep: call torch.distributed.init_process_group first")
+        group = process_group or torch.distributed.group.WORLD
         super().__init__(
-            params,
-            process_group=process_group or torch.distributed.group.WORLD,
-            reduce_gradients=False,
-            **_arguments_of(optimizer_class, defaults),
+            params, optimizer_class, defaults, process_group=group, reduce_gradients=False
         )
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        return self._step(closure or None, arguments=kwargs)
+
+    @property
+    def optim(self) -> "ZeroRedundancyOptimizer":
+        """The original's local optimizer. Here that is itself, with this rank's state."""
+        return self
 
 
 class AnyPrecisionAdamW(AdamW):
@@ -157,7 +182,7 @@ class AnyPrecisionAdamW(AdamW):
         for name, dtype in dtypes.items():
             if dtype not in (torch.bfloat16, torch.float32):
                 raise _cannot(f"{name}={dtype}")
-        params = _as_groups(params)
+        params = as_groups(params)
         for name, value in {**dtypes, "use_kahan_summation": use_kahan_summation}.items():
             if any(group.get(name, value) != value for group in params):
                 raise _cannot(f"a {name} that differs between parameter groups")

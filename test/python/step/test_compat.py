@@ -1,9 +1,11 @@
+import copy
 import inspect
 
 import pytest
 import torch
 from torch import nn
 
+import offstep
 from offstep import compat
 from ranks import Net, Whole, on_ranks, train_steps
 from support import IN_PLACE, Twin, assert_matches, give_gradients, loss_of, run
@@ -116,7 +118,7 @@ def test_its_signature_is_torchs():
 def test_what_cannot_be_honoured_raises():
     params = IN_PLACE.params()
     for make, name in [
-        (lambda: compat.CPUOffloadOptimizer(params, torch.optim.SGD), "optimizer_class"),
+        (lambda: compat.CPUOffloadOptimizer(params, torch.optim.LBFGS), "LBFGS"),
         (lambda: compat.DeepSpeedCPUAdam(params, bias_correction=False), "bias_correction"),
         (lambda: compat.DeepSpeedCPUAdam([{"params": params, "bias_correction": False}]), "bias_"),
         (
@@ -132,3 +134,20 @@ def test_what_cannot_be_honoured_raises():
     ]:
         with pytest.raises(ValueError, match=name):
             make()
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_the_offloader_takes_any_class(route, offloads):
+    class Mine(compat.CPUOffloadOptimizer):
+        pass
+
+    params, copies = route.params(), route.params()
+    optimizer = Mine(params, torch.optim.RMSprop, offload_gradients=offloads, momentum=0.5)
+    own = torch.optim.RMSprop(copies, momentum=0.5)
+    assert isinstance(optimizer, Mine) and isinstance(optimizer, offstep.Offloaded)
+    assert not isinstance(Mine(route.params(), torch.optim.Adam), offstep.Offloaded)
+    for one, some in ((optimizer, params), (own, copies)):
+        run(one, some, range(3))
+    assert optimizer.state_dict()["param_groups"] == own.state_dict()["param_groups"]
+    assert type(copy.deepcopy(optimizer)) is type(optimizer)
+    assert_matches(optimizer, params, own, copies)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 
 import offstep
-from gpus import GPU, by_address, needs_gpus, simulating, stall
+from gpus import GPU, by_address, collective_in_flight, needs_gpus, simulating, stall
 from offstep._native import engine
 from offstep._torch.dtensor import sharded_like
 from ranks import EVERY_GPU, Net, Whole, batch, on_ranks, shard
@@ -337,17 +337,6 @@ def test_a_gradient_given_by_hand_is_let_go_when_it_has_been_reduced(world):
     given = weakref.ref(param.grad)
     optimizer.clip_grad_norm_(1e9)
     assert given() is None
-
-
-def collective_in_flight():
-    """On a stream and a group of its own, so that nothing else waits for it."""
-    group = dist.new_group()
-    dist.all_reduce(torch.ones(1, device="cuda"), group=group)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(5):
-            stall()
-        dist.all_reduce(torch.ones(1, device="cuda"), group=group, async_op=True)
 
 
 @on_gpus

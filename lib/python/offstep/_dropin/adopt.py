@@ -1,4 +1,4 @@
-"""Turns a trainer's own torch.optim.AdamW into offstep's, in place, and chooses its ZeRO stage."""
+"""Takes over a trainer's own optimizer, and chooses its ZeRO stage."""
 
 import dataclasses
 import functools
@@ -12,18 +12,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from offstep._classes.wrapped import Unfit
 from offstep._dist.groups import find_ddp, rank_count, start_from_rank_0
 from offstep._dropin import left_alone, report, roll_call
-from offstep._dropin.left_alone import TORCH_ADAMW
+from offstep._dropin.convert import convert, name_of
 from offstep._dropin.settings import Settings, warn_of_changes
-from offstep._optim.adamw import AdamW
+from offstep._optim.base import HostOptimizer
 from offstep._options import Options
-from offstep._params.index import params_in
+from offstep._params.index import TORCH_ADAMW, params_in
 from offstep._torch.autograd import outside_autograd
 from offstep._torch.dtensor import is_dtensor
-from offstep._torch.optim import change_class, set_unscales_in_step
 
-_adopted: weakref.WeakSet[AdamW] = weakref.WeakSet()
+_adopted: weakref.WeakSet[HostOptimizer] = weakref.WeakSet()
 
 
 def params_of(optimizer: Any) -> Iterator[Tensor]:
@@ -37,22 +37,24 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-def is_adopted(optimizer: AdamW) -> bool:
+def is_adopted(optimizer: HostOptimizer) -> bool:
     return optimizer in _adopted
 
 
-def is_sharded(optimizer: AdamW) -> bool:
+def is_sharded(optimizer: HostOptimizer) -> bool:
     return optimizer._session.process_group is not None or any(
         map(is_dtensor, params_of(optimizer))
     )
 
 
-def group_of(optimizer: AdamW) -> Any:
+def group_of(optimizer: HostOptimizer) -> Any:
     """The ranks that must save it together, if it is sharded."""
     return (optimizer._session.process_group or dist.group.WORLD) if is_sharded(optimizer) else None
 
 
-def on_first_forward(optimizer: AdamW, action: Callable[[AdamW, nn.Module], None]) -> Any:
+def on_first_forward(
+    optimizer: HostOptimizer, action: Callable[[HostOptimizer, nn.Module], None]
+) -> Any:
     """Waits for the first module that holds any of the optimizer's parameters."""
     reference = weakref.ref(optimizer, lambda _: handle.remove())
 
@@ -67,31 +69,25 @@ def on_first_forward(optimizer: AdamW, action: Callable[[AdamW, nn.Module], None
     return handle
 
 
-def _require_torchs_methods(optimizer: Any) -> None:
-    """A wrapper of one would go on calling torch's. change_class() remakes a scheduler's."""
-    for name in vars(optimizer).keys() & {"step", "state_dict", "load_state_dict"}:
-        method = vars(optimizer)[name]
-        link = "__wrapped__" if hasattr(method, "_wrapped_by_lr_sched") else "__func__"
-        if getattr(method, link, None) is not getattr(TORCH_ADAMW, name):
-            raise ValueError(
-                f"offstep: something has replaced this optimizer's {name}(), and would be lost. "
-                f"Use register_{name}_pre_hook() or its post hook, or start from an offstep.AdamW"
-            )
+def take_over(optimizer: Any, settings: Settings, *kinds: Any) -> bool:
+    """Converts another's optimizer to one of `kinds`, or else leaves it alone, and says why."""
+    name, params = name_of(optimizer), list(params_of(optimizer))
+    reason = None if settings.takes_all else left_alone.reason_in(optimizer.param_groups, params)
+    try:
+        if not reason:
+            convert(optimizer, settings, *kinds)
+            return True
+    except Unfit as error:
+        if settings.takes_all:
+            raise
+        reason = error.cause
+    left_alone.leave(name, reason, params)
+    return False
 
 
-def _become_offsteps(optimizer: Any, settings: Settings) -> None:
-    _require_torchs_methods(optimizer)
-    for group in optimizer.param_groups:
-        if group.get("capturable") or group.get("differentiable"):
-            raise ValueError("offstep: capturable and differentiable must be False")
-    # Frameworks clip and count skipped steps by whether the optimizer says that it unscales.
-    set_unscales_in_step(optimizer, bool(optimizer.defaults.get("fused")))
-    change_class(optimizer, AdamW)
-    optimizer._restart(settings.options, None)
-    optimizer._validate_groups()
-
-
-def apply(optimizer: AdamW, settings: Settings, options: Options, group: Any, zero2: bool) -> None:
+def apply(
+    optimizer: HostOptimizer, settings: Settings, options: Options, group: Any, zero2: bool
+) -> None:
     """Puts the settings over the optimizer's own options and group, and keeps the rest of those."""
     given = dict(settings.given)
     if zero2:
@@ -112,27 +108,19 @@ def apply(optimizer: AdamW, settings: Settings, options: Options, group: Any, ze
         param_group["seed"] = settings.seed
 
 
-def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
+def adopt(optimizer: Any, settings: Settings, reduces: bool) -> HostOptimizer | None:
     """`reduces` says that the framework has left out DDP."""
     optimizer = unwrapped(optimizer)
     name = type(optimizer).__name__
-    if type(optimizer) is TORCH_ADAMW:
-        reason = left_alone.reason_in(optimizer.param_groups, params_of(optimizer))
-        if reason and not settings.takes_all:
-            left_alone.leave_adamw(reason, list(params_of(optimizer)))
+    if not isinstance(optimizer, HostOptimizer):
+        if type(optimizer) is not TORCH_ADAMW and not settings.any_optimizer:
+            reason = f"it is {name}, and not torch.optim.AdamW, and any_optimizer is not set"
+            left_alone.explain("the trainer's optimizer", reason)
             return None
-        name = "torch.optim.AdamW"
-        _become_offsteps(optimizer, settings)
-    elif not isinstance(optimizer, AdamW):
-        if settings.takes_all:
-            raise TypeError(
-                f"offstep: the trainer's optimizer is {type(optimizer).__name__}, and offstep "
-                'stands in only for torch.optim.AdamW (with Transformers, optim="adamw_torch")'
-            )
-        reason = f'it is {name}, and not torch.optim.AdamW (with Transformers, optim="adamw_torch")'
-        left_alone.explain("the trainer's optimizer", reason)
-        return None
-    assert isinstance(optimizer, AdamW)
+        name = name_of(optimizer)
+        if not take_over(optimizer, settings):
+            return None
+    assert isinstance(optimizer, HostOptimizer)
     # install() may have guessed at the stage, which the framework knows better.
     own = vars(optimizer).pop(
         "_before_guess", (optimizer._options, optimizer._session.process_group)
@@ -144,7 +132,7 @@ def adopt(optimizer: Any, settings: Settings, reduces: bool) -> AdamW | None:
     if group := group_of(optimizer):
         roll_call.prepare(group, params_of(optimizer))
     if settings.overlap_forward:
-        on_first_forward(optimizer, AdamW.overlap_forward)
+        on_first_forward(optimizer, HostOptimizer.overlap_forward)
     return optimizer
 
 
@@ -164,8 +152,8 @@ def _require_reduction(optimizer: Any, *_: Any) -> None:
         if left and is_stepped and find_ddp(model.parameters()) is None:  # a later run may wrap it
             raise RuntimeError(
                 "offstep: shard=True has left out DistributedDataParallel, so nothing averages "
-                f"the gradient of {left[0]}. Freeze it, or give it to an AdamW that the framework "
-                "prepares, or do not shard"
+                f"the gradient of {left[0]}. Freeze it, or give it to an optimizer that the "
+                "framework prepares, or do not shard"
             )
     _checked.add(optimizer)
 

@@ -34,16 +34,16 @@ def attach_with(target: Any, settings: Settings) -> None:
     else:
         raise TypeError(
             "offstep: attach() takes a Trainer of Transformers or Lightning, or an Accelerator, "
-            f"not a {type(target).__name__}. In a loop of your own, use offstep.AdamW"
+            f"not a {type(target).__name__}. In a loop of your own, use offstep.AdamW or Offloaded"
         )
 
 
 def attach(trainer: Target, **options: Any) -> Target:
     """Makes a Transformers Trainer, an Accelerator or a Lightning Trainer step with offstep.
 
-    Its torch.optim.AdamW becomes an offstep.AdamW, with the same groups and hyperparameters, and
-    its checkpoints go through save() and load(). Returns the trainer. Options add to those of
-    an earlier attach() or install(), and to the optimizer's own.
+    Its AdamW becomes an offstep.AdamW, and any other optimizer an offstep.Offloaded, with the same
+    groups and hyperparameters. Its checkpoints go through save() and load(). Returns the trainer.
+    Options add to those of an earlier attach() or install(), and to the optimizer's own.
 
     Args:
         shard: On several ranks, leave out DistributedDataParallel, and run ZeRO-2.

@@ -15,7 +15,7 @@ from offstep._dist.groups import rank_count
 from offstep._dropin import roll_call, routing
 from offstep._dropin.adopt import adopt, params_of, stand_in_for_ddp, unwrapped
 from offstep._dropin.report import note_model
-from offstep._optim.adamw import AdamW
+from offstep._optim.base import HostOptimizer
 from offstep._torch.dtensor import is_dtensor
 
 
@@ -86,7 +86,7 @@ class Accelerator(routing.Attached):
                 roll_call.prepare(dist.group.WORLD, params_of(ours))
         return super().prepare_optimizer(optimizer, device_placement)  # type: ignore[misc]
 
-    def _ours(self: Any) -> dict[int, AdamW]:
+    def _ours(self: Any) -> dict[int, HostOptimizer]:
         return routing.ours_among(self._optimizers)
 
     @contextlib.contextmanager

@@ -17,7 +17,7 @@ from offstep._dropin.adopt import adopt, is_sharded, stand_in_for_ddp, unwrapped
 from offstep._dropin.imports import is_lightnings
 from offstep._dropin.lightning_folders import KEY, beside, find, folders, new_name
 from offstep._dropin.report import note_model
-from offstep._optim.adamw import AdamW
+from offstep._optim.base import HostOptimizer
 
 _UNSUPPORTED = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy")
 _PLUGINS = ("lightning.fabric.plugins", "lightning_fabric.plugins")
@@ -85,7 +85,7 @@ class Strategy(routing.Attached):
 
     _left_out_ddp = False
 
-    def _ours(self: Any) -> dict[int, AdamW]:
+    def _ours(self: Any) -> dict[int, HostOptimizer]:
         return routing.ours_among(self.optimizers)
 
     def setup(self: Any, trainer: Any) -> None:
@@ -166,14 +166,14 @@ class Strategy(routing.Attached):
                 folders.watch(path, self.checkpoint_io, has_folder=False)
 
     def optimizer_state(self: Any, optimizer: Any) -> Any:
-        if isinstance(ours := unwrapped(optimizer), AdamW):
+        if isinstance(ours := unwrapped(optimizer), HostOptimizer):
             ours.wait()  # the checkpoint holds views of the weights
         if not routing.uses_folder(ours):
             return super().optimizer_state(optimizer)  # type: ignore[misc]
         with routing.replaced(ours, "state_dict", _MARKER.copy):
             return optimizer.state_dict()  # a wrapper may add state of its own
 
-    def _save_folders(self: Any, ours: dict[int, AdamW], filepath: Any) -> tuple[Any, str]:
+    def _save_folders(self: Any, ours: dict[int, HostOptimizer], filepath: Any) -> tuple[Any, str]:
         name = new_name()
         if any(map(is_sharded, ours.values())):
             filepath, name = self.broadcast((filepath, name))
@@ -229,7 +229,9 @@ class Strategy(routing.Attached):
                 return checkpoint
         return super().load_checkpoint(path, *more, **options)  # type: ignore[misc]
 
-    def _load_ours(self: Any, optimizer: AdamW, index: int, checkpoint: Any, state: Any) -> None:
+    def _load_ours(
+        self: Any, optimizer: HostOptimizer, index: int, checkpoint: Any, state: Any
+    ) -> None:
         if "offstep" in state and KEY in checkpoint:
             folder = routing.folder_in(find(self._resumed_from, checkpoint[KEY]), index)
             routing.load_folder(optimizer, folder)

@@ -10,26 +10,28 @@ import torch
 from offstep._dropin import routing
 from offstep._dropin.adopt import unwrapped
 from offstep._dropin.for_accelerate import Accelerator, saving
-from offstep._dropin.left_alone import TORCH_ADAMW
-from offstep._optim.adamw import AdamW
+from offstep._optim.base import HostOptimizer
 from offstep._options import Options
 from offstep._paging.tensor import paged_weight_of
+from offstep._params.index import TORCH_ADAMW
 
 
 class Trainer(routing.Attached):
     """Makes a Trainer refuse settings that would train wrongly, and save and resume our state."""
 
-    def _ours(self: Any) -> AdamW | None:
+    def _ours(self: Any) -> HostOptimizer | None:
         optimizer = unwrapped(self.optimizer)
-        return optimizer if isinstance(optimizer, AdamW) else None
+        return optimizer if isinstance(optimizer, HostOptimizer) else None
 
     def create_optimizer(self: Any, *arguments: Any, **options: Any) -> Any:
         Accelerator.attach(self.accelerator, self._offstep)  # it may have been made again
         self.accelerator._leaves_out_ddp()
         optimizer, given = super().create_optimizer(*arguments, **options), self.args  # type: ignore[misc]
-        if not isinstance(unwrapped(optimizer), TORCH_ADAMW | AdamW):
-            return optimizer
         settings, ours = self.accelerator._offstep, self._ours()
+        if not (
+            settings.takes_all or isinstance(unwrapped(optimizer), TORCH_ADAMW | HostOptimizer)
+        ):
+            return optimizer
         if given.max_grad_norm:
             wanted = settings.over(ours._options if ours else Options())
             wanted.require_clipping("max_grad_norm in the training arguments")

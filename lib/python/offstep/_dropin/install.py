@@ -15,16 +15,21 @@ from torch import Tensor
 
 from _offstep_launch import ledger
 from _offstep_launch.imports import when_imported
+from offstep._classes.wrapped import making_optimizer
 from offstep._dist.groups import find_ddp, is_first_rank, rank_count
 from offstep._dropin import left_alone, report
-from offstep._dropin.adopt import apply, is_adopted, on_first_forward, params_of
+from offstep._dropin.adopt import apply, is_adopted, on_first_forward, params_of, take_over
 from offstep._dropin.attach import attach_with, refusal_of
+from offstep._dropin.constructors import after_each_constructor, note_other_optimizers
+from offstep._dropin.convert import name_of
 from offstep._dropin.imports import LIGHTNING
 from offstep._dropin.paging import load_on_the_cpu, page_on_moving
 from offstep._dropin.settings import Settings, warn_of_changes
 from offstep._gradients.hooks import weakly
-from offstep._optim import adamw
+from offstep._optim import adamw, offloaded
+from offstep._optim.base import HostOptimizer
 from offstep._options import DROP_IN_OPTIONS, Options
+from offstep._params.index import TORCH_ADAMW
 from offstep._torch.dtensor import is_dtensor
 from offstep._torch.optim import set_unscales_in_step
 
@@ -71,42 +76,29 @@ class _StandsForTorchs(abc.ABCMeta):
     """An optimizer that was left alone is still an instance of torch.optim.AdamW."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        is_torchs = cls is AdamW and isinstance(instance, left_alone.TORCH_ADAMW)
+        is_torchs = cls is AdamW and isinstance(instance, TORCH_ADAMW)
         return is_torchs or super().__instancecheck__(instance)
 
 
-class AdamW(adamw.AdamW, metaclass=_StandsForTorchs):
-    """What torch.optim.AdamW is after offstep.install()."""
+class _Installed(HostOptimizer):
+    """Applies the settings of install() to an optimizer that no framework may ever adopt."""
 
-    def __init__(self, params: Iterable[Any], *arguments: Any, **options: Any) -> None:
-        settings, params = _settings(), _listed(params)
-        is_plain = type(self) is AdamW and options.keys().isdisjoint(_OUR_ARGUMENTS)
-        reason = left_alone.Process.reason or left_alone.reason_in([options], _tensors_in(params))
-        if reason and is_plain:
-            left_alone.leave_adamw(reason, list(_tensors_in(params)))
-            self.__class__ = left_alone.TORCH_ADAMW  # type: ignore[assignment]
-            self.__init__(params, *arguments, **options)  # type: ignore[misc]
-            return
-        super().__init__(params, *arguments, **options)
-        set_unscales_in_step(self, bool(options.get("fused")))  # as torch's has it
-        # apply() cannot tell a default that the script has spelled out.
-        spelled = {
-            k: v for k, v in options.items() if v == getattr(Options, k, 0) and v is not None
-        }
-        warn_of_changes(spelled, settings.given)
+    def _begin(self, name: str, original: type | None) -> None:
+        """`original` is the class that it can go back to, if any."""
+        settings = _settings()
         self._apply(self._options, self._session.process_group)
         # The script may yet wrap or shard its model, or a framework take charge. Compiled code runs
         # no forward hook, so the first gradient is watched for as well.
         self._settled = False
         self._hooks = [
-            on_first_forward(self, AdamW._before_forward),  # type: ignore[arg-type]
+            on_first_forward(self, _Installed._before_forward),  # type: ignore[arg-type]
             self.register_step_pre_hook(lambda optimizer, *_: optimizer._settle()),  # type: ignore[attr-defined]
         ]
         trained = [param for param in params_of(self) if param.requires_grad and settings.shard]
         self._watches = [param.register_hook(weakly(self._settle)) for param in trained]
-        if is_plain:
-            left_alone.Process.returnable.add(self)
-        report.start(self, "torch.optim.AdamW", settings.given)
+        if original:
+            left_alone.Process.returnable[self] = original
+        report.start(self, name, settings.given)
 
     def _stop_watching(self) -> None:
         for hook in (*vars(self).pop("_hooks"), *vars(self).pop("_watches")):
@@ -137,6 +129,33 @@ class AdamW(adamw.AdamW, metaclass=_StandsForTorchs):
             self._apply(options, None, zero2=True)
         elif not self._session.gradients.offloads:  # or the first backward refuses DDP
             self._restart(dataclasses.replace(options, reduce_gradients=False), ddp.process_group)
+
+
+class AdamW(_Installed, adamw.AdamW, metaclass=_StandsForTorchs):
+    """What torch.optim.AdamW is after offstep.install()."""
+
+    def __init__(self, params: Iterable[Any], *arguments: Any, **options: Any) -> None:
+        params = _listed(params)
+        is_plain = type(self) is AdamW and options.keys().isdisjoint(_OUR_ARGUMENTS)
+        reason = left_alone.Process.reason or left_alone.reason_in([options], _tensors_in(params))
+        if reason and is_plain:
+            left_alone.leave("torch.optim.AdamW", reason, list(_tensors_in(params)))
+            self.__class__ = TORCH_ADAMW  # type: ignore[assignment]
+            with making_optimizer():
+                self.__init__(params, *arguments, **options)  # type: ignore[misc]
+            return
+        super().__init__(params, *arguments, **options)
+        set_unscales_in_step(self, bool(options.get("fused")))  # as torch's has it
+        # apply() cannot tell a default that the script has spelled out.
+        spelled = {
+            k: v for k, v in options.items() if v == getattr(Options, k, 0) and v is not None
+        }
+        warn_of_changes(spelled, _settings().given)
+        self._begin("torch.optim.AdamW", TORCH_ADAMW if is_plain else None)
+
+
+class Offloaded(_Installed, offloaded.Offloaded):
+    """What any other optimizer becomes, with any_optimizer."""
 
 
 def _attach_in(class_name: str, method: str, after: bool = False) -> Callable[[Any], None]:
@@ -176,18 +195,10 @@ def _stand_down_for_deepspeed(deepspeed: Any) -> None:
         deepspeed.initialize = initialize
 
 
-def _note_other_optimizers() -> None:
-    """The warning that nothing was taken over names them."""
-    original = torch.optim.Optimizer.__init__
-
-    @functools.wraps(original)
-    def noting(self: Any, *arguments: Any, **options: Any) -> None:
-        original(self, *arguments, **options)
-        if not isinstance(self, AdamW):
-            kind = type(self)
-            ledger.note(ledger.OTHER_OPTIMIZER, f"{kind.__module__}.{kind.__name__}")
-
-    torch.optim.Optimizer.__init__ = noting  # type: ignore[method-assign]
+def _take_over_other(optimizer: Any) -> None:
+    kind, name = type(optimizer), name_of(optimizer)
+    if not left_alone.Process.reason and take_over(optimizer, _settings(), AdamW, Offloaded):
+        optimizer._begin(name, kind)
 
 
 class _InstallsWhenUnpickled:
@@ -238,11 +249,14 @@ def install(**options: Any) -> None:
     """Replaces torch.optim.AdamW, and attaches to every Trainer and Accelerator from now on.
 
     Takes the options of attach(), and `page` and `page_activations`, with which moving a model to a
-    GPU pages it. Call it before the script imports AdamW by name.
+    GPU pages it. With `any_optimizer`, it takes over optimizers of other classes too. Call it
+    before the script imports AdamW by name.
     """
     settings = Settings(options, takes_all=False)
     if settings.page:
         _start_paging()
+    if settings.any_optimizer:
+        after_each_constructor(_take_over_other)
     earlier = _Installation.settings
     _Installation.settings = earlier.then(settings) if earlier else settings
     left_alone.Process.options = [name for name, value in installed_options().items() if value]
@@ -255,6 +269,6 @@ def install(**options: Any) -> None:
     for package in LIGHTNING:
         when_imported(f"{package}.trainer.trainer", _attach_in("Trainer", "_run"))
     when_imported("deepspeed", _stand_down_for_deepspeed)
-    _note_other_optimizers()
+    note_other_optimizers()
     _reach_spawned_processes()
     atexit.register(_at_exit, os.getpid())

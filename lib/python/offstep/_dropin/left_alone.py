@@ -12,10 +12,9 @@ from _offstep_launch import ledger
 from offstep._dist.groups import find_ddp, rank_count
 from offstep._dropin import report
 from offstep._params.checks import DTYPES
+from offstep._params.index import CLASS, TORCH_ADAMW
 from offstep._torch.fsdp import is_fsdp1
 from offstep._torch.optim import change_class, set_unscales_in_step
-
-TORCH_ADAMW = torch.optim.AdamW
 
 
 class Process:
@@ -23,33 +22,37 @@ class Process:
 
     reason: str | None = None
     options: Collection[str] = ()  # that install() was given
-    # Stand-ins that have been given nothing that torch's own class would not take.
-    returnable: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
+    # Stand-ins that have been given nothing that their original class would not take, with that.
+    returnable: ClassVar[weakref.WeakKeyDictionary[Any, type]] = weakref.WeakKeyDictionary()
 
 
 def explain(what: str, reason: str) -> None:
     if ledger.note(ledger.LEFT_ALONE, reason):
-        unused = ", ".join(x for x in Process.options if Process.reason or "page" not in x)
+        unused = ", ".join(
+            x
+            for x in Process.options
+            if x != "any_optimizer" and (Process.reason or "page" not in x)
+        )
         ledger.say(
             f"left {what} alone, because {reason}" + f". It runs without {unused}" * bool(unused)
         )
 
 
-def leave_adamw(reason: str, params: list[Tensor]) -> None:
+def leave(name: str, reason: str, params: list[Tensor]) -> None:
     """Raises if the script relies on offstep for something that changes the result."""
-    needed = [name for name in ("max_grad_norm", "skip_nonfinite") if name in Process.options]
+    needed = [x for x in ("max_grad_norm", "skip_nonfinite") if x in Process.options]
     if "shard" in Process.options and rank_count() > 1:
         needed += ["shard"] * (not any(map(is_fsdp1, params)) and find_ddp(params) is None)
     if needed and not Process.reason:
         raise ValueError(
-            f"offstep: cannot take over this torch.optim.AdamW, because {reason}. torch's own "
+            f"offstep: cannot take over this {name}, because {reason}. Left alone, it "
             f"would train without {' or '.join(needed)}. Remove that cause, or the option"
         )
-    explain("torch.optim.AdamW", reason)
+    explain(name, reason)
 
 
 def reason_in(groups: Iterable[dict[str, Any]], params: Iterable[Tensor]) -> str | None:
-    """Why offstep cannot stand in for an AdamW with these options and parameters."""
+    """Why offstep cannot stand in for an optimizer with these options and parameters."""
     for group in groups:
         for name in filter(group.get, ("capturable", "differentiable")):
             return f"{name}=True needs the step to run inside PyTorch"
@@ -63,13 +66,16 @@ def reason_in(groups: Iterable[dict[str, Any]], params: Iterable[Tensor]) -> str
     return None
 
 
-def _give_back(optimizer: Any) -> None:
+def _give_back(optimizer: Any, kind: type) -> None:
     report.cancel(optimizer)
     optimizer._stop_watching()
     optimizer.close()
-    change_class(optimizer, TORCH_ADAMW)
+    change_class(optimizer, kind)
     set_unscales_in_step(optimizer, bool(optimizer.defaults.get("fused")))
     del optimizer._session, optimizer._options
+    if vars(optimizer).pop("_classes", None):
+        for group in (optimizer.defaults, *optimizer.param_groups):
+            del group[CLASS]
 
 
 def stand_down(reason: str) -> None:
@@ -85,5 +91,4 @@ def stand_down(reason: str) -> None:
     known[:] = [TORCH_ADAMW if kind is stand_in else kind for kind in known]
     for optimizer in list(Process.returnable):
         if not optimizer.state:
-            Process.returnable.discard(optimizer)
-            _give_back(optimizer)
+            _give_back(optimizer, Process.returnable.pop(optimizer))

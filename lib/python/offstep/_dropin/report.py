@@ -18,7 +18,7 @@ from offstep._dist.groups import is_first_rank, rank_count
 from offstep._dropin import advice
 from offstep._paging.pager import pagers_of
 from offstep._paging.tensor import paged_weight_of
-from offstep._params.index import params_in
+from offstep._params.index import is_external, params_in
 from offstep._torch.autograd import outside_autograd
 from offstep._torch.dtensor import is_dtensor, local_bytes
 
@@ -44,11 +44,19 @@ def _count(params: Iterable[Tensor]) -> int:
     return sum(param.numel() for param in params)
 
 
+def _state_bytes(optimizer: Any, group: dict[str, Any], param: Tensor) -> int:
+    """As the original class keeps it, which is in the parameter's type."""
+    if not is_external(group):
+        return int(2 + group["amsgrad"]) * local_bytes(param)
+    traits = optimizer._classes.traits_so_far(group, optimizer.param_groups)
+    return int(traits.bytes_per_element(param.ndim)) * local_bytes(param) // 4
+
+
 def _gpu_bytes_saved(optimizer: Any) -> int:
     """Against torch's optimizer: its state, and the gradients and weights that are now gone."""
     on_gpu = [param for param in _trained(optimizer) if param.is_cuda]
     saved = sum(
-        (2 + group["amsgrad"]) * local_bytes(param)
+        _state_bytes(optimizer, group, param)
         for group in optimizer.param_groups
         for param in group["params"]
         if param.is_cuda and param.requires_grad

@@ -13,7 +13,7 @@ from offstep._dropin import report, roll_call
 from offstep._dropin.adopt import group_of, is_sharded, unwrapped
 from offstep._dropin.settings import Settings
 from offstep._optim import checkpoints
-from offstep._optim.adamw import AdamW
+from offstep._optim.base import HostOptimizer
 
 
 @functools.cache
@@ -62,9 +62,9 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         own.update(old)
 
 
-def ours_among(optimizers: Iterable[Any]) -> dict[int, AdamW]:
+def ours_among(optimizers: Iterable[Any]) -> dict[int, HostOptimizer]:
     inner = enumerate(map(unwrapped, optimizers))
-    return {index: optimizer for index, optimizer in inner if isinstance(optimizer, AdamW)}
+    return {index: optimizer for index, optimizer in inner if isinstance(optimizer, HostOptimizer)}
 
 
 @contextlib.contextmanager
@@ -75,7 +75,7 @@ def accumulating(optimizers: Iterable[Any]) -> Iterator[None]:
         yield
 
 
-def with_running_clipping(optimizers: Iterable[Any]) -> list[AdamW]:
+def with_running_clipping(optimizers: Iterable[Any]) -> list[HostOptimizer]:
     return [x for x in ours_among(optimizers).values() if x._options.clipping == "running"]
 
 
@@ -90,18 +90,18 @@ def require_all_ranks(optimizers: Iterable[Any], call: str) -> None:
     roll_call.attend(map(group_of, sharded), call)
 
 
-def _is_customized(optimizer: AdamW, method: str) -> bool:
+def _is_customized(optimizer: HostOptimizer, method: str) -> bool:
     hooks = [getattr(optimizer, f"_optimizer_{method}_{when}_hooks") for when in ("pre", "post")]
     function = getattr(getattr(optimizer, method), "__func__", None)
-    return any(hooks) or function is not getattr(AdamW, method)
+    return any(hooks) or function is not getattr(HostOptimizer, method)
 
 
 def uses_folder(optimizer: Any) -> bool:
     """Hooks and overrides of state_dict() must see the state, so it is then saved as torch's is."""
-    return isinstance(optimizer, AdamW) and not _is_customized(optimizer, "state_dict")
+    return isinstance(optimizer, HostOptimizer) and not _is_customized(optimizer, "state_dict")
 
 
-def whole_state_dict(optimizer: AdamW, is_wanted: bool) -> dict[str, Any]:
+def whole_state_dict(optimizer: HostOptimizer, is_wanted: bool) -> dict[str, Any]:
     """Is called on every rank, and gathers the slices to those that want them."""
     if optimizer._session.process_group is None:
         return optimizer.state_dict()
@@ -125,14 +125,14 @@ def marker(folder_name: str) -> dict[str, Any]:
     return {"offstep": folder_name, "state": {}, "param_groups": []}
 
 
-def save(optimizer: AdamW, folder: Path, is_writer: bool) -> None:
+def save(optimizer: HostOptimizer, folder: Path, is_writer: bool) -> None:
     """Of ranks that all hold the same whole state, one writes it."""
     if is_writer or is_sharded(optimizer):
         # Frameworks also save between micro-batches, and their own checkpoints have no gradients.
         checkpoints.save(optimizer._session, folder, allows_pending_sums=True)
 
 
-def load_folder(optimizer: AdamW, folder: Path) -> None:
+def load_folder(optimizer: HostOptimizer, folder: Path) -> None:
     """Hooks and overrides of load_state_dict() get the folder's content as a state dict."""
     if not _is_customized(optimizer, "load_state_dict"):
         return optimizer.load(folder)
@@ -141,7 +141,7 @@ def load_folder(optimizer: AdamW, folder: Path) -> None:
     with (
         replaced(optimizer, "_optimizer_state_dict_pre_hooks", {}),
         replaced(optimizer, "_optimizer_state_dict_post_hooks", {}),
-        replaced(optimizer, "state_dict", functools.partial(AdamW.state_dict, optimizer)),
+        replaced(optimizer, "state_dict", functools.partial(HostOptimizer.state_dict, optimizer)),
     ):
         state_dict = copy.deepcopy(whole_state_dict(optimizer, is_wanted=True))
     for group, before in zip(optimizer.param_groups, groups, strict=True):
@@ -149,7 +149,7 @@ def load_folder(optimizer: AdamW, folder: Path) -> None:
     optimizer.load_state_dict(state_dict)
 
 
-def load(optimizer: AdamW, folder: Path, state_dict: dict[str, Any]) -> None:
+def load(optimizer: HostOptimizer, folder: Path, state_dict: dict[str, Any]) -> None:
     """The marker decides: a later run without offstep would have left the folder behind."""
     if "offstep" in state_dict and folder.exists():
         load_folder(optimizer, folder)
@@ -158,7 +158,9 @@ def load(optimizer: AdamW, folder: Path, state_dict: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def loading_with(optimizer: AdamW, load: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+def loading_with(
+    optimizer: HostOptimizer, load: Callable[[dict[str, Any]], None]
+) -> Iterator[None]:
     """Sends a framework's or a wrapper's calls of load_state_dict() to `load`."""
     original = optimizer.load_state_dict
 

@@ -23,7 +23,7 @@ class Settings:
     """What the user gave to attach() or install(), checked."""
 
     def __init__(self, given: dict[str, Any], takes_all: bool) -> None:
-        """With `takes_all`, an optimizer that is not AdamW is an error."""
+        """With `takes_all`, an optimizer that cannot be taken over is an error."""
         if unknown := [name for name in given if name not in DROP_IN_OPTIONS]:
             raise TypeError(
                 f"offstep: there is no option {unknown[0]!r}, only {', '.join(DROP_IN_OPTIONS)}. "
@@ -33,6 +33,7 @@ class Settings:
         own = TrainerOptions(**TrainerOptions.among(given))
         self.seed, self.shard, self.overlap_forward = own.seed, own.shard, own.overlap_forward
         self.page, self.page_activations = own.page or own.page_activations, own.page_activations
+        self.any_optimizer = own.any_optimizer or takes_all
         self.options = self.over(Options())
         with contextlib.closing(Engine(self.options.native_config())) as engine:
             engine.start()  # which checks their ranges

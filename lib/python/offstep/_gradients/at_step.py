@@ -33,13 +33,25 @@ class AtStep(GradientMode):
             copy_each(packed, unpacked)
         request.gradients, request.gradient_count = addresses, len(addresses)
         request.held = gradients  # some are copies, which must live until the engine has read them
-        wants_norm = (request.measure_norm or request.skip_nonfinite > 0) and request.grad_norm < 0
-        if wants_norm and cuda.norm_is_cheap(gradients) and self._has_whole_gradients():
-            norm = _norm(gradients)
+        if not (request.measure_norm or request.skip_nonfinite > 0):
+            return params
+        if request.grad_norm < 0 and cuda.norm_is_cheap(gradients) and self._has_whole_gradients():
+            norm = math.hypot(*_norms(gradients))
             # Otherwise the host takes it, since it may have overflowed, or a tensor must be named.
             if math.isfinite(norm):
                 request.grad_norm = norm
+                return params
+        self._give_external_norms(params, gradients)
         return params
+
+    def _give_external_norms(self, params: list[BoundParam], gradients: list[Tensor]) -> None:
+        """The host has no room for these gradients, and so cannot measure them."""
+        pairs = zip(params, gradients, strict=True)
+        own = {x: found for x, found in pairs if x.is_external and found.is_cuda and not x.sliced}
+        for bound, norm in zip(own, _norms(list(own.values())), strict=True):
+            if math.isinf(norm):  # only the sum of squares may have overflowed
+                norm = float(torch.linalg.vector_norm(own[bound], dtype=torch.float64))
+            self.engine.call("private_set_norm", bound.index, norm)
 
     def _has_whole_gradients(self) -> bool:
         """A shard's norm is not the global norm, nor is that of a gradient yet to be reduced."""
@@ -47,9 +59,14 @@ class AtStep(GradientMode):
         return not any(x.shard or (x.sliced and reduces) for x in self._bound.values())
 
 
-def _norm(gradients: list[Tensor]) -> float:
+def _norms(gradients: list[Tensor]) -> list[float]:
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for gradient in filter(Tensor.numel, gradients):
         alike.setdefault((gradient.device, gradient.dtype), []).append(gradient)
-    norms = [torch.stack(norm_each(some, 2, torch.float32)) for some in alike.values()]
-    return math.hypot(*(norm for found in norms for norm in found.tolist()))
+    stacks = [torch.stack(norm_each(some, 2, torch.float32)) for some in alike.values()]
+    by_id = {
+        id(gradient): norm
+        for some, norms in zip(alike.values(), stacks, strict=True)
+        for gradient, norm in zip(some, norms.tolist(), strict=True)
+    }
+    return [by_id.get(id(gradient), 0.0) for gradient in gradients]

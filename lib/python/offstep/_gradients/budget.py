@@ -52,7 +52,7 @@ class Budget:
         can_stay = [
             x
             for x in params
-            if (x in streamed or (x.paged and x.local.is_cuda))
+            if (x in streamed or ((x.paged or x.is_external) and x.local.is_cuda))
             and x.form.dtype != torch.float16
             and not (x.sliced or x.shard)
         ]

@@ -188,14 +188,20 @@ class InBackward(Offloaded):
         self._send_last(bound, last)
 
     def _send_last(self, bound: BoundParam, gradient: Tensor) -> None:
+        device_steps = self._updates.device_steps
+        device_steps.prepare(list(self._bound.values()) if not self._stepped else [bound])
         self._before_update(bound)
-        if self._wants_norms and gradient.is_cuda and gradient.numel() >= _SMALL_ELEMENTS:
+        spares_a_wait = self._wants_norms and gradient.numel() >= _SMALL_ELEMENTS
+        if gradient.is_cuda and (spares_a_wait or bound.is_external):  # which then stays there
             norm = torch.linalg.vector_norm(gradient.detach(), dtype=torch.float32)
             self._stepped[bound] = norm
             self._hold_while_read(bound, gradient, "gradient_ready_with_norm", norm.data_ptr())
         else:
             self._stepped[bound] = None
             self._hold_while_read(bound, gradient, "gradient_ready")
+        if bound.is_external:  # a larger gradient is not safe from edits once this has returned
+            may_wait = backward_id() >= 0 and gradient.nbytes <= self._most_held_bytes
+            device_steps.arrived(bound, gradient, may_wait)
 
     def _before_update(self, bound: BoundParam) -> None:
         updates, in_backward = self._updates, backward_id() >= 0
@@ -221,6 +227,7 @@ class InBackward(Offloaded):
         if self._has_stepped_in_backward:
             self._updates.in_backward = self._has_stepped_in_backward = False
             stepped = [bound for bound in self._bound.values() if bound in self._stepped]
+            self._updates.device_steps.flush()
             self._weights.backward_ended(stepped)
             self._session.hand_over_weights(stepped)
 

@@ -189,6 +189,7 @@ class Offloaded(GradientMode):
 
     def _hold_while_read(self, bound: BoundParam, gradient: Tensor, call: str, *more: int) -> None:
         with self._turn:
+            self._updates.device_steps.wait_for(bound)  # the last step may be reading the sum
             self._held.append((bound, gradient))
             self._held_bytes += gradient.nbytes
             # The copy starts only after the work on this stream, which computes the gradient.

@@ -41,7 +41,7 @@ class SteppedWeights:
             self._unmarked[bound] = None
             if bound.paged:
                 self._paged.setdefault(bound, (bound.paged, bound.paged.edit_count()))
-                bound.paged.watcher = functools.partial(self._refuse_read_in_backward, bound)
+                bound.paged.watcher = functools.partial(self._before_paged_use, bound)
                 continue
             if bound.shard:  # backward reads only FSDP's gathered copy
                 continue
@@ -71,9 +71,10 @@ class SteppedWeights:
             mark_written([bound.param for bound in self._unmarked])
         self._unmarked.clear()
 
-    def _refuse_read_in_backward(self, bound: BoundParam) -> None:
+    def _before_paged_use(self, bound: BoundParam) -> None:
         if self._updates.in_backward and backward_id() >= 0:
             raise RuntimeError(_late_read(bound))
+        self._updates.device_steps.wait_for(bound)  # which a backward that raised has not done
 
     def _stop_watching_paged(self) -> list[BoundParam]:
         watched, self._paged = self._paged, {}

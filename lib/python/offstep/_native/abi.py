@@ -1,4 +1,4 @@
-"""offstep.h and pager.h, through ctypes. They document each struct. Calls release the GIL."""
+"""offstep.h, pager.h and private.h, which document each struct, through ctypes."""
 
 import ctypes
 import errno
@@ -136,6 +136,17 @@ class PagerStats(Struct):
     )
 
 
+class Update(Struct):
+    _fields_ = _fields((c_int32, "is_due sum_dtype"), (c_void_p, "sum"), (c_double, "scale"))
+
+
+class Array(Struct):
+    held: object  # whatever owns the memory that `values` points to
+    _fields_ = _fields(
+        (c_char_p, "name type"), (c_void_p, "values"), (c_int64, "total first count")
+    )
+
+
 # The arguments that follow the optimizer, or the pager.
 _METHODS: dict[str, list[Any]] = {
     "destroy": [],
@@ -167,9 +178,14 @@ _METHODS: dict[str, list[Any]] = {
     "get_step_counts": [c_void_p, c_size_t],
     "set_step_count": [c_int32, c_int64],
     "lease_state": [POINTER(c_void_p)],
-    "save": [c_char_p, c_char_p, c_int32],
-    "load": [c_char_p, c_int32],
     "get_stats": [POINTER(Stats)],
+    "private_set_external": [c_int32, c_int32],
+    "private_set_norm": [c_int32, c_double],
+    "private_take_update": [c_int32, POINTER(Update)],
+    "private_pinned_run": [c_int32, c_void_p, POINTER(c_int64)],
+    "private_save": [c_char_p, c_char_p, c_int32, POINTER(Array), c_size_t],
+    "private_load": [c_char_p, POINTER(Array), c_size_t],
+    "private_free": [],
     "pager_destroy": [],
     "pager_add": [c_int32, c_char_p, c_void_p, c_int64, c_int32],
     "pager_remove": [c_int32],
@@ -195,6 +211,12 @@ def _load() -> ctypes.CDLL:
         getattr(loaded, f"offstep_{name}").argtypes = [c_void_p, *arguments]
     loaded.offstep_create.argtypes = [POINTER(Config), POINTER(c_void_p)]
     loaded.offstep_pager_create.argtypes = [c_int32, POINTER(c_void_p)]
+    loaded.offstep_private_allocate.argtypes = [
+        c_int32,
+        c_int64,
+        *[POINTER(c_void_p)] * 2,
+        POINTER(c_int32),
+    ]
     loaded.offstep_free_host_bytes.restype = c_int64
     loaded.offstep_read_notes.argtypes = [c_char_p, POINTER(c_char_p)]
     for convert in (loaded.offstep_decode_int8, loaded.offstep_encode_int8):

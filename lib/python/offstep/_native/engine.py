@@ -9,7 +9,7 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from offstep._native import abi
@@ -136,9 +136,22 @@ class Engine:
         uninterrupted(both)
         self._check(statuses[0])
 
-    def load(self, folder: bytes, then: Callable[[], None] = lambda: None) -> None:
+    def save(
+        self, folder: bytes, notes: bytes, allows_pending_sums: bool, arrays: Sequence[abi.Array]
+    ) -> None:
+        listed = (abi.Array * len(arrays))(*arrays)
+        self.call("private_save", folder, notes, allows_pending_sums, listed, len(listed))
+
+    def load(
+        self,
+        folder: bytes,
+        then: Callable[[], None] = lambda: None,
+        arrays: Sequence[abi.Array] = (),
+    ) -> None:
         self._groups.clear()
-        self.call_then(then, "load", folder, True)
+        self.call_then(
+            then, "private_load", folder, (abi.Array * len(arrays))(*arrays), len(arrays)
+        )
 
     def stats(self) -> dict[str, Any]:
         native = self.ask(abi.Stats, "get_stats")

@@ -1,8 +1,8 @@
 """Saving and loading, which bring the session up to date. The engine reads and writes the files."""
 
+import contextlib
 import json
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from offstep._gradients import running
 from offstep._native import abi
 from offstep._native.interrupts import uninterrupted
 from offstep._optim.session import Session
-from offstep._state.entry import EMA
+from offstep._params.index import CLASS
 from offstep._state.notes import SavedNotes, notes_on
 from offstep._state.state_dict import entries_from, groups_from
 from offstep._torch.autograd import outside_autograd
@@ -46,7 +46,10 @@ def save(session: Session, path: Any, allows_pending_sums: bool = False) -> None
     notes["bound"] = [bound.index for bound in session.bound.values()]
     if clipping := session.gradients.running.saved().get(running.KEY):
         notes[running.KEY] = {"limit": clipping["limit"]}  # the engine saves the history
-    session.engine.call("save", folder, json.dumps({"torch": notes}).encode(), allows_pending_sums)
+    with outside_autograd():
+        arrays = session.state.arrays_to_save(notes)
+    text = json.dumps({"torch": notes}).encode()
+    session.engine.save(folder, text, allows_pending_sums, arrays)
 
 
 def _settings_of(group: abi.Group) -> dict[str, Any]:
@@ -71,19 +74,28 @@ def load(session: Session, path: Any) -> None:
     notes.require_fit(groups)
     clipping = running.checked(notes.all.get(running.KEY))
     session.bind(notes.wants)
+    try:
+        with outside_autograd():
+            arrays, take_arrays = session.state.arrays_to_load(notes)
+    except MemoryError as error:
+        if session.collectives:  # as above
+            with contextlib.suppress(ValueError):
+                engine.call("agree", str(error).encode())
+        raise
 
     def after_load() -> None:
+        take_arrays()
         session.state.show_loaded()
         session.gradients.running.load(clipping, is_in_engine=True)
         for index, group in enumerate(groups):
             group.pop("seed", None)
             if notes.settings:
-                group.update(notes.settings[index])
+                group.update({k: v for k, v in notes.settings[index].items() if k != CLASS})
             else:
                 group.update(_settings_of(engine.ask(abi.Group, "get_group", index)))
 
     session.replicas.doubt_weights()
-    engine.load(folder, after_load)
+    engine.load(folder, after_load, arrays)
     engine.pass_on_warnings()
 
 
@@ -99,15 +111,12 @@ def load_state_dict(session: Session, optimizer: Any, loaded: Any) -> None:
     entries = defaultdict(dict, entries_from(loaded, groups))
     clipping = running.checked(loaded.get(running.KEY))
     session.before_load()
-    if session.options.ema_decay is None and any(EMA in entry for entry in entries.values()):
-        warnings.warn(
-            "offstep: the loaded average of the weights is dropped, since ema_decay is not set",
-            RuntimeWarning,
-            stacklevel=3,
-        )
     session.bind(loaded=(groups, entries))
+    with outside_autograd():
+        take_the_rest = session.state.prepare_to_take_over(entries, loaded)
 
     def replace_all() -> None:
+        take_the_rest()
         if entries:
             session.replicas.doubt_weights()
         with outside_autograd():

@@ -9,6 +9,7 @@ from offstep._gradients.hooks import weakly
 from offstep._gradients.reduced import Reduced
 from offstep._native import abi
 from offstep._optim.session import Session
+from offstep._params.index import is_external
 from offstep._torch.distributed import is_first_in_join
 
 
@@ -57,11 +58,15 @@ class Follower(JoinHook):
         """Takes the hyperparameters that the last ranks' schedulers have reached."""
         groups, collectives = self._optimizer.param_groups, self._session.collectives
         assert collectives
-        own = [{"lr": float(g["lr"]), "betas": list(map(float, g["betas"]))} for g in groups]
+        own = [
+            {} if is_external(x) else {"lr": float(x["lr"]), "betas": list(map(float, x["betas"]))}
+            for x in groups
+        ]
         last = next(filter(None, gather_json(collectives, own if is_last_joiner else None)))
         for group, mine, theirs in zip(groups, own, last, strict=True):
             if mine != theirs:
                 group.update(lr=theirs["lr"], betas=tuple(theirs["betas"]))
+        self._session.state.device_steps.follow_leader(has_joined=not is_last_joiner)
 
     def post_hook(self, is_last_joiner: bool) -> None:
         self._session.on_collective = None

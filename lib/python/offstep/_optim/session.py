@@ -33,7 +33,7 @@ from offstep._params.bound import BoundParam, packs_first, require_disjoint
 from offstep._params.checks import memory_order, realign, require_real_device, require_steppable
 from offstep._params.index import ParamIndex, ParamPosition, params_in
 from offstep._state.average import Average
-from offstep._state.rule import Entries, RuleState
+from offstep._state.rule import Entries, Rule
 from offstep._torch import cuda
 from offstep._torch.autograd import outside_autograd
 from offstep._torch.dtensor import is_dtensor, local_of
@@ -66,7 +66,7 @@ class Session:
         optimizer: Any,
         options: Options,
         process_group: Any,
-        rule: type[RuleState],
+        rule: Rule,
         is_paged: bool = False,
     ) -> None:
         self.options, self.process_group = options, process_group
@@ -84,8 +84,8 @@ class Session:
             "state", {}
         )
         self.state = rule(self.engine, self.entries)
-        self.average = Average(self.engine, options.ema_decay)
-        self._updates = Updates(self.engine, weakly(self._show_state))
+        self.average = Average(self.engine, options.ema_decay, self.state.averages)
+        self._updates = Updates(self.engine, self.state.device_steps, weakly(self._show_state))
         self._delivery = WeightDelivery(self._updates)
         self.is_paged = is_paged
         calls = SessionCalls(
@@ -212,7 +212,7 @@ class Session:
         require_disjoint([*self.bound.values(), *params])
         streamed = (x for x in params if x.device != abi.HOST or self.options.transfer == "stream")
         detectors = make_detectors(
-            [x for x in streamed if not x.paged],
+            [x for x in streamed if not (x.paged or x.is_external)],
             # FSDP reads weights on streams of its own, and collectives pack slices themselves.
             packs_weights=self.gradients.packs_weights and not collectives,
             packs_gradients=not self.gradients.offloads,
@@ -222,9 +222,7 @@ class Session:
         cuda.before_pinning(devices)
 
         def note() -> None:
-            has_peers = bool(collectives and collectives.size > 1)
-            self.state.add(params, self._index.count, has_peers)
-            self.average.add(params, has_peers)
+            self.state.add(params, self._index.count, collectives)
             self.bound.update((id(bound.param), bound) for bound in params)
             self._updates.detectors.update(detectors)
             self._devices = devices
@@ -261,7 +259,9 @@ class Session:
                 )
         has_peers = self.collectives is not None and self.collectives.size > 1
         for bound in self.bound.values():
-            is_cut = has_peers and bound.sliced and entries.get(bound.param)
+            is_cut = (
+                has_peers and bound.sliced and not bound.is_external and entries.get(bound.param)
+            )
             if is_cut and memory_order(bound.param) != bound.order:
                 raise RuntimeError(
                     f"offstep: the memory format of {bound.name} changed, but the ranks have "
@@ -283,20 +283,21 @@ class Session:
         self.engine.stop()
         for part in (self.gradients, self._updates, self.state, self.bound, self._devices):
             part.clear()
-        self.average.clear()
         self.collectives = None
 
     # ---- Stepping ----
 
     def step(self, gradient_scale: float, found_inf: bool) -> None:
         start, self.consolidated = time.perf_counter(), None
+        device_steps = self.state.device_steps
         limit, late_limit = self.clip.limit(), self.gradients.running.late_limit
         request = abi.StepOptions(
             gradient_scale=gradient_scale,
             max_grad_norm=min(self.options.norm_limit, limit or math.inf, late_limit),
             measure_norm=limit is not None or self.options.max_grad_norm is not None,
             keep_gradients=True,  # as in torch, until zero_grad()
-            overlap=self._delivery.overlaps,
+            # The workers may go on while other classes step their tensors.
+            overlap=self._delivery.overlaps or (device_steps.is_used and not self._slices),
         )
         if self.options.skip_nonfinite is not None:
             request.skip_nonfinite = self.options.skip_nonfinite
@@ -308,12 +309,15 @@ class Session:
                 params = self.gradients.collect(request)
                 self._check_gradients(params)
                 self.access.require_unedited_in_open_step()
+                # Another rank may have a gradient where this one has none.
+                params = list(self.bound.values()) if self._slices else params
+                device_steps.prepare(params, can_agree=not self.on_collective)
             except Exception:  # after a Ctrl-C, the next step() goes on from here
                 self._end_open_step(request)
                 raise
             self._before_collective()
-            # Another rank may have a gradient where this one has none.
-            self._update(request, list(self.bound.values()) if self._slices else params)
+            self._update(request, params)
+            device_steps.require_same_groups()
         self.step_seconds, self.step_count = time.perf_counter() - start, self.step_count + 1
         self.engine.pass_on_warnings()
 
@@ -346,11 +350,11 @@ class Session:
         self._announce_streams()
         counts = self.average.step_counts() if self._slices else None
         try:
-            self.gradients.run_step(request)
+            stepped_on_device = self._run_step(request, params)
             self.gradients.step_started(params)
             self._hand_over(params)
             if counts:
-                self.average.follow_unstepped_since(counts)
+                self.average.follow_unstepped_since(counts, stepped_on_device)
             else:
                 self.average.follow_all_but(params)
         except BaseException:
@@ -362,6 +366,19 @@ class Session:
             self.access.step_ended()
             self.clip.drop()
             self.gradients.step_ended()
+
+    def _run_step(self, request: abi.StepOptions, params: list[BoundParam]) -> list[BoundParam]:
+        """Returns those that other classes have stepped. They follow whatever the engine did."""
+        device_steps = self.state.device_steps
+        try:
+            self.gradients.run_step(request)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):
+                device_steps.finish(params, overlaps=False)
+            raise
+        if self.on_collective:
+            device_steps.follow_leader(has_joined=False)
+        return device_steps.finish(params, overlaps=bool(self._delivery.models))
 
     def _show_state(self) -> None:
         self.access.show()
@@ -414,13 +431,19 @@ class Session:
         self.clip.drop()
         self.bind_for_training()
         with self._updates.turn, outside_autograd():
-            self.gradients.begin_update(list(self.bound.values()))
+            params, device_steps = list(self.bound.values()), self.state.device_steps
+            self.gradients.begin_update(params)
             self._announce_streams()
             counts = self.average.step_counts()
             followed: int = self.engine.ask(ctypes.c_int32, "join", divide_by_active_ranks)
+            stepped_on_device = []
+            if followed == abi.FOLLOWED_STEP:
+                device_steps.follow_leader(has_joined=True)
+                device_steps.prepare(params)
+                stepped_on_device = device_steps.finish(params, overlaps=False)
             self._delivery.wait()  # the caller may use the weights as soon as Join returns
             if followed == abi.FOLLOWED_STEP:
-                self.average.follow_unstepped_since(counts)
+                self.average.follow_unstepped_since(counts, stepped_on_device)
         self.engine.pass_on_warnings()
         return followed
 

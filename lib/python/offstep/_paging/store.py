@@ -95,6 +95,11 @@ class PagedWeight:
             self.owner.native.call("before_host_use", self.index, edits)
         return self.host
 
+    def note_stepped_on_host(self) -> None:
+        """Comes both before and after such a write, during which a prefetch may copy a mixture."""
+        if self.is_paged:
+            self.owner.native.call("before_host_use", self.index, True)
+
     def lend(self) -> Tensor:
         """The same, for a view that the user gets, and may edit for as long as it lives."""
         self.freeze_casts()

@@ -59,7 +59,7 @@ def require_steppable(tensor: Tensor, name: str) -> None:
         raise TypeError(
             f"offstep: {name} is {tensor.dtype}; it must be bfloat16, float16 or float32"
         )
-    if not _fills_its_memory(tensor) or tensor.is_neg():
+    if not fills_its_memory(tensor) or tensor.is_neg():
         raise ValueError(
             f"offstep: {name} has gaps or repeats in memory (strides {tensor.stride()}). "
             "Give it its own storage: p.data = p.data.contiguous()"
@@ -75,7 +75,7 @@ def realign(param: Tensor) -> None:
         param.data = param.data.clone()
 
 
-def _fills_its_memory(tensor: Tensor) -> bool:
+def fills_its_memory(tensor: Tensor) -> bool:
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride != expected:

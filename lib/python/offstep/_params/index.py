@@ -4,7 +4,21 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+TORCH_ADAMW = torch.optim.AdamW  # which install() replaces
+CLASS = "optimizer_class"  # a group's key
+
+
+def is_external(group: dict[str, Any]) -> bool:
+    """Whether a class of its own steps the group on its device, and not the engine."""
+    kind = group.get(CLASS)
+    return isinstance(kind, type) and kind not in (TORCH_ADAMW, torch.optim.Adam)
+
+
+def _kind_of(group: dict[str, Any]) -> tuple[bool, bool]:
+    return (False, True) if is_external(group) else (group["amsgrad"], False)
 
 
 class ParamPosition(NamedTuple):
@@ -14,6 +28,7 @@ class ParamPosition(NamedTuple):
     number: int  # among the parameters of all groups; a repeated one keeps its first
     group: int
     amsgrad: bool
+    is_external: bool
     name: str
 
 
@@ -35,7 +50,7 @@ def positions_in(groups: list[dict[str, Any]]) -> dict[int, ParamPosition]:
     numbers = itertools.count()
     for index, group in enumerate(groups):
         for at, param in enumerate(group["params"]):
-            where = (next(numbers), index, group["amsgrad"], name_of(group, index, at))
+            where = (next(numbers), index, *_kind_of(group), name_of(group, index, at))
             positions.setdefault(id(param), ParamPosition(param, *where))
     return positions
 
@@ -49,7 +64,7 @@ class ParamIndex:
         self._seen: list[tuple[Any, list[int]]] = []
 
     def refresh(self, groups: list[dict[str, Any]]) -> None:
-        seen = [(group["amsgrad"], list(map(id, group["params"]))) for group in groups]
+        seen = [(_kind_of(group), list(map(id, group["params"]))) for group in groups]
         if seen != self._seen:
             self.positions, self.count = positions_in(groups), sum(len(ids) for _, ids in seen)
             self._seen = seen

@@ -9,15 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from offstep._dist.collectives import Collectives
 from offstep._native import abi
 from offstep._native.engine import Engine, StateLease
 from offstep._native.interrupts import uninterrupted
 from offstep._params.bound import BoundParam
+from offstep._params.index import CLASS, is_external
 from offstep._params.shards import from_byte_pairs
+from offstep._state.average import warn_of_dropped_average
+from offstep._state.consolidate import gather_state
 from offstep._state.entry import (
     ARRAYS,
     EMA,
     REMAINDER,
+    Averages,
     Part,
     is_held,
     local_address,
@@ -27,12 +32,14 @@ from offstep._state.entry import (
     wrapped,
 )
 from offstep._state.hyperparameters import native_group, normalize
-from offstep._state.int8 import Int8Copies, address_of
+from offstep._state.int8 import Int8Copies, Int8Moment, address_of
+from offstep._state.notes import SavedNotes
 from offstep._state.rule import Entries
 from offstep._torch.autograd import edit_count
 from offstep._torch.dtensor import local_of
 from offstep._torch.holders import are_referenced_elsewhere, is_viewed_elsewhere
 from offstep._torch.tensors import without_subclass_hooks
+from offstep._weights.device_steps import DeviceSteps
 
 
 class _Shown(NamedTuple):
@@ -50,20 +57,30 @@ class AdamWState:
     So resetting or replacing an entry counts, as it does with torch's optimizers.
     """
 
-    def __init__(self, engine: Engine, entries: Callable[[], Entries]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        entries: Callable[[], Entries],
+        device_steps: DeviceSteps | None = None,
+    ) -> None:
         self._engine, self.entries = engine, entries
-        self.int8_copies = Int8Copies()
+        self.int8_copies, self.device_steps = Int8Copies(), device_steps or DeviceSteps()
         self.clear()
 
     def set_groups(self, groups: list[dict[str, Any]]) -> None:
         for index, group in enumerate(groups):
             try:
-                self._engine.set_group(index, native_group(group))
-                normalize(group)
+                self._set_group(index, group)
             except KeyError as error:
                 raise ValueError(f"offstep: parameter group {index} has no {error}") from None
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{error} (in parameter group {index})") from None
+
+    def _set_group(self, index: int, group: dict[str, Any]) -> None:
+        if is_external(group):
+            raise ValueError(f"offstep: AdamW takes no {CLASS}. Use offstep.Offloaded")
+        self._engine.set_group(index, native_group(group))
+        normalize(group)
 
     def collect_edits(self) -> None:
         self.int8_copies.write_back()
@@ -82,8 +99,8 @@ class AdamWState:
         self._exact_steps = torch.zeros(0, dtype=torch.int64, device="cpu")
         self._steps = self._exact_steps.float()  # torch's type; entries view its elements
 
-    def add(self, params: list[BoundParam], index_count: int, has_peers: bool) -> None:
-        lease = StateLease(self._engine)
+    def add(self, params: list[BoundParam], index_count: int, ranks: Collectives | None) -> None:
+        lease, has_peers = StateLease(self._engine), bool(ranks and ranks.size > 1)
         for bound in params:
             state = self._engine.ask(abi.State, "get_state", bound.index)
             part = Part(state.first_element, state.element_count, bound.sliced and has_peers)
@@ -185,6 +202,48 @@ class AdamWState:
             wanted = {*(x for x in self.views if steps[x.index]), *(also_unstepped or ())}
             new = [x for x in self.views if x in wanted and x not in self._shown]
             self._show(new, self.entries())
+
+    def show_layout(self, params: list[BoundParam]) -> None:
+        self.show(also_unstepped=params)
+
+    def averages(self) -> Averages:
+        self.reattach()
+        return {bound: (views[EMA], self.parts[bound]) for bound, views in self.views.items()}
+
+    def is_divided(self) -> bool:
+        return any(self.entries().values()) and any(part.is_flat for part in self.parts.values())
+
+    def gather(self, ranks: Collectives, to: int) -> Entries | None:
+        return gather_state(self._engine, ranks, self.entries(), self.views, self.parts, to)
+
+    def exported(self, entries: Entries) -> Entries:
+        """Another optimizer would step an int8 moment in place, and round it with a bias."""
+        values = (value for entry in entries.values() for value in entry.values())
+        if not any(isinstance(local_of(value), Int8Moment) for value in values):
+            return entries
+        return {
+            param: {key: self.int8_copies.of(value) for key, value in entry.items()}
+            for param, entry in entries.items()
+        }
+
+    def unowned_entries(self) -> dict[Any, Any]:
+        return {}
+
+    def saved_beside(self) -> dict[str, Any]:
+        return {}
+
+    def prepare_to_take_over(
+        self, entries: Entries, loaded: Mapping[str, Any]
+    ) -> Callable[[], None]:
+        if any(EMA in entries.get(x.param, ()) and EMA not in own for x, own in self.views.items()):
+            warn_of_dropped_average()
+        return lambda: None
+
+    def arrays_to_save(self, notes: dict[str, Any]) -> list[abi.Array]:
+        return []
+
+    def arrays_to_load(self, notes: SavedNotes) -> tuple[list[abi.Array], Callable[[], None]]:
+        return [], lambda: None
 
     def show_loaded(self) -> None:
         for bound in self.views:

@@ -1,6 +1,7 @@
 """The moving average of the weights. The engine moves it in the step, and this does the rest."""
 
 import ctypes
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -9,17 +10,23 @@ from torch import Tensor
 
 from offstep._dist.collectives import Collectives
 from offstep._dist.groups import gather_json
-from offstep._native import abi
-from offstep._native.engine import Engine, StateLease
+from offstep._native.engine import Engine
 from offstep._native.interrupts import uninterrupted
 from offstep._params.bound import BoundParam
 from offstep._params.checks import as_flat
-from offstep._state.entry import EMA, Part, own_part, view_of
+from offstep._state.entry import Averages, own_part
 from offstep._torch import cuda
 from offstep._torch.autograd import outside_autograd
 from offstep._torch.dtensor import is_dtensor, local_of
 from offstep._torch.fsdp import reshard_owners_of
-from offstep._torch.tensors import without_subclass_hooks
+
+
+def warn_of_dropped_average() -> None:
+    warnings.warn(
+        "offstep: the loaded average of the weights is dropped, since ema_decay is not set",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _has_started(view: Tensor) -> bool:
@@ -29,47 +36,40 @@ def _has_started(view: Tensor) -> bool:
 class Average:
     """The averages of the parameters that are bound to one engine. Without a decay it has none."""
 
-    def __init__(self, engine: Engine, decay: float | None) -> None:
+    def __init__(self, engine: Engine, decay: float | None, views: Callable[[], Averages]) -> None:
         self._engine, self._decay = engine, decay
-        self._views: dict[BoundParam, tuple[Tensor, Part]] = {}
-
-    def add(self, params: list[BoundParam], has_peers: bool) -> None:
-        for bound in params if self._decay is not None else ():
-            state = self._engine.ask(abi.State, "get_state", bound.index)
-            part = Part(state.first_element, state.element_count, bound.sliced and has_peers)
-            with without_subclass_hooks():
-                view = view_of(state, EMA, bound.local, part, StateLease(self._engine))
-            self._views[bound] = view, part
-
-    def clear(self) -> None:
-        self._views.clear()
+        self._views: Callable[[], Averages] = dict if decay is None else views
 
     def follow_all_but(self, stepped: Collection[BoundParam]) -> None:
         """Comes after a step. The average of a weight that had no gradient moves towards it too."""
-        idle = self._views.keys() - stepped if self._views else ()
-        started = [bound for bound in idle if _has_started(self._views[bound][0])]
+        views = self._views()
+        idle = views.keys() - stepped if views else ()
+        started = [bound for bound in idle if _has_started(views[bound][0])]
         if not started or self._engine.stats()["last_step_skipped"]:
             return
         for bound in started:
-            view, part = self._views[bound]
+            view, part = views[bound]
             weights = own_part(bound.param, bound, part).detach().to("cpu").float()
             change = (weights - view).mul_(1 - float(self._decay or 0))
             view.add_(change.masked_fill_(weights == view, 0))  # which keeps an infinity
 
     def step_counts(self) -> dict[BoundParam, int]:
         """Waits for the step. Only these tell whether another rank had a gradient."""
-        if not self._views:
+        if not (params := list(self._views())):
             return {}
-        counts = (ctypes.c_int64 * (1 + max(bound.index for bound in self._views)))()
+        counts = (ctypes.c_int64 * (1 + max(bound.index for bound in params)))()
         self._engine.call("get_step_counts", counts, len(counts))
-        return {bound: counts[bound.index] for bound in self._views}
+        return {bound: counts[bound.index] for bound in params}
 
-    def follow_unstepped_since(self, counts: dict[BoundParam, int]) -> None:
-        self.follow_all_but([x for x, count in self.step_counts().items() if count != counts[x]])
+    def follow_unstepped_since(
+        self, counts: dict[BoundParam, int], stepped_on_device: list[BoundParam]
+    ) -> None:
+        stepped = [x for x, count in self.step_counts().items() if count != counts[x]]
+        self.follow_all_but(stepped + stepped_on_device)
 
     def in_the_model(self, ranks: Collectives | None) -> Iterator[None]:
         """Yields once, while the model has the average. The engine must be at rest."""
-        views = dict(self._views)
+        views = self._views()
         shards: list[Any] = [bound.param for bound in views if bound.shard]
 
         def change_weights(change: Callable[[], None]) -> None:
@@ -106,7 +106,7 @@ def _put_back(kept: list[tuple[Tensor, Tensor]]) -> None:
             local_of(param).copy_(weights)
 
 
-def _put_in(views: dict[BoundParam, tuple[Tensor, Part]], ranks: Collectives | None) -> None:
+def _put_in(views: Averages, ranks: Collectives | None) -> None:
     for bound, (view, part) in views.items():
         if _has_started(view):
             own = as_flat(bound.local).narrow(0, *part[:2]) if part.is_flat else bound.local

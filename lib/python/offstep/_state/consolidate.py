@@ -11,7 +11,7 @@ from offstep._dist.groups import gather_json
 from offstep._native.engine import Engine
 from offstep._params.bound import BoundParam
 from offstep._params.checks import as_flat
-from offstep._state.adamw import AdamWState
+from offstep._state.entry import Part
 from offstep._state.int8 import Int8Moment
 from offstep._state.rule import Entries
 from offstep._torch.tensors import copy_each
@@ -36,13 +36,13 @@ def _messages(arrays: list[Tensor]) -> Iterator[list[Tensor]]:
         yield together
 
 
-def _send(arrays: list[Tensor], rank: int, ranks: Collectives) -> None:
+def send(arrays: list[Tensor], rank: int, ranks: Collectives) -> None:
     for pieces in _messages(arrays):
         message = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(ranks.message_device)
         dist.send(message, ranks.global_rank(rank), ranks.group)
 
 
-def _receive(arrays: list[Tensor], rank: int, ranks: Collectives) -> None:
+def receive(arrays: list[Tensor], rank: int, ranks: Collectives) -> None:
     for pieces in _messages(arrays):
         sizes = [piece.numel() for piece in pieces]
         direct = len(pieces) == 1 and ranks.message_device.type == "cpu"
@@ -60,22 +60,32 @@ def _whole_like(bound: BoundParam, dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(bound.param.shape, bound.param.stride(), dtype=dtype, device="cpu")
 
 
-def gather_state(engine: Engine, ranks: Collectives, state: AdamWState, to: int) -> Entries | None:
-    """Collective. Returns the whole state on rank `to`."""
-    entries = state.entries()
-    params = [bound for bound in state.views if entries.get(bound.param)]
-    plan = [f"consolidate_state_dict(to={to})", *(f"state for {bound.name}" for bound in params)]
-    engine.call("agree", "\n".join(plan).encode(errors="replace"))
+def require_gatherable(params: list[BoundParam]) -> None:
     for bound in params:
         if bound.shard and bound.shard.layout:
             raise ValueError(
                 f"offstep: {bound.name} is not sharded along dimension 0 alone, so its state "
                 "cannot be gathered. Use save(), or torch.distributed.checkpoint"
             )
-    told = gather_json(ranks, [state.parts[bound][:2] for bound in params])
+
+
+def gather_state(
+    engine: Engine,
+    ranks: Collectives,
+    entries: Entries,
+    views: dict[BoundParam, dict[str, Tensor]],
+    parts: dict[BoundParam, Part],
+    to: int,
+) -> Entries | None:
+    """Collective. Returns the whole state on rank `to`."""
+    params = [bound for bound in views if entries.get(bound.param)]
+    plan = [f"consolidate_state_dict(to={to})", *(f"state for {bound.name}" for bound in params)]
+    engine.call("agree", "\n".join(plan).encode(errors="replace"))
+    require_gatherable(params)
+    told = gather_json(ranks, [parts[bound][:2] for bound in params])
     # Of ranks that hold the same part, the first sends it.
     senders = [
-        {tuple(parts[at]): rank for rank, parts in reversed(list(enumerate(told)))}
+        {tuple(own[at]): rank for rank, own in reversed(list(enumerate(told)))}
         for at in range(len(params))
     ]
 
@@ -87,19 +97,19 @@ def gather_state(engine: Engine, ranks: Collectives, state: AdamWState, to: int)
     own = [
         as_flat(v.loaded() if isinstance(v, Int8Moment) else v)
         for bound, _ in held_by(ranks.rank)
-        for v in state.views[bound].values()
+        for v in views[bound].values()
     ]
     if ranks.rank != to:
-        _send(own, to, ranks)
+        send(own, to, ranks)
         return None
     whole = {
-        bound: {key: _whole_like(bound, view.dtype) for key, view in state.views[bound].items()}
+        bound: {key: _whole_like(bound, view.dtype) for key, view in views[bound].items()}
         for bound in params
     }
     for rank in range(ranks.size):
         targets = [as_flat(x)[part] for bound, part in held_by(rank) for x in whole[bound].values()]
         if rank != to:
-            _receive(targets, rank, ranks)
+            receive(targets, rank, ranks)
         elif targets:
             copy_each(targets, own)
     return {

@@ -33,6 +33,9 @@ class Part(NamedTuple):
     is_flat: bool  # it has no shape of its own
 
 
+Averages = dict[BoundParam, tuple[Tensor, Part]]
+
+
 def local_address(value: Tensor) -> int:
     return address_of(local_of(value))
 

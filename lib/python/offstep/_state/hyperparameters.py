@@ -4,10 +4,12 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from offstep._native import abi
 from offstep._options import DROP_IN_OPTIONS, flag, number
+from offstep._params.index import CLASS, TORCH_ADAMW
 
 _KEYS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "seed")
 _PLAIN = frozenset({type(None), bool, int, float, str, Tensor})
@@ -57,6 +59,28 @@ def normalize(group: dict[str, Any], is_live: bool = True) -> None:
             continue
         if not (type(value) in (tuple, list) and _PLAIN.issuperset(map(type, value))):
             group[key] = plain(value)
+
+
+def class_name(kind: Any) -> str:
+    """What saved state has in place of a class. One that has none is AdamW's."""
+    kind = kind or TORCH_ADAMW
+    return f"{kind.__module__}.{kind.__qualname__}" if isinstance(kind, type) else str(kind)
+
+
+def make_savable(group: dict[str, Any]) -> None:
+    """For a copy of a live group."""
+    normalize(group, is_live=False)
+    if isinstance(group.get(CLASS), type):
+        group[CLASS] = class_name(group[CLASS])
+
+
+def require_same_class(saved: Mapping[str, Any], live: dict[str, Any], index: int) -> None:
+    names = {class_name(x.get(CLASS)) for x in (saved, live)}
+    if len(names) > 1 and names != {class_name(TORCH_ADAMW), class_name(torch.optim.Adam)}:
+        raise ValueError(
+            f"offstep: parameter group {index} was saved by {class_name(saved.get(CLASS))}, but "
+            f"here it belongs to {class_name(live.get(CLASS))}. Nothing has been loaded"
+        )
 
 
 def _is_array(value: Any) -> bool:

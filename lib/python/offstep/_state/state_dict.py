@@ -1,4 +1,4 @@
-"""Reads a state dict, ours or torch.optim.AdamW's, and checks that it fits the optimizer."""
+"""Reads a state dict, ours or the original class's, and checks that it fits the optimizer."""
 
 import copy
 from collections.abc import Mapping
@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from offstep._params.index import positions_in
+from offstep._params.index import CLASS, is_external, positions_in
 from offstep._state.entry import require_loadable
+from offstep._state.hyperparameters import require_same_class
 
 DECOUPLED = "decoupled_weight_decay"
 
@@ -31,10 +32,18 @@ def groups_from(loaded: Mapping[str, Any], optimizer: Any) -> list[dict[str, Any
     for index, (live, saved) in enumerate(
         zip(optimizer.param_groups, loaded["param_groups"], strict=True)
     ):
-        _require_same_decay(saved, live, index)
-        kept = {key: live[key] for key in (*optimizer.defaults, "param_names") if key in live}
-        group = {**kept, **copy.deepcopy(saved), "params": live["params"]}
-        if DECOUPLED in live or DECOUPLED in saved:
+        if CLASS in saved:
+            require_same_class(saved, live, index)
+        keys = (
+            live.keys() - {"initial_lr", "rounding_step"}
+            if CLASS in live
+            else {*optimizer.defaults, "param_names"}
+        )
+        kept = {key: value for key, value in live.items() if key in keys}
+        own = {key: live[key] for key in ("params", CLASS) if key in live}
+        group = {**kept, **copy.deepcopy({k: v for k, v in saved.items() if k != CLASS}), **own}
+        if not is_external(live) and (DECOUPLED in live or DECOUPLED in saved):
+            _require_same_decay(saved, live, index)
             group[DECOUPLED] = live.get(DECOUPLED, True)
         groups.append(group)
     return groups
@@ -59,8 +68,13 @@ def entries_from(loaded: Mapping[str, Any], groups: list[dict[str, Any]]) -> dic
     entries = {}
     for key, entry in loaded["state"].items():
         if key not in params:
+            if isinstance(key, str) and any(map(is_external, groups)):
+                continue  # a class may keep some state for no parameter
             raise ValueError(f"offstep: the state dict has state for {key!r}, which is in no group")
-        require_loadable(entry, positions[id(params[key])])
+        if not (
+            (position := positions[id(params[key])]).is_external and isinstance(entry, Mapping)
+        ):
+            require_loadable(entry, position)
         if entry:
             entries[params[key]] = dict(entry)
     return entries

@@ -48,3 +48,18 @@ def called_by_checkpoint_helper() -> bool:
 def called_by_torchs_clip() -> bool:
     """It makes a new tensor for its factor, and does not edit it while it scales the gradients."""
     return _is_called_by("torch.nn.utils.clip_grad")
+
+
+def own_attributes(optimizer: Any) -> dict[str, Any]:
+    """What its class has put on an optimizer, as opposed to its base, a scheduler or a scaler."""
+    others = ("defaults", "state", "param_groups", "step", "grad_scale", "found_inf", "_opt_called")
+    prefixes = ("_optimizer_", "_zero_grad_profile")
+    return {
+        k: v for k, v in vars(optimizer).items() if k not in others and not k.startswith(prefixes)
+    }
+
+
+def step_without_hooks(optimizer: Any, arguments: dict[str, Any]) -> None:
+    """Hooks that are registered for all optimizers have run already, around offstep's own step."""
+    step = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, **arguments)

@@ -18,6 +18,7 @@ without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 leaves_of, map_leaves = _pytree.tree_leaves, _pytree.tree_map_only
 # Each of these takes one kernel launch for a whole list, and has no public form.
 copy_each, norm_each, scale_each = torch._foreach_copy_, torch._foreach_norm, torch._foreach_mul_
+add_each = torch._foreach_add_
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]  # whether two share a storage
 unscale_each = torch._amp_foreach_non_finite_check_and_unscale_
 

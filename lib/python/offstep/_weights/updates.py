@@ -12,6 +12,7 @@ from offstep._params.bound import BoundParam, packs_first
 from offstep._torch import cuda
 from offstep._torch.interception import lock_storage, unlock_storage
 from offstep._torch.tensors import unobserved
+from offstep._weights.device_steps import DeviceSteps
 from offstep._weights.edits import EditDetector, find_edited, note_stepped
 
 
@@ -19,7 +20,10 @@ class Updates:
     """Knows which weights the engine may be writing. From begin() until a wait here has returned,
     nobody else may read or write them."""
 
-    def __init__(self, engine: Engine, on_step_ended: Callable[[], None]) -> None:
+    def __init__(
+        self, engine: Engine, device_steps: DeviceSteps, on_step_ended: Callable[[], None]
+    ) -> None:
+        self.device_steps = device_steps
         self._engine, self._on_step_ended = engine, on_step_ended
         # Any thread may wait. Whoever starts updates holds this until it has guarded them.
         self.turn = threading.RLock()
@@ -83,7 +87,9 @@ class Updates:
         with self.turn:
             self._unlock(bound)
             detector = self.detectors.get(bound)
-            if detector is None:
+            if bound.is_external:
+                self.device_steps.wait_for(bound)
+            elif detector is None:
                 self._engine.call("before_use", bound.index)
             elif detector in self._returning:
                 for member in detector.stepping:
@@ -96,6 +102,7 @@ class Updates:
         with self.turn:
             self.unlock_all()
             if self.in_flight:
+                self.device_steps.wait()
                 self._engine.call("wait")
                 for stream in set(self._returning.values()):
                     self._arrived([x for x, own in self._returning.items() if own == stream])

@@ -1,0 +1,62 @@
+"""State of any shape: tensors and other values, in dicts, lists, tuples and deques."""
+
+import copy
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Path = tuple[Any, ...]  # the keys and positions that lead to a value
+
+
+def map_tensors(value: Any, function: Callable[[Path, Tensor], Any], path: Path = ()) -> Any:
+    """Copies the containers. Any other object is kept as it is, with whatever it holds."""
+    if isinstance(value, Tensor):
+        return function(path, value)
+    if isinstance(value, dict):
+        made = copy.copy(value)
+        made.update((key, map_tensors(x, function, (*path, key))) for key, x in value.items())
+        return made
+    if not isinstance(value, list | tuple | deque):
+        return value
+    items = [map_tensors(x, function, (*path, at)) for at, x in enumerate(value)]
+    if isinstance(value, deque):
+        return deque(items, value.maxlen)
+    return getattr(value, "_make", type(value))(items)
+
+
+def tensors_in(value: Any) -> dict[Path, Tensor]:
+    found: dict[Path, Tensor] = {}
+    map_tensors(value, found.__setitem__)
+    return found
+
+
+def cloned(value: Any) -> Any:
+    return map_tensors(value, lambda _, tensor: tensor.detach().clone())
+
+
+def are_alike(first: Any, second: Any, margin: float = 0) -> bool:
+    """`margin` is a share of the largest magnitude. Objects of other kinds are not compared."""
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.shape == second.shape and _are_close(first, second.to(first.device), margin)
+    if isinstance(first, int | float) and isinstance(second, int | float):
+        return not abs(first - second) > margin * abs(first)
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, dict):
+        same_keys = first.keys() == second.keys()
+        return same_keys and all(are_alike(x, second[key], margin) for key, x in first.items())
+    if isinstance(first, list | tuple | deque):
+        pairs = zip(first, second, strict=False)
+        return len(first) == len(second) and all(are_alike(*pair, margin) for pair in pairs)
+    return not isinstance(first, str) or first == second
+
+
+def _are_close(first: Tensor, second: Tensor, margin: float) -> bool:
+    first, second = (x.detach().to("cpu", torch.complex128) for x in (first, second))
+    largest = float(first.abs().nan_to_num(0, 0, 0).max()) if first.numel() else 0
+    return torch.allclose(first, second, rtol=0, atol=margin * largest, equal_nan=True)
