@@ -94,12 +94,17 @@ def report(curves: dict[Run, Curve]) -> None:
     ends: dict[float, dict[str, list[float]]] = {}
     for run, curve in curves.items():
         ends.setdefault(run.lr, {}).setdefault(run.optimizer, []).append(curve[-1][1])
+    starts = {run.optimizer: curve[0][1] for run, curve in curves.items()}
     for lr, by_optimizer in ends.items():
         print(f"\nlr {lr:g}: the last held-out loss for each seed, and their mean")
         reference = statistics.mean(next(iter(by_optimizer.values())))
         for name, losses in by_optimizer.items():
             mean, each = statistics.mean(losses), " ".join(f"{loss:.4f}" for loss in losses)
-            print(f"{LABELS[name]:<30}{each}   {mean:.4f}   {mean / reference - 1:+.2%}")
+            share = (starts[name] - mean) / (starts[next(iter(by_optimizer))] - reference)
+            print(
+                f"{LABELS[name]:<30}{each}   {mean:.4f}   {mean / reference - 1:+.2%}   "
+                f"from {starts[name]:.4f}, {share:.1%} of the first one's fall"
+            )
 
 
 def plot(curves: dict[Run, Curve], path: Path) -> None:

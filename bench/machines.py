@@ -6,7 +6,18 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from loops import EIGHT_SMALL, GPU_SUMS, INT8, LORA_RANK, ONE_LARGE, PAGED, TWO_HALVES, ZERO_2, Loop
+from loops import (
+    EIGHT_SMALL,
+    GPU_SUMS,
+    INT8,
+    LORA_RANK,
+    MUON,
+    ONE_LARGE,
+    PAGED,
+    TWO_HALVES,
+    ZERO_2,
+    Loop,
+)
 
 SHRINK = 256  # the simulated model has this many times fewer elements, and so do its buckets
 
@@ -47,8 +58,8 @@ class Row(NamedTuple):
 ROWS = {
     f"{machine.name} {loop.name}": Row(machine, loop)
     for machine, loops in [
-        (SERVER, [*ONE_LARGE, *TWO_HALVES, ZERO_2]),
-        (DESKTOP, [*ONE_LARGE, INT8, *EIGHT_SMALL, GPU_SUMS, *PAGED]),
+        (SERVER, [*ONE_LARGE, *TWO_HALVES, ZERO_2, *MUON[:3]]),
+        (DESKTOP, [*ONE_LARGE, INT8, *EIGHT_SMALL, GPU_SUMS, *PAGED, *MUON]),
     ]
     for loop in loops
 }

@@ -12,9 +12,10 @@ from unittest import mock
 
 import torch
 
-from machines import PARAMS, ROWS, SHRINK, Row
+from machines import PARAMS, ROWS, SHRINK, Machine, Row
 from simgpu import control
 from timed_model import TimedLlama
+from timed_muon import TimedMuon
 
 METERED = Path(__file__).parents[1] / "build/release/bench/liboffstep_metered.so"
 BUCKET_BYTES = (16 << 20) // SHRINK
@@ -42,6 +43,17 @@ def page_shrunk(model: TimedLlama) -> Any:
         return offstep.page(model, "cuda")
 
 
+def rates_of(machine: Machine, dilation: float, ranks: int = 1) -> dict[str, float]:
+    """The simulator's settings for the shrunk model."""
+    slower = SHRINK * dilation
+    return {
+        "link_gbps": machine.link / slower,
+        "host_gbps": machine.host_bandwidth / ranks / slower,
+        "gpu_gbps": machine.gpu_bandwidth / slower,
+        "peer_gbps": machine.peer_bandwidth / slower,
+    }
+
+
 def simulate(row: Row, dilation: float, count: int) -> dict[str, Any]:
     import_metered_offstep()
     from phases import make_optimizer, mean_of, time_iterations
@@ -49,7 +61,7 @@ def simulate(row: Row, dilation: float, count: int) -> dict[str, Any]:
     machine, loop = row
     model = TimedLlama(machine.recomputes, loop.lora)
     pager = page_shrunk(model) if loop.paged else None
-    optimizer = make_optimizer(loop, model, bucket_bytes=BUCKET_BYTES, threads=THREADS)
+    optimizer = make_optimizer(loop, model, TimedMuon, bucket_bytes=BUCKET_BYTES, threads=THREADS)
     # The first step takes the memory, and the forward after it gives the order of the weights.
     time_iterations(loop, lambda: model(0, 0), optimizer, 0)
     first_misses = pager and pager.stats()["misses"]
@@ -58,19 +70,15 @@ def simulate(row: Row, dilation: float, count: int) -> dict[str, Any]:
 
     forward = model.flops_per_token * loop.tokens / (machine.tflops * 1e12)
     backward = row.backward_in_forwards * forward
-    slower, bytes_before = SHRINK * dilation, control.host_bytes()
-    with control.settings(
-        link_gbps=machine.link / slower,
-        host_gbps=machine.host_bandwidth / loop.ranks / slower,
-        gpu_gbps=machine.gpu_bandwidth / slower,
-        peer_gbps=machine.peer_bandwidth / slower,
-    ):
+    TimedMuon.seconds_per_flop = dilation / (machine.tflops * 1e12)
+    bytes_before = control.host_bytes()
+    with control.settings(**rates_of(machine, dilation, loop.ranks)):
         iterations = time_iterations(
             loop,
             lambda: model(forward * dilation, backward * dilation),
             optimizer,
             count,
-            counter=control.kernel_seconds,
+            counter=lambda: control.kernel_seconds() + TimedMuon.charged_seconds,
         )
         stats = optimizer.stats()
         optimizer.wait()

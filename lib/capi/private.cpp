@@ -73,8 +73,9 @@ offstep_status offstep_private_save(offstep_optimizer* optimizer, const char* fo
 
 offstep_status offstep_private_load(offstep_optimizer* optimizer, const char* folder,
                                     const offstep_private_array* arrays, size_t count) {
-  return with_engine(
-      optimizer, [&](Engine& engine) { engine.load(or_empty(folder), true, from_c(arrays, count)); });
+  return with_engine(optimizer, [&](Engine& engine) {
+    engine.load(or_empty(folder), true, from_c(arrays, count));
+  });
 }
 
 offstep_status offstep_private_allocate(int32_t device, int64_t bytes,

@@ -28,8 +28,9 @@ std::vector<HeldTensor*> match(const Path& path, const Manifest& manifest, State
     }
     const TensorRecord& live = found->record;
     if (live.external != saved.external) {
-      refuse(path, "it has the state of ", saved.external ? "another class than AdamW" : "AdamW", " for ", live.name,
-             ", which this optimizer ", live.external ? "gives to another class" : "gives to AdamW");
+      refuse(path, "it has the state of ", saved.external ? "another class than AdamW" : "AdamW",
+             " for ", live.name, ", which this optimizer ",
+             live.external ? "gives to another class" : "gives to AdamW");
     }
     if (live.shape != saved.shape || live.element_count != saved.element_count) {
       refuse(path, "it is another model's. It has ", saved.name, " as ", saved.shape, ", where ",

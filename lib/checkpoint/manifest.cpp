@@ -182,9 +182,11 @@ Manifest manifest_from(const Json& json) {
     manifest.tensors.push_back(std::move(tensor));
   }
   int number = 0;
-  for (const Json& described : json.contains("arrays") ? field(json, "arrays", &Json::is_array) : kNone) {
-    TensorRecord array = array_record(number++, string_in(described, "name"), string_in(described, "type"),
-                                      count_in(described, "elements", kMaxElements));
+  for (const Json& described :
+       json.contains("arrays") ? field(json, "arrays", &Json::is_array) : kNone) {
+    TensorRecord array =
+        array_record(number++, string_in(described, "name"), string_in(described, "type"),
+                     count_in(described, "elements", kMaxElements));
     read_parts(described, shards.size(), array);
     const bool ascends = manifest.tensors.empty() || manifest.tensors.back().index < array.index;
     if (!ascends || (room -= array.element_count) < 0) refuse("its arrays are too large");
@@ -205,8 +207,11 @@ Json json_of(const TensorRecord& tensor) {
     counts.push_back(part.count);
   }
   if (!tensor.array_type.empty()) {
-    return {{"name", tensor.name}, {"type", tensor.array_type}, {"elements", tensor.element_count},
-            {"first", std::move(firsts)}, {"count", std::move(counts)}};
+    return {{"name", tensor.name},
+            {"type", tensor.array_type},
+            {"elements", tensor.element_count},
+            {"first", std::move(firsts)},
+            {"count", std::move(counts)}};
   }
   return {{"index", tensor.index},
           {"name", tensor.name},
@@ -225,19 +230,34 @@ Json json_of(const TensorRecord& tensor) {
 }  // namespace
 
 std::int64_t bytes_of_type(std::string_view type) {
-  constexpr auto kTypes = std::to_array<std::pair<std::string_view, int>>(
-      {{"F64", 8}, {"I64", 8}, {"C64", 8}, {"F32", 4}, {"I32", 4}, {"BF16", 2}, {"F16", 2}, {"I16", 2},
-       {"I8", 1}, {"U8", 1}, {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}});
+  constexpr auto kTypes = std::to_array<std::pair<std::string_view, int>>({{"F64", 8},
+                                                                           {"I64", 8},
+                                                                           {"C64", 8},
+                                                                           {"F32", 4},
+                                                                           {"I32", 4},
+                                                                           {"BF16", 2},
+                                                                           {"F16", 2},
+                                                                           {"I16", 2},
+                                                                           {"I8", 1},
+                                                                           {"U8", 1},
+                                                                           {"BOOL", 1},
+                                                                           {"F8_E4M3", 1},
+                                                                           {"F8_E5M2", 1}});
   for (const auto& [name, bytes] : kTypes) {
     if (name == type) return bytes;
   }
   return 0;
 }
 
-TensorRecord array_record(int number, std::string name, std::string type, std::int64_t element_count) {
-  if (bytes_of_type(type) == 0) refuse(name, " has the type ", type, ", which this version does not know");
-  return {.index = kFirstArrayIndex + number, .name = std::move(name), .shape = text(element_count, " of ", type),
-          .element_count = element_count, .array_type = std::move(type)};
+TensorRecord array_record(int number, std::string name, std::string type,
+                          std::int64_t element_count) {
+  if (bytes_of_type(type) == 0)
+    refuse(name, " has the type ", type, ", which this version does not know");
+  return {.index = kFirstArrayIndex + number,
+          .name = std::move(name),
+          .shape = text(element_count, " of ", type),
+          .element_count = element_count,
+          .array_type = std::move(type)};
 }
 
 std::string hex(std::uint64_t value) {

@@ -33,7 +33,8 @@ struct TensorRecord {
 
 // The caller's arrays are recorded as tensors that follow all the real ones.
 inline constexpr int kFirstArrayIndex = 1 << 24;
-TensorRecord array_record(int number, std::string name, std::string type, std::int64_t element_count);
+TensorRecord array_record(int number, std::string name, std::string type,
+                          std::int64_t element_count);
 // Of a type that is named as in safetensors, or 0 if that is unknown.
 std::int64_t bytes_of_type(std::string_view type);
 

@@ -13,7 +13,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "as safetensors files are");
 
-constexpr PerArray<const char*> kArrayNames = {"values", "",           "master_remainder", "ema",
+constexpr PerArray<const char*> kArrayNames = {"values",  "",           "master_remainder", "ema",
                                                "exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
 constexpr std::string_view kPrefix = "offstep-";
 constexpr std::string_view kHeaderOpening = R"({"__metadata__":{"format":"offstep")";
@@ -42,7 +42,8 @@ bool is_coded(const TensorRecord& tensor, Array array) {
 }
 
 std::int64_t array_bytes(const TensorRecord& tensor, Array array, std::int64_t element_count) {
-  return is_coded(tensor, array) ? simd::int8_bytes(element_count) : element_bytes(tensor, array) * element_count;
+  return is_coded(tensor, array) ? simd::int8_bytes(element_count)
+                                 : element_bytes(tensor, array) * element_count;
 }
 
 std::vector<Entry> entries_of(std::span<const TensorRecord> tensors, std::size_t shard) {
@@ -69,7 +70,9 @@ std::string header_of(const Manifest& manifest, std::size_t shard, std::span<con
   for (const Entry& entry : entries) {
     const TensorRecord& tensor = manifest.tensors[entry.tensor];
     const Range part = tensor.parts[shard];
-    const std::string owner = entry.array == kValues ? text("array", tensor.index - kFirstArrayIndex) : text(tensor.index);
+    const std::string owner = entry.array == kValues
+                                  ? text("array", tensor.index - kFirstArrayIndex)
+                                  : text(tensor.index);
     if (entry.array == kExpAvg || entry.array == kValues)
       metadata += text(",\"", owner, R"(.first":")", part.first, '"');
     members += text(",\"", owner, '.', kArrayNames.at(entry.array), R"(":{"dtype":")",

@@ -12,7 +12,8 @@ inline constexpr std::int64_t kMostHeaderBytes = 100'000'000;  // as in the safe
 // Weights are never saved, so their place holds the values of an array of the caller's.
 inline constexpr Array kValues = kWeights;
 // The arrays that a checkpoint holds, in a shard's order.
-inline constexpr std::array kSavedArrays = {kExpAvg, kExpAvgSq, kMaxExpAvgSq, kMaster, kEma, kValues};
+inline constexpr std::array kSavedArrays = {kExpAvg, kExpAvgSq, kMaxExpAvgSq,
+                                            kMaster, kEma,      kValues};
 
 // 0 for an array that the tensor does not have.
 std::int64_t element_bytes(const TensorRecord& tensor, Array array);

@@ -39,7 +39,8 @@ void Engine::step_on_arrival(Tensor& tensor, const Arrival& arrival) {
   open_step(false);
 
   const bool has_sum = tensor.sum.micro_batches > 0;
-  const bool keeps = must_land || (has_sum && tensor.spec.external) || choose_precision(tensor.spec, options_).element_bytes[kGradient] > 0;
+  const bool keeps = must_land || (has_sum && tensor.spec.external) ||
+                     choose_precision(tensor.spec, options_).element_bytes[kGradient] > 0;
   if (has_sum || keeps) {
     plan_sum(tensor, arrival.gradient, 1);
   } else {

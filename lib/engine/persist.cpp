@@ -20,7 +20,7 @@ checkpoint::HeldTensor held_from(const Tensor& tensor) {
                      .steps = tensor.steps,
                      .norm_share = tensor.norm_share,
                      .has_ema = tensor.has_array(kEma),
-.external = spec.external},
+                     .external = spec.external},
           .part = {spec.first_element, spec.element_count},
           .arrays = tensor.arrays};
 }
@@ -36,7 +36,8 @@ void require_path(const std::string& folder) {
 
 }  // namespace
 
-void Engine::save(const std::string& folder, const std::string& notes, bool allows_pending_sums, std::span<const checkpoint::HeldTensor> arrays) {
+void Engine::save(const std::string& folder, const std::string& notes, bool allows_pending_sums,
+                  std::span<const checkpoint::HeldTensor> arrays) {
   end_backward();
   checkpoint::State state{.tensors = {}, .groups = groups_};
   rank_group_.sync_call(ranks::Call::save, [&](ranks::Payload&) {
@@ -58,7 +59,8 @@ void Engine::save(const std::string& folder, const std::string& notes, bool allo
   checkpoint::save(folder, state, notes, rank_group_, disk_threads(pool()));
 }
 
-void Engine::load(const std::string& folder, bool allows_new_tensors, std::span<const checkpoint::HeldTensor> arrays) {
+void Engine::load(const std::string& folder, bool allows_new_tensors,
+                  std::span<const checkpoint::HeldTensor> arrays) {
   end_backward();
   checkpoint::State state{.tensors = {}, .groups = groups_};
   rank_group_.sync_call(ranks::Call::load, [&](ranks::Payload&) {

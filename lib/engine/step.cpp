@@ -83,8 +83,9 @@ void Engine::launch_measuring(Wanted is_wanted) {
 double Engine::measure() {
   if (!options_.mode().arrives_in_backward) {
     // The caller has given the norms of those that have nowhere to land.
-    launch_measuring(
-        [](const Tensor& tensor) { return !tensor.precision.streamed || tensor.has_array(kGradient); });
+    launch_measuring([](const Tensor& tensor) {
+      return !tensor.precision.streamed || tensor.has_array(kGradient);
+    });
   }
   if (!options_.mode().steps_on_arrival) progress().wait_all();  // which wakes this thread once
   // The workers may still be measuring.

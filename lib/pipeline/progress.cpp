@@ -215,7 +215,8 @@ void Progress::worked(const Bucket& bucket) {
   if (--buckets_with_workers_ == 0) earlier_busy_seconds_ += now_seconds() - busy_since_;
   trace_stage(Trace::Line::workers, kWorkNames.at(static_cast<std::size_t>(bucket.work)), bucket);
   if (bucket.work != Work::update) return;
-  if (const Piece& first = bucket.pieces.front(); first.count >= simd::kNormElements && !first.tensor->spec.external) {
+  if (const Piece& first = bucket.pieces.front();
+      first.count >= simd::kNormElements && !first.tensor->spec.external) {
     paces_[pace_count_++ % paces_.size()] = {
         first.tensor, bucket.first_task_seconds / static_cast<double>(first.count)};
   }

@@ -148,7 +148,8 @@ bool can_stash(const Tensor& tensor) {
     const std::int64_t bytes = tensor.spec.element_count * tensor.precision.element_bytes[array];
     return bytes == 0 || (*data == std::byte{0} && std::memcmp(data, data + 1, bytes - 1) == 0);
   };
-  return !tensor.spec.external && size_of(tensor.spec.format) <= 2 * size_of(tensor.precision.moments) && is_zero(kExpAvg) &&
+  return !tensor.spec.external &&
+         size_of(tensor.spec.format) <= 2 * size_of(tensor.precision.moments) && is_zero(kExpAvg) &&
          is_zero(kExpAvgSq);
 }
 

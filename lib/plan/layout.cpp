@@ -168,7 +168,8 @@ StagingPlan plan_staging(std::span<const TensorSpec> tensors, const Options& opt
   // Without arrays, the slots are all the backlog that can wait for forward. They get 0.39, or
   // 0.3 in a paged model, whose size is limited by host memory alone.
   const bool pages = std::ranges::any_of(tensors, [](const auto& x) { return x.paged != nullptr; });
-  const std::int64_t ring_bytes = (pages ? 30 : 39) * (streamed_bytes - external_bytes) / 200 - kept_bytes;
+  const std::int64_t ring_bytes =
+      (pages ? 30 : 39) * (streamed_bytes - external_bytes) / 200 - kept_bytes;
   return {slot_bytes, std::max(kFewestSlots, ring_bytes / slot_bytes)};
 }
 

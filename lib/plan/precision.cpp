@@ -45,7 +45,8 @@ Precision choose_precision(const TensorSpec& tensor, const Options& options) {
   PerArray<std::int64_t> bytes{};
   if (tensor.external) {
     const bool is_measured_here = streamed && tensor.device == kHost && !summed;
-    if (mode.sums_on_host || tensor.sliced || is_measured_here) bytes[kGradient] = size_of(gradient);
+    if (mode.sums_on_host || tensor.sliced || is_measured_here)
+      bytes[kGradient] = size_of(gradient);
     return {streamed, weights, gradient, moments, bytes};
   }
   if (streamed && !tensor.paged) bytes[kWeights] = size_of(tensor.format);

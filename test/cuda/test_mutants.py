@@ -14,7 +14,7 @@ GUARDS = re.compile(
     r"|(?<!torch\.)cuda\.(\w*current_stream|on_stream|before_pinning|await|follow|keep_for|finish_work)|\._announce_streams\("
     r"|\.wait_for\w*\(|\.wait\b(?![(\w])|finish\(\)|0\)\(\)|\._release\("
     r"|\._(stall_for|block_on|wait_for_paged)\(|(device_steps|transfer)\.wait\(|broadcast\(.*\)\(\)"
-    r"|(_held|gradients)\.append\(|gradient(\.detach\(\))?\.clone\("
+    r"|_held\.append\(|request\.held =|gradient(\.detach\(\))?\.clone\("
 )
 
 

@@ -139,7 +139,10 @@ def test_pythons_structs_are_the_headers(prefix, tmp_path):
     "page",
     [
         "README.md",
-        *(f"docs/{x}.md" for x in ("python", "gpu", "paging", "ranks", "checkpoints", "average")),
+        *(
+            f"docs/{x}.md"
+            for x in ("python", "gpu", "paging", "ranks", "checkpoints", "average", "any-optimizer")
+        ),
     ],
 )
 def test_the_manuals_python_runs(page, tmp_path):

@@ -28,6 +28,7 @@ class Loop:
     ranks: int = 1
     paged: bool = False
     lora: bool = False  # the model is frozen, and every matrix of a block has an adapter
+    muon: bool = False  # for the matrices of the blocks, with AdamW for the rest
 
     @property
     def name(self) -> str:
@@ -38,6 +39,7 @@ class Loop:
             "gpu_sums": self.gpu_sums,
             "paged": self.paged,
             "LoRA": self.lora,
+            "Muon": self.muon,
         }
         return " ".join([batch, mode, *(word for word, is_on in extras.items() if is_on)])
 
@@ -47,7 +49,7 @@ class Loop:
         return self.mode != "plain" and self.ranks == 1 and not self.paged
 
     def options(self, params: int) -> dict[str, Any]:
-        """For offstep.AdamW, when it trains this many parameters."""
+        """For the optimizer, when it trains this many parameters."""
         options = {"max_grad_norm": 1.0, **MODES[self.mode]}
         if self.int8:
             options["moments"] = "int8"
@@ -69,7 +71,7 @@ class Loop:
     def row_in(self, plan: dict[str, Any]) -> dict[str, Any]:
         """This loop's row, in the JSON of a plan that was made with those flags."""
         wanted = ("int8 moments" if self.int8 else "default", "paged, " * self.paged + self.mode)
-        rows: list[dict[str, Any]] = plan["options"]
+        rows: list[dict[str, Any]] = plan["muon_options" if self.muon else "options"]
         return next(row for row in rows if (row["precision"], row["mode"]) == wanted)
 
 
@@ -84,4 +86,8 @@ PAGED = [
     Loop("step_in_backward", paged=True),
     Loop("offload_gradients", paged=True, lora=True),
 ]
-LOOPS = {x.name: x for x in [*ONE_LARGE, *PAGED, INT8, *TWO_HALVES, *EIGHT_SMALL, GPU_SUMS, ZERO_2]}
+MUON = [*(Loop(mode, muon=True) for mode in MODES), Loop("step_in_backward", paged=True, muon=True)]
+LOOPS = {
+    x.name: x
+    for x in [*ONE_LARGE, *PAGED, INT8, *MUON[:3], *TWO_HALVES, *EIGHT_SMALL, GPU_SUMS, ZERO_2]
+}

@@ -48,12 +48,30 @@ class Iteration:
         return sum(self.seconds.values())
 
 
-def make_optimizer(loop: Loop, model: nn.Module, **options: Any) -> offstep.AdamW:
+def muon_groups(model: nn.Module) -> list[dict[str, Any]]:
+    matrices, rest = list[Tensor](), list[Tensor]()
+    for name, param in model.named_parameters():
+        (matrices if param.ndim == 2 and name.startswith(("blocks", "layer_")) else rest).append(
+            param
+        )
+    return [
+        {"params": matrices},
+        {"params": rest, "optimizer_class": torch.optim.AdamW, "lr": 1e-4},
+    ]
+
+
+def make_optimizer(loop: Loop, model: nn.Module, muon: Any = None, **options: Any) -> Any:
+    """`muon` replaces PyTorch's class."""
     trained = [param for param in model.parameters() if param.requires_grad]
     options |= loop.options(sum(param.numel() for param in trained))
     if loop.ranks > 1:
         options["process_group"] = torch.distributed.group.WORLD
-    optimizer = offstep.AdamW(trained, 1e-4, transfer="stream", **options)
+    options |= {"lr": 1e-4, "transfer": "stream"}
+    optimizer = (
+        offstep.Offloaded(muon_groups(model), muon or torch.optim.Muon, **options)
+        if loop.muon
+        else offstep.AdamW(trained, **options)
+    )
     if loop.overlaps_forward:
         optimizer.overlap_forward(model)
     return optimizer

@@ -122,6 +122,8 @@ class Trainer:
             }
 
     def measure(self, loop: Loop) -> dict[str, Any]:
+        if loop.muon and not hasattr(torch.optim, "Muon"):
+            return {"skipped": "this PyTorch has no Muon"}
         # Of one micro-batch, so that adding gradients does not count as compute.
         alone = self._compute(Loop("plain", 1, loop.tokens, paged=loop.paged, lora=loop.lora))
         compute = {x: loop.micro_batches * alone.seconds[x] for x in ("forward", "backward")}

@@ -1,5 +1,6 @@
 #include "tools/offload-bench/forecast.h"
 
+#include "tools/offload-bench/muon.h"
 #include "tools/offload-bench/roof.h"
 
 namespace offstep::bench {
@@ -34,6 +35,61 @@ Paging paging_of(const Job& job, Format dtype, const Memory& memory) {
           .backward = (1 + again) * blocks / trained,
           .activations = static_cast<double>(memory.parked_bytes) / element / trained,
           .backlog = std::min(1.0, static_cast<double>(memory.backlog_bytes) / element / trained)};
+}
+
+// Muon's part of a step, whose state streams beside its kernels.
+struct MuonStep {
+  Delay copies;
+  double product_seconds, other_kernel_seconds;
+
+  double kernel_seconds() const { return product_seconds + other_kernel_seconds; }
+};
+
+MuonStep muon_step(const Job& job, const NamedMode& mode, const Rates& rates) {
+  const MuonShare share = muon_share(job);
+  const auto count = static_cast<double>(share.params);
+  const bool reads_sums = mode.gradients == GradientMode::offloaded || job.ranks > 1 ||
+                          (mode.gradients != GradientMode::at_step && job.accumulation > 1);
+  const auto element = static_cast<double>(size_of(Format::bf16));
+  const double down = kMuonStateBytes + (mode.pages ? element : 0);
+  const double up = down + (reads_sums ? element : 0);
+  // Owners receive their gradients and send their weights, between one matrix's kernels and the
+  // next.
+  const double exchanged = (job.ranks - 1.0) / job.ranks * element * count * (1 + 1.0 / job.ranks);
+  const std::array stages = {
+      Delay{up * count / job.ranks / rates.link_bytes_per_second, "link"},
+      Delay{(up + down) * count / rates.memory_bytes_per_second, "host_memory"}};
+  return {std::ranges::max(stages, {}, &Delay::seconds),
+          share.flops / job.ranks / rates.flops_per_second,
+          kMuonKernelBytes * count / job.ranks / rates.gpu_bytes_per_second +
+              exchanged / rates.peer_bytes_per_second};
+}
+
+// What Muon adds to an iteration. No kernel can hide, but copies can, behind `beside_seconds`.
+Delay muon_delay(const MuonStep& step, double kernel_seconds, double beside_seconds) {
+  const double exposed = step.copies.seconds - beside_seconds;
+  return exposed > kernel_seconds ? Delay{exposed, step.copies.bound} : Delay{kernel_seconds};
+}
+
+void add_muon(const Job& job, const NamedMode& mode, const Rates& rates, Forecast& result) {
+  const MuonStep step = muon_step(job, mode, rates);
+  const Compute compute = compute_of(job, rates);
+  const bool overlaps = mode.gradients == GradientMode::offloaded && !mode.pages && job.ranks == 1;
+  const double beside = mode.gradients == GradientMode::step_in_backward ? compute.backward_seconds
+                        : overlaps                                       ? compute.forward_seconds
+                                                                         : 0;
+  // AdamW's part of a step that the GPU waits for hides behind Muon's.
+  const double hidden = mode.gradients == GradientMode::at_step ? result.least_ratio - 1 : 0;
+  const Delay delay = muon_delay(step, step.kernel_seconds(), beside);
+  const auto added = [&](Delay found) {
+    return std::max(0.0, found.seconds / result.compute_seconds - hidden);
+  };
+  if (added(delay) > result.least_ratio - 1) result.bound = delay.bound;
+  result.iteration_ratio += added(delay);
+  result.least_ratio += added(muon_delay(step, step.product_seconds, beside));
+  const double own = std::max(step.copies.seconds, step.kernel_seconds());
+  result.seconds_to_hide += std::max(0.0, step.copies.seconds - result.step_seconds);
+  result.step_seconds = std::max(result.step_seconds, own);
 }
 
 }  // namespace
@@ -81,7 +137,10 @@ Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMo
   const int copies = (summed ? 0 : 1) + (mode.pages ? 0 : 1);
   const double step_bytes =
       static_cast<double>(update_bytes(kept, precision.dtype, params)) + copies * model_bytes;
+  const double adamw_share =
+      1 - static_cast<double>(muon_share(job).params) / static_cast<double>(params);
   result.step_seconds =
+      adamw_share *
       std::max({static_cast<double>(params) / rates.params_per_second,
                 step_bytes / rates.memory_bytes_per_second, copies > 0 ? link_seconds : 0});
   // A gradient is copied down and read, and the sum is read and written.
@@ -93,8 +152,9 @@ Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMo
   const ParameterBytes bytes{
       model_bytes / count, sum_bytes / count,
       static_cast<double>(update_bytes(kept, precision.dtype, params)) / count};
-  Schedule schedule{options.mode(), job.accumulation, mode.fsdp,
-                    gpu_sum_share(job, precision.dtype, options), std::nullopt};
+  Schedule schedule{options.mode(), job.accumulation,
+                    mode.fsdp,      gpu_sum_share(job, precision.dtype, options),
+                    std::nullopt,   adamw_share};
   if (mode.pages) {
     schedule.paging = paging_of(job, precision.dtype, result.memory);
     const Paging& paging = *schedule.paging;
@@ -114,12 +174,13 @@ Forecast forecast(const Job& job, const NamedPrecision& precision, const NamedMo
   result.compute_seconds = job.accumulation * (compute.forward_seconds + compute.backward_seconds);
   result.least_ratio =
       1 + iteration_delay(compute, traffic, bytes, schedule).seconds / result.compute_seconds;
-  traffic.core_seconds = count / rates.params_per_second;
+  traffic.core_seconds = adamw_share * count / rates.params_per_second;
   const Delay delay = iteration_delay(compute, traffic, bytes, schedule);
   const double kernel_seconds = extra_gpu_bytes(bytes, schedule) * count /
                                 (mode.fsdp ? job.ranks : 1) / rates.gpu_bytes_per_second;
   result.iteration_ratio = 1 + (delay.seconds + kernel_seconds) / result.compute_seconds;
   result.bound = delay.bound;
+  if (job.uses_muon) add_muon(job, mode, rates, result);
   return result;
 }
 

@@ -17,6 +17,11 @@ struct Pass {
   double collectives = 0;  // of the whole model
   bool updates = false;
 
+  // The same for only a part of the parameters.
+  Pass for_share(double share) const {
+    return {host_bytes * share, link_share * share, collectives * share, updates};
+  }
+
   Delay through(const Traffic& traffic) const {
     const std::array stages = {Delay{host_bytes * traffic.host_seconds_per_byte, "host_memory"},
                                Delay{link_share * traffic.link_seconds, "link"},
@@ -72,18 +77,19 @@ std::vector<Delay> paged_delays_of(const Compute& compute, const Traffic& traffi
   if (!schedule.mode.steps_on_arrival) {
     const Pass last = backward(std::lerp(first, added, on_host), 1, false);
     delays.push_back(beside(compute.backward_seconds, compute, last.through(traffic)));
-    const Pass update = forward(bytes.update, true);
+    const Pass update = forward(schedule.adamw_share * bytes.update, true);
     delays.push_back(beside(compute.forward_seconds, compute, update.through(traffic)));
     return delays;
   }
   // The update is spread over backward and the next forward, but each must fetch its own weights,
   // and backward cannot leave more gradients to be stepped than the host has room for.
-  const Pass back = backward(bytes.update + copy + on_host * copy, 1, true);
+  const double share = schedule.adamw_share;
+  const Pass back = backward(share * (bytes.update + copy) + on_host * copy, share, true);
   const Pass next = forward(back.host_bytes, true);
   const Pass both{next.host_bytes, paging.forward + paging.backward + paging.activations, 0, true};
   const Delay together =
       beside(compute.backward_seconds + compute.forward_seconds, compute, both.through(traffic));
-  const Pass least = backward(copy + (1 - paging.backlog) * bytes.update, 1, false);
+  const Pass least = backward(share * (copy + (1 - paging.backlog) * bytes.update), share, false);
   const Delay alone = beside(compute.backward_seconds, compute, least.through(traffic));
   if (together.seconds >= alone.seconds + plain_forward.seconds) {
     delays.push_back(together);
@@ -99,8 +105,10 @@ std::vector<Delay> delays_of(const Compute& compute, const Traffic& traffic,
   // Without FSDP2, offstep runs the collectives, and the step ends before forward begins.
   const double collectives = traffic.collective_seconds > 0 && !schedule.fsdp ? 1 : 0;
   const double copy = bytes.gradient;
+  const double share = schedule.adamw_share;
   if (!schedule.mode.arrives_in_backward)
-    return {Pass{bytes.update + 2 * copy, 1, 2 * collectives, true}.through(traffic)};
+    return {
+        Pass{bytes.update + 2 * copy, 1, 2 * collectives, true}.for_share(share).through(traffic)};
 
   // A gradient lands and is read. If it does not land in its sum, that is read and written too.
   const double added = 2 * copy + 2 * bytes.sum;
@@ -116,12 +124,13 @@ std::vector<Delay> delays_of(const Compute& compute, const Traffic& traffic,
     // The update reads a sum in place of the gradient, so with a sum the gradient is one more read.
     const Pass pass{bytes.update + 2 * copy + on_host * copy, 1, 2 * collectives, true};
     const double both = compute.backward_seconds + compute.forward_seconds;
-    delays.push_back(beside(both, compute, pass.through(traffic)));
+    delays.push_back(beside(both, compute, pass.for_share(share).through(traffic)));
     return delays;
   }
   const Pass last{std::lerp(first, added, on_host), 1, collectives};
   delays.push_back(beside(compute.backward_seconds, compute, last.through(traffic)));
-  const Delay update = Pass{bytes.update + copy, 1, collectives, true}.through(traffic);
+  const Delay update =
+      Pass{bytes.update + copy, 1, collectives, true}.for_share(share).through(traffic);
   delays.push_back(collectives > 0 ? update : beside(compute.forward_seconds, compute, update));
   return delays;
 }
@@ -152,7 +161,7 @@ Delay iteration_delay(const Compute& compute, const Traffic& traffic, const Para
 double extra_gpu_bytes(const ParameterBytes& bytes, const Schedule& schedule) {
   // Weights have a checksum taken after a step and before the next, each by rows and by columns.
   // Paged weights need none.
-  const double checksums = schedule.paging ? 0 : 4 * bytes.gradient;
+  const double checksums = schedule.paging ? 0 : 4 * bytes.gradient * schedule.adamw_share;
   const double norm = bytes.gradient;
   if (!schedule.mode.arrives_in_backward)
     return checksums + norm + (schedule.micro_batches - 1) * 3 * bytes.gradient;

@@ -48,6 +48,7 @@ struct Schedule {
   bool fsdp;
   double gpu_sum_share;  // of the parameters, whose sums stay on the GPU between micro-batches
   std::optional<Paging> paging;
+  double adamw_share = 1;  // of the parameters, that the workers update
 };
 
 // How much longer than its compute an iteration takes, with what accounts for most of that.

@@ -21,6 +21,7 @@ struct Job {
   bool pages_activations;           // in the modes that page
   std::int64_t gpu_gradient_bytes;  // 0 for the default
   std::int64_t bucket_bytes;
+  bool uses_muon = false;
 
   bool is_frozen() const { return !adapters.empty(); }
   const std::vector<std::int64_t>& trained() const {

@@ -6,6 +6,7 @@
 #include "lib/plan/layout.h"
 #include "lib/plan/placement.h"
 #include "lib/ranks/comm_stream.h"
+#include "tools/offload-bench/muon.h"
 
 namespace offstep::bench {
 namespace {
@@ -102,20 +103,26 @@ OptimizerBytes optimizer_bytes(const Job& job, Format dtype, const NamedMode& mo
                                const Options& options) {
   const auto paged = std::make_shared<PlannedWeight>();
   std::vector<TensorSpec> tensors;
+  const MuonShare muon = muon_share(job);
   tensors.reserve(job.trained().size());
   for (const std::int64_t count : job.trained()) {
     tensors.push_back({.name = "the model", .element_count = count, .format = dtype, .device = 0});
     if (mode.pages && count >= kSmallElements) tensors.back().paged = paged;
+    tensors.back().external = muon.is_matrix[tensors.size() - 1];
   }
   std::optional<RankPosition> position;
-  if (!mode.pages) position = RankPosition{0, job.ranks};
+  if (job.ranks > 1) position = RankPosition{0, job.ranks};
   tensors = placed(tensors, options, position);
   OptimizerBytes bytes{host_bytes_for(tensors, options), 0, plan_staging(tensors, options).bytes()};
+  bytes.at_first += divide_up(kMuonStateBytes * muon.params, job.ranks);
+  // Running clipping holds the first step's gradients, and Muon has no moments to keep them in.
+  const bool makes_sums =
+      job.accumulation > 1 || (job.uses_muon && options.mode().steps_on_arrival);
   for (const TensorSpec& tensor : tensors) {
     const Precision precision = choose_precision(tensor, options);
     std::int64_t array = precision.array_bytes(kGradient, tensor.element_count);
     // Stepping in backward makes its sums only once it accumulates.
-    if (array == 0 && job.accumulation > 1) {
+    if (array == 0 && makes_sums && options.mode().arrives_in_backward) {
       array = size_of(precision.gradient) * tensor.element_count;
       bytes.later_sums += array;
     }
@@ -166,9 +173,12 @@ Memory memory_for(const Job& job, Format dtype, const NamedMode& mode, const Opt
   const std::int64_t last = std::min(all + before, held + head) + 2 * tied;
 
   const std::int64_t in_loss = batch.logits + (job.chunks_loss ? 2 * head : 0);
+  const std::int64_t muon = muon_working_bytes(muon_share(job), mode);
+  const std::int64_t in_backward = options.mode().steps_on_arrival ? muon : 0;
   const std::int64_t most =
       std::max({before + batch.saved + in_loss, before + batch.saved + 2 * batch.outputs + head,
-                early + batch.saved + batch.working + batch.outputs, last + batch.outputs});
+                early + batch.saved + batch.working + batch.outputs + in_backward,
+                last + batch.outputs, (offloads ? 0 : all) + muon + batch.outputs});
   const OptimizerBytes optimizer = optimizer_bytes(job, dtype, mode, options);
   const std::int64_t host = optimizer.at_first + weights.paged + batch.parked;
   return {.host_bytes = host,

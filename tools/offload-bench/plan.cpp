@@ -6,6 +6,7 @@
 
 #include "lib/host/limits.h"
 #include "tools/offload-bench/commands.h"
+#include "tools/offload-bench/muon.h"
 #include "tools/offload-bench/report.h"
 #include "tools/offload-bench/roof.h"
 
@@ -166,6 +167,20 @@ Row row_for(const Job& job, const NamedPrecision& precision, const NamedMode& mo
   return {&precision, mode, found, shortage, fits};
 }
 
+// Muon needs whole matrices, and gains nothing from offloading an adapter's state.
+std::vector<Row> muon_rows_for(Job job, const Machine& machine) {
+  job.uses_muon = true;
+  std::vector<Row> rows;
+  if (job.is_frozen() || muon_share(job).params == 0) return rows;
+  for (const auto& modes : {resident_modes_for(job), paged_modes_for(job)}) {
+    for (const NamedMode& mode : modes) {
+      if (!mode.fsdp)
+        rows.push_back(row_for(job, kPrecisions.front(), mode, machine, machine.rates));
+    }
+  }
+  return rows;
+}
+
 Plan plan_for(const Job& job, const Machine& machine) {
   Plan plan{job, machine, {}};
   const Job paged_job = with_real_tensors(job);
@@ -181,6 +196,7 @@ Plan plan_for(const Job& job, const Machine& machine) {
       paged.push_back(row_for(paged_job, precision, mode, machine, rates));
   }
   rows.insert(rows.end(), paged.begin(), paged.end());
+  plan.muon_rows = muon_rows_for(paged_job, plan.machine);
   return plan;
 }
 

@@ -47,6 +47,7 @@ struct Plan {
   Job job;
   Machine machine;
   std::vector<Row> rows;
+  std::vector<Row> muon_rows = {};  // in the default precision; the verdict leaves them out
 };
 
 void print_plan(const Plan& plan);

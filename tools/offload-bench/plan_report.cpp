@@ -68,7 +68,7 @@ std::vector<NamedRate> rates_of(const Plan& plan) {
 }
 
 void print_heading(const Plan& plan) {
-  const auto& [job, machine, rows] = plan;
+  const auto& [job, machine, rows, muon_rows] = plan;
   if (!job.sizes.source.empty()) std::puts(text("Counted ", job.sizes.source).c_str());
   const std::string adapters =
       job.is_frozen() ? text(" frozen and ", count_text(job.trained_params()), " trained") : "";
@@ -100,32 +100,36 @@ void print_heading(const Plan& plan) {
   std::puts("");
 }
 
-void print_table(const std::vector<Row>& rows) {
-  const char* layout = "%-28s %8s %8s %8s %8s %8s %8s %9s  %-11s  %s\n";
-  std::printf(layout, "", "host", "GPU", "peak", "step", "backward", "to hide", "iteration",
+constexpr const char* kLayout = "%-28s %8s %8s %8s %8s %8s %8s %9s  %-11s  %s\n";
+
+void print_row(const Row& row) {
+  const Forecast& found = row.forecast;
+  const std::string fits =
+      row.shortage == Shortage::none ? "yes" : text("no: ", name_of(row.shortage));
+  std::printf(
+      kLayout, text("  ", row.mode.name).c_str(), bytes_text(found.memory.peak_host_bytes).c_str(),
+      bytes_text(found.memory.gpu_bytes).c_str(), bytes_text(found.memory.peak_gpu_bytes).c_str(),
+      time_text(found.step_seconds).c_str(), time_text(found.backward_seconds).c_str(),
+      time_text(found.seconds_to_hide).c_str(), ratio_text(row).c_str(), found.bound, fits.c_str());
+}
+
+void print_table(const Plan& plan) {
+  std::printf(kLayout, "", "host", "GPU", "peak", "step", "backward", "to hide", "iteration",
               "bound", "fits");
   for (const NamedPrecision& precision : kPrecisions) {
     std::puts(precision.name);
-    for (const Row& row : rows) {
-      if (row.precision != &precision) continue;
-      const Forecast& found = row.forecast;
-      const std::string fits =
-          row.shortage == Shortage::none ? "yes" : text("no: ", name_of(row.shortage));
-      std::printf(layout, text("  ", row.mode.name).c_str(),
-                  bytes_text(found.memory.peak_host_bytes).c_str(),
-                  bytes_text(found.memory.gpu_bytes).c_str(),
-                  bytes_text(found.memory.peak_gpu_bytes).c_str(),
-                  time_text(found.step_seconds).c_str(), time_text(found.backward_seconds).c_str(),
-                  time_text(found.seconds_to_hide).c_str(), ratio_text(row).c_str(), found.bound,
-                  fits.c_str());
+    for (const Row& row : plan.rows) {
+      if (row.precision == &precision) print_row(row);
     }
   }
+  if (!plan.muon_rows.empty()) std::puts("Muon with AdamW");
+  std::ranges::for_each(plan.muon_rows, print_row);
 }
 
 }  // namespace
 
 void print_plan_json(const Plan& plan) {
-  const auto& [job, machine, rows] = plan;
+  const auto& [job, machine, rows, muon_rows] = plan;
   const auto top = std::ranges::find_if(
       rows, [](const Row& row) { return row.fits && row.is_default() && !row.mode.pages; });
   Json json = json_of(top != rows.end() ? *top : rows.front());
@@ -150,12 +154,14 @@ void print_plan_json(const Plan& plan) {
   const auto flags = flags_of(plan);
   json["flags"] = flags ? Json(*flags) : Json();
   for (const Row& row : rows) json["options"].push_back(json_of(row));
+  json["muon_options"] = Json::array();
+  for (const Row& row : muon_rows) json["muon_options"].push_back(json_of(row));
   print_json(json);
 }
 
 void print_plan(const Plan& plan) {
   print_heading(plan);
-  print_table(plan.rows);
+  print_table(plan);
   std::puts(R"(
 Memory is each rank's, for a bf16 model unless the row says otherwise. "GPU" is weights, gradients
 and buffers, and "peak" also counts activations and logits. Times are estimates. "backward" is the

@@ -16,7 +16,7 @@ from classes import (
     params_on,
     saved_copy,
 )
-from offstep._classes.precision import round_stochastically
+from offstep._classes.precision import noise_on, round_stochastically
 from paged import on_each_device
 from support import (
     MODES,
@@ -59,12 +59,12 @@ def test_each_element_by_itself_is_rounded_without_bias():
 def test_rounding_goes_to_a_neighbour_and_keeps_special_values(device):
     bits = torch.tensor([0x7FFFFFFF, -1, 0x7F800000, 0, 0x3F800000, 1], dtype=torch.int32)
     values = torch.cat([bits.view(torch.float32), -torch.tensor([torch.inf]), noise((140_000,), 0)])
-    whole = values.to(device, copy=True)
-    round_stochastically(whole, list(whole.split([7, 140_000])), [65535, 12])
-    whole = whole.cpu()
+    rounded = torch.empty(140_007, dtype=torch.bfloat16, device=device)
+    parts = list(rounded.split([7, 140_000]))
+    round_stochastically(values.to(device, copy=True), parts, [65535, 12], noise_on(device))
+    whole = rounded.cpu().float()
     assert whole[:2].isnan().all() and whole[2:5].tolist() == [torch.inf, 0, 1]
     assert whole[6] == -torch.inf
-    assert_same_bits(whole[2:].bfloat16().float(), whole[2:])
     errors = (whole - values)[7:] / values[7:].abs()
     assert errors.abs().max() < 2**-7 and abs(errors.mean()) < 3e-5
 

@@ -1,7 +1,7 @@
 """Gives a class fp32 weights and gradients, and brings its result back to the model's type."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,28 +43,40 @@ def _joined(sources: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 def scaled_gradients(gradients: list[Tensor], scales: list[float]) -> list[Tensor]:
     """Always a copy, since a class may write to its gradients."""
+    if len(gradients) == 1:  # a factor with a dimension makes one kernel both widen and scale
+        return [gradients[0] * gradients[0].new_full((1,), scales[0], dtype=torch.float32)]
     _, parts = _joined(gradients)
     if any(scale != 1 for scale in scales):
         scale_each(parts, scales)
     return parts
 
 
-def round_stochastically(whole: Tensor, parts: list[Tensor], phases: list[int]) -> None:
-    """Leaves fp32 values that are exact in bf16. An element's noise depends only on its tensor's
-    phase and its place, so it is the same however the tensors are grouped or sharded."""
-    places = torch.arange(2 * _PERIOD, dtype=torch.int64, device=whole.device)
-    noise = places.mul_(_STRIDE).bitwise_and_(_PERIOD - 1).int()
+def noise_on(device: torch.device) -> Tensor:
+    """Every 16-bit value, twice over."""
+    places = torch.arange(2 * _PERIOD, dtype=torch.int64, device=device)
+    return places.mul_(_STRIDE).bitwise_and_(_PERIOD - 1).int()
+
+
+def round_stochastically(
+    whole: Tensor, targets: list[Tensor], phases: list[int], noise: Tensor
+) -> None:
+    """From fp32, which it spoils, to flat bf16 tensors. An element's noise depends only on its
+    tensor's phase and its place, so it is the same however the tensors are grouped or sharded."""
     # A GPU's NaN has every bit set, and would carry over into a zero.
     whole.nan_to_num_(torch.nan, torch.inf, -torch.inf)
-    tails, addends = [], []
-    for part, phase in zip(parts, phases, strict=True):
-        bits, start = part.view(torch.int32), phase % _PERIOD
+    sizes, tails, addends = [target.numel() for target in targets], [], []
+    if not any(sizes):
+        return
+    for bits, phase in zip(whole.view(torch.int32).split(sizes), phases, strict=True):
+        start = phase % _PERIOD
         if even := bits.numel() // _PERIOD * _PERIOD:
             bits[:even].view(-1, _PERIOD).add_(noise[start : start + _PERIOD])
         tails.append(bits[even:])
         addends.append(noise[start : start + bits.numel() - even])
     add_each(tails, addends)
-    whole.view(torch.int32).bitwise_and_(-_PERIOD)
+    high_halves = whole.view(torch.bfloat16)[1::2]
+    # One kernel copies many tensors only if they have no gaps.
+    copy_each(targets, (high_halves.contiguous() if targets[1:] else high_halves).split(sizes))
 
 
 class WorkingWeights:
@@ -74,7 +86,7 @@ class WorkingWeights:
         self, params: list[BoundParam], weights: list[Tensor], states: list[Any], options: Options
     ) -> None:
         """Takes offstep's own keys out of `states`."""
-        self._weights = list(map(shaped, weights, params))
+        self._flats, self._weights = weights, list(map(shaped, weights, params))
         self._decay, dtype = options.ema_decay, params[0].form.dtype
         self._whole: Tensor | None = None
         taken = [{key: x.pop(key, None) for key in (MASTER, AVERAGE)} for x in states]
@@ -91,19 +103,25 @@ class WorkingWeights:
                 # Where the two differ, the weight has been edited.
                 torch.where(master.to(dtype) == rounded, master, rounded, out=master)
         elif dtype == torch.bfloat16:
-            self._whole, self._parts = _joined(weights)
-            self.values = list(map(shaped, self._parts, params))
+            self._whole, parts = _joined(weights)
+            self.values = list(map(shaped, parts, params))
         else:
             self.values = self._weights
 
-    def put_back(self, stepped: list[Tensor], states: list[Any], phases: list[int]) -> None:
+    def put_back(
+        self,
+        stepped: list[Tensor],
+        states: list[Any],
+        phases: list[int],
+        noise: Callable[[], Tensor],
+    ) -> None:
         """`stepped` are the stand-ins, to which a class may have assigned new memory."""
         for value, param in zip(self.values, stepped, strict=True):
             if param.data_ptr() != value.data_ptr():
                 value.copy_(param)
         if self._whole is not None:
-            round_stochastically(self._whole, self._parts, phases)
-        if self.values is not self._weights:
+            round_stochastically(self._whole, self._flats, phases, noise())
+        elif self.values is not self._weights:
             copy_each(self._weights, self.values)
         for state, own, weights in zip(states, self._own, self._weights, strict=True):
             state.update(own)

@@ -57,6 +57,7 @@ class ClassSteps(DeviceSteps):
     def __init__(self, holdings: Holdings) -> None:
         self._holdings, self._engine = holdings, holdings.engine
         self._arguments: dict[str, Any] = {}
+        self._noise_on = functools.cache(precision.noise_on)  # for one run of chunks
         self._earlier_counts: Counter[str] = Counter()
         self._transfers: dict[torch.device, Transfer] = {}
         self._finished_at = self._iteration_seconds = self._waited_seconds = 0.0
@@ -314,6 +315,7 @@ class ClassSteps(DeviceSteps):
 
     def _end_transfers(self) -> None:
         self._fetched, self._overlaps = None, False
+        self._noise_on.cache_clear()
         while self._running:
             self._running.popitem()[0].end()
 
@@ -371,7 +373,9 @@ class ClassSteps(DeviceSteps):
         phases = [
             precision.digest(2, *key, x.index) + (x.shard.first if x.shard else 0) for x in params
         ]
-        weights.put_back(stand_ins, fetched.states, phases)
+        weights.put_back(
+            stand_ins, fetched.states, phases, lambda: self._noise_on(params[0].form.device)
+        )
 
     # ---- Between steps ----
 

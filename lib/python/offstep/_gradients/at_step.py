@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from offstep._gradients.mode import GradientMode
 from offstep._native import abi
 from offstep._params.bound import BoundParam
 from offstep._params.checks import address_of_gradient
+from offstep._params.unchanged import readable_grads
 from offstep._torch import cuda
 from offstep._torch.tensors import copy_each, norm_each
 
@@ -18,19 +20,18 @@ class AtStep(GradientMode):
     """Puts the address of every `.grad` in the step's request."""
 
     def collect(self, request: abi.StepOptions) -> list[BoundParam]:
+        params, gradients = readable_grads(self._bound.values())
+        read = list(gradients)
+        if packed := [at for at, bound in enumerate(params) if bound.packed_gradient is not None]:
+            for at in packed:
+                read[at] = cast(Tensor, params[at].packed_gradient)
+            copy_each([read[at] for at in packed], [gradients[at] for at in packed])
+        found = list(map(Tensor.data_ptr, read))
         addresses = (ctypes.c_void_p * self._index.count)()
-        params, gradients, packed, unpacked = [], [], [], []
-        for bound in self._bound.values():
-            if (gradient := bound.readable_grad()) is None:
-                continue
-            params.append(bound)
-            gradients.append(gradient)
-            if bound.packed_gradient is not None:
-                unpacked.append(gradient)
-                packed.append(gradient := bound.packed_gradient)
-            addresses[bound.index] = address_of_gradient(gradient)
-        if packed:
-            copy_each(packed, unpacked)
+        for bound, address in zip(
+            params, found if all(found) else map(address_of_gradient, read), strict=True
+        ):
+            addresses[bound.index] = address
         request.gradients, request.gradient_count = addresses, len(addresses)
         request.held = gradients  # some are copies, which must live until the engine has read them
         if not (request.measure_norm or request.skip_nonfinite > 0):

@@ -32,6 +32,7 @@ from offstep._options import Options
 from offstep._params.bound import BoundParam, packs_first, require_disjoint
 from offstep._params.checks import memory_order, realign, require_real_device, require_steppable
 from offstep._params.index import ParamIndex, ParamPosition, params_in
+from offstep._params.unchanged import are_as_bound
 from offstep._state.average import Average
 from offstep._state.rule import Entries, Rule
 from offstep._torch import cuda
@@ -187,15 +188,15 @@ class Session:
             new, positions = wanted_beside(self.bound), self._index.positions
             anywhere = only_reads and not new
             needs_ranks = not self.collectives and any(map(self._is_shared, new))
-            if needs_ranks or not all(
-                bound.still_fits(positions.get(key), anywhere) for key, bound in self.bound.items()
-            ):
+            is_unchanged = are_as_bound(self.bound, positions)
+            fit = (x.still_fits(positions.get(key), anywhere) for key, x in self.bound.items())
+            if needs_ranks or not (is_unchanged or all(fit)):
                 new = wanted_beside(())
                 self._restart_engine(collectives_for(new, self.process_group))
             if not self.engine.is_running:
                 self.engine.start()
             self.state.set_groups(groups)
-            if new or not only_reads:
+            if not is_unchanged and (new or not only_reads):
                 self._follow_moves()
             if new:
                 self._add(new, wants == self._trains)

@@ -40,7 +40,7 @@ class BoundParam:
     def __init__(self, position: ParamPosition, slices: bool) -> None:
         """`slices` says that the ranks divide any tensor that is not already sharded."""
         self.param, self.index, self.group, self.amsgrad, self.is_external, self.name = position
-        self._position = position
+        self.position = position
         self.shard = shard_of(self.param, self.name) if is_dtensor(self.param) else None
         self.sliced = slices and self.shard is None
         local = self.local
@@ -118,10 +118,10 @@ class BoundParam:
 
     def still_fits(self, position: ParamPosition | None, on_any_device: bool = False) -> bool:
         """Whether what the engine was told still holds, except perhaps for the address."""
-        if position is not self._position:
-            if position is None or position[1:5] != self._position[1:5]:
+        if position is not self.position:
+            if position is None or position[1:5] != self.position[1:5]:
                 return False
-            self._position = position
+            self.position = position
         if bool(self.paged) != bool(paged_weight_of(self.param)) and not on_any_device:
             return False
         form, old = _form(self.local), self.form

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from itertools import starmap
-from operator import itemgetter
+from itertools import chain, starmap
+from operator import attrgetter, eq, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -161,6 +161,8 @@ class AdamWState:
         recounted = set((self._steps != self._exact_steps.float()).nonzero().flatten().tolist())
         # By id, since hashing a tensor runs Python code.
         by_id = dict(zip(map(id, entries), entries.values(), strict=True))
+        if not recounted and self._are_all_own(by_id):
+            return
         foreign = [
             bound
             for bound in self.views
@@ -250,6 +252,21 @@ class AdamWState:
             self.entries().pop(bound.param, None)
         self._shown.clear()
         self.show()
+
+    def _are_all_own(self, entries: dict[int, Any]) -> bool:
+        """_is_own() for every entry, with no Python for any one. It may say no when they are."""
+        shown = self._shown.values()
+        if len(shown) != len(self.views) or {*map(attrgetter("address_of"), shown)} != {
+            Tensor.data_ptr
+        }:
+            return False
+        own = map(entries.get, map(id, map(attrgetter("param"), self._shown)))
+        values = map(itemgetter.__call__, map(attrgetter("values_of"), shown), own)
+        addresses = chain.from_iterable(map(attrgetter("addresses"), shown))
+        try:
+            return all(map(eq, map(Tensor.data_ptr, chain.from_iterable(values)), addresses))
+        except (KeyError, TypeError, RuntimeError):
+            return False
 
     def _is_own(self, bound: BoundParam, entry: Any) -> bool:
         shown = self._shown.get(bound)

@@ -53,6 +53,10 @@ def is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
+def are_any_lazy(tensors: list[Tensor]) -> bool:
+    return any(map(Tensor.is_neg, tensors)) or any(map(Tensor._is_zerotensor, tensors))
+
+
 def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Only an operator's schema says which arguments it writes."""
     formal = operator._schema.arguments
