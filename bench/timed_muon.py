@@ -23,4 +23,7 @@ class TimedMuon(torch.optim.Muon):
                 short, long = sorted(size * math.isqrt(SHRINK) for size in param.shape)
                 flops = group["ns_steps"] * (4 * short**2 * long + 2 * short**3)
                 TimedMuon.charged_seconds += flops * self.seconds_per_flop
-                torch.cuda._sleep(round(flops * self.seconds_per_flop * 1e9))
+                # As in the simulator's own kernels, another stream is not another GPU.
+                for stream in {torch.cuda.current_stream(), torch.cuda.default_stream()}:
+                    with torch.cuda.stream(stream):
+                        torch.cuda._sleep(round(flops * self.seconds_per_flop * 1e9))

@@ -32,6 +32,9 @@ def planned(mode, *flags):
         ("desktop 16K offload_gradients paged", 1.08, "host_memory"),
         ("desktop 16K step_in_backward paged", 1.02, "none"),
         ("desktop 16K offload_gradients paged LoRA", 1.00, "none"),
+        # 667 TFLOP of Newton-Schulz, beside 738 or 984 of forward and backward.
+        ("server 16K default Muon", 1.90, "none"),
+        ("desktop 16K default Muon", 1.68, "none"),
     ],
 )
 def test_llama_3_8b_has_the_bounds_that_were_worked_out_by_hand(tmp_path, name, ratio, bound):
@@ -70,6 +73,30 @@ def test_a_row_names_what_it_mostly_waits_for():
     assert bound("plain", "--tokens=1000000") == "none"
     for mode in ("plain", "offload_gradients", "FSDP2"):
         assert bound(mode, "--ranks=2", "--peer-bandwidth=1") == "collectives"
+
+
+def test_muons_rows_have_its_state_and_the_gradients_of_their_mode():
+    plan = bench_json("plan", "8B", "--host-bandwidth=100")
+    rows = {row["mode"]: row for row in plan["muon_options"]}
+    embeddings = 2 * plan["shape"]["vocabulary"] * plan["shape"]["width"]
+    matrices = plan["params"] - embeddings
+    for mode, width in [("plain", 4), ("offload_gradients", 6)]:
+        assert rows[mode]["host_bytes"] == pytest.approx(
+            width * matrices + 8 * embeddings, rel=0.02
+        )
+    assert "Muon with AdamW" in output_of("offload-bench", "plan", "8B", "--host-bandwidth=100")
+    assert bench_json("plan", "8B", "--host-bandwidth=100", "--trainable=40M")["muon_options"] == []
+
+
+def test_the_benchmark_of_other_classes_counts_each_stage():
+    words = ["--only=server SGD offload_gradients", "--steps=1", "--dilation=0.01", "--json"]
+    results = json.loads(output_of(ROOT / "tools/dev", "bench", "classes", *words))
+    (row,) = results["rows"]
+    found = [row[stage] for stage in ("copies up", "copies down", "host memory")]
+    assert found == pytest.approx(
+        [6 * PARAMS / 50e9, 4 * PARAMS / 50e9, 10 * PARAMS / 100e9], rel=0.01
+    )
+    assert results["simulated"] is True and row["ratio"] > 1
 
 
 def test_sums_that_stay_on_the_gpu_take_its_memory():

@@ -17,7 +17,7 @@ MuonShare muon_share(const Job& job);
 
 inline constexpr std::int64_t kMuonStateBytes = 4;  // for each parameter
 // The GPU memory that its elementwise kernels, and offstep's around them, move for each parameter.
-inline constexpr double kMuonKernelBytes = 150;
+inline constexpr double kMuonKernelBytes = 160;
 
 // The GPU memory that a step borrows: three matrices on their way, and the work on one.
 std::int64_t muon_working_bytes(const MuonShare& share, const NamedMode& mode);

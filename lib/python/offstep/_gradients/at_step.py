@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from offstep._gradients.mode import GradientMode
 from offstep._native import abi
 from offstep._params.bound import BoundParam
 from offstep._params.checks import address_of_gradient
-from offstep._params.unchanged import readable_grads
+from offstep._params.unchanged import ReadableGradients
 from offstep._torch import cuda
 from offstep._torch.tensors import copy_each, norm_each
 
@@ -19,8 +19,15 @@ from offstep._torch.tensors import copy_each, norm_each
 class AtStep(GradientMode):
     """Puts the address of every `.grad` in the step's request."""
 
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.clear()
+
+    def clear(self) -> None:
+        self._gradients = ReadableGradients()
+
     def collect(self, request: abi.StepOptions) -> list[BoundParam]:
-        params, gradients = readable_grads(self._bound.values())
+        params, gradients = self._gradients.of(self._bound.values())
         read = list(gradients)
         if packed := [at for at, bound in enumerate(params) if bound.packed_gradient is not None]:
             for at in packed:

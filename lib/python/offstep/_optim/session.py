@@ -32,7 +32,7 @@ from offstep._options import Options
 from offstep._params.bound import BoundParam, packs_first, require_disjoint
 from offstep._params.checks import memory_order, realign, require_real_device, require_steppable
 from offstep._params.index import ParamIndex, ParamPosition, params_in
-from offstep._params.unchanged import are_as_bound
+from offstep._params.unchanged import UnchangedParams
 from offstep._state.average import Average
 from offstep._state.rule import Entries, Rule
 from offstep._torch import cuda
@@ -78,6 +78,7 @@ class Session:
         self.collectives: Collectives | None = None
         self.bound: dict[int, BoundParam] = {}  # by id(param)
         self._index = ParamIndex()
+        self._unchanged = UnchangedParams()
         self._devices: set[int] = set()
 
         # Not through optimizer.state, which waits for the step.
@@ -188,7 +189,7 @@ class Session:
             new, positions = wanted_beside(self.bound), self._index.positions
             anywhere = only_reads and not new
             needs_ranks = not self.collectives and any(map(self._is_shared, new))
-            is_unchanged = are_as_bound(self.bound, positions)
+            is_unchanged = self._unchanged.hold(self.bound, positions)
             fit = (x.still_fits(positions.get(key), anywhere) for key, x in self.bound.items())
             if needs_ranks or not (is_unchanged or all(fit)):
                 new = wanted_beside(())
@@ -198,6 +199,7 @@ class Session:
             self.state.set_groups(groups)
             if not is_unchanged and (new or not only_reads):
                 self._follow_moves()
+                self._unchanged.remember(self.bound.values())
             if new:
                 self._add(new, wants == self._trains)
             if not loaded:
@@ -284,7 +286,7 @@ class Session:
         self.engine.stop()
         for part in (self.gradients, self._updates, self.state, self.bound, self._devices):
             part.clear()
-        self.collectives = None
+        self.collectives, self._unchanged = None, UnchangedParams()
 
     # ---- Stepping ----
 

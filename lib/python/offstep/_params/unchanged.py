@@ -1,53 +1,76 @@
 """Checks all the parameters at once, for the usual step in which nothing about them has changed.
 
-These run no Python for any one tensor. When they fail, BoundParam's own methods find out why.
+These run no Python for any one tensor. When one fails, BoundParam's own methods find out why.
 """
 
 from collections.abc import Collection, Iterable, Mapping
 from itertools import compress, repeat
-from operator import attrgetter, eq, is_, is_not
+from operator import attrgetter, is_, is_not
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from offstep._params.bound import BoundParam
+from offstep._params.checks import is_plain
 from offstep._params.index import ParamPosition
-from offstep._torch.tensors import are_any_lazy
+from offstep._torch.tensors import form_check
 
-_PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
-_FACTS = (attrgetter("dtype"), attrgetter("device"), attrgetter("shape"), Tensor.stride)
-
-
-def _each(name: str, owners: Iterable[object]) -> Iterable[object]:
-    return map(attrgetter(name), owners)
+_address, _position, _grad = map(attrgetter, ("address", "position", "param.grad"))
 
 
-def _have_forms_of(tensors: list[Tensor], params: Iterable[BoundParam]) -> bool:
-    if not _PLAIN_TYPES.issuperset(map(type, tensors)):
-        return False
-    if not all(map(is_, _each("layout", tensors), repeat(torch.strided))):
-        return False
-    forms = zip(*(map(fact, tensors) for fact in _FACTS), strict=True)
-    return all(map(eq, forms, _each("form", params)))
+class _Forms:
+    """The types, devices, shapes and strides of some tensors that were last found to be right."""
+
+    def __init__(self) -> None:
+        self.params: list[BoundParam] = []
+        self._check: Any = None
+
+    def still_hold(self, params: list[BoundParam], tensors: list[Tensor]) -> bool:
+        return self._check is not None and params == self.params and self._check(*tensors)
+
+    def remember(self, params: list[BoundParam], tensors: list[Tensor]) -> None:
+        """The check cannot see inside a wrapper, such as a DTensor or a paged weight."""
+        self._check = None
+        self.params = params
+        if tensors and all(map(is_plain, tensors)):
+            self._check = form_check(tensors)
 
 
-def are_as_bound(bound: Mapping[int, BoundParam], positions: Mapping[int, ParamPosition]) -> bool:
-    """Whether every parameter has the place, the form and the address that the engine was told."""
-    params = list(map(attrgetter("param"), bound.values()))
-    return (
-        all(map(is_, map(positions.get, bound), _each("position", bound.values())))
-        and not any(_each("paged", bound.values()))
-        and _have_forms_of(params, bound.values())
-        and all(map(eq, map(Tensor.data_ptr, params), _each("address", bound.values())))
-    )
+class UnchangedParams:
+    """Tells that every parameter still has the place, form and address that the engine was told."""
+
+    def __init__(self) -> None:
+        self._forms = _Forms()
+
+    def hold(self, bound: Mapping[int, BoundParam], positions: Mapping[int, ParamPosition]) -> bool:
+        params = list(bound.values())
+        tensors = list(map(attrgetter("param"), params))
+        return (
+            self._forms.still_hold(params, tensors)
+            and all(map(is_, map(positions.get, bound), map(_position, params)))
+            and list(map(Tensor.data_ptr, tensors)) == list(map(_address, params))
+        )
+
+    def remember(self, params: Iterable[BoundParam]) -> None:
+        """Each must have been checked by itself."""
+        params = list(params)
+        self._forms.remember(params, [bound.param for bound in params])
 
 
-def readable_grads(params: Collection[BoundParam]) -> tuple[list[BoundParam], list[Tensor]]:
-    """Those that have a gradient, and each gradient as BoundParam.readable_grad() gives it."""
-    found = list(map(attrgetter("param.grad"), params))
-    has_one = list(map(is_not, found, repeat(None)))
-    owners, gradients = list(compress(params, has_one)), list(compress(found, has_one))
-    is_plain = not any(_each("shard", owners)) and _have_forms_of(gradients, owners)
-    if is_plain and not are_any_lazy(gradients):
-        return owners, gradients
-    return owners, [x for x in map(BoundParam.readable_grad, owners) if x is not None]
+class ReadableGradients:
+    """Gives each gradient as BoundParam.readable_grad() does."""
+
+    def __init__(self) -> None:
+        self._forms = _Forms()
+
+    def of(self, params: Collection[BoundParam]) -> tuple[list[BoundParam], list[Tensor]]:
+        """Those that have a gradient, and their gradients."""
+        found = list(map(_grad, params))
+        has_one = list(map(is_not, found, repeat(None)))
+        owners, gradients = list(compress(params, has_one)), list(compress(found, has_one))
+        if self._forms.still_hold(owners, gradients):
+            return owners, gradients
+        readable = [x for x in map(BoundParam.readable_grad, owners) if x is not None]
+        if all(map(is_, readable, gradients)):
+            self._forms.remember(owners, gradients)
+        return owners, readable

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from itertools import chain, starmap
-from operator import attrgetter, eq, itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,7 @@ class _Shown(NamedTuple):
     address_of: Callable[[Tensor], int]
     addresses: list[int]
     edit_counts: dict[str, int]
+    keys: tuple[str, ...] | None  # None if the values are wrappers, with no address of their own
 
 
 class AdamWState:
@@ -256,23 +257,22 @@ class AdamWState:
     def _are_all_own(self, entries: dict[int, Any]) -> bool:
         """_is_own() for every entry, with no Python for any one. It may say no when they are."""
         shown = self._shown.values()
-        if len(shown) != len(self.views) or {*map(attrgetter("address_of"), shown)} != {
-            Tensor.data_ptr
-        }:
-            return False
-        own = map(entries.get, map(id, map(attrgetter("param"), self._shown)))
-        values = map(itemgetter.__call__, map(attrgetter("values_of"), shown), own)
-        addresses = chain.from_iterable(map(attrgetter("addresses"), shown))
+        own: list[Any] = list(map(entries.get, map(id, map(attrgetter("param"), self._shown))))
         try:
-            return all(map(eq, map(Tensor.data_ptr, chain.from_iterable(values)), addresses))
-        except (KeyError, TypeError, RuntimeError):
+            found = list(map(Tensor.data_ptr, chain.from_iterable(map(dict.values, own))))
+        except (TypeError, RuntimeError):
             return False
+        return (
+            len(shown) == len(self.views)
+            and list(map(tuple, own)) == list(map(attrgetter("keys"), shown))
+            and found == list(chain.from_iterable(map(attrgetter("addresses"), shown)))
+        )
 
     def _is_own(self, bound: BoundParam, entry: Any) -> bool:
         shown = self._shown.get(bound)
         if shown is None:
             return not entry
-        values_of, address, addresses, _ = shown
+        values_of, address, addresses, *_ = shown
         try:
             return [*map(address, values_of(entry))] == addresses
         except (KeyError, TypeError, AttributeError, RuntimeError):
@@ -297,11 +297,13 @@ class AdamWState:
             own = {"step": self._steps[bound.index]}
             own |= {key: wrapped(bound, key, view) for key, view in views.items()}
             entry = entries.setdefault(bound.param, {})
-            for key in ARRAYS:
+            for key in ("step", *ARRAYS):
                 entry.pop(key, None)
             entry.update(own)
             is_usual = all(type(value) is Tensor for value in own.values())
             address = Tensor.data_ptr if is_usual else local_address
             counts = {key: edit_count(view) for key, view in views.items()}
             addresses = [*map(address, own.values())]
-            self._shown[bound] = _Shown(itemgetter(*own), address, addresses, counts)
+            self._shown[bound] = _Shown(
+                itemgetter(*own), address, addresses, counts, tuple(own) if is_usual else None
+            )

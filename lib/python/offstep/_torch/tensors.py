@@ -53,8 +53,14 @@ def is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
-def are_any_lazy(tensors: list[Tensor]) -> bool:
-    return any(map(Tensor.is_neg, tensors)) or any(map(Tensor._is_zerotensor, tensors))
+def form_check(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Tells whether as many others have the same classes, types, devices, layouts, lazy flags,
+    shapes and strides. This is the check that compiled code makes, in one call. It holds none."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = guards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
 
 
 def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
