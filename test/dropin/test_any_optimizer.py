@@ -76,7 +76,8 @@ class Mine(RMSprop):
         super().__init__(params, lr=0.1)
         self.defaults["momentum"] = self.param_groups[0]["momentum"] = 0.5
 
-for make in (Mine, bitsandbytes.optim.AdamW8bit, bitsandbytes.optim.AdamW, prodigyopt.Prodigy, LBFGS):
+low_bit = bitsandbytes.optim
+for make in (Mine, low_bit.AdamW8bit, low_bit.AdamW, prodigyopt.Prodigy, LBFGS):
     weight = torch.ones(5000, requires_grad=True)
     optimizer = make([weight])
     for _ in range(3):
@@ -109,3 +110,43 @@ def test_a_class_that_is_left_alone_does_not_lose_its_clipping_in_silence(folder
     (folder / "lbfgs.py").write_text("import torch; torch.optim.LBFGS([torch.ones(1)])")
     done = launch(folder, "--any-optimizer", "--max-grad-norm=1", "lbfgs.py")
     assert done.returncode and "would train without max_grad_norm" in done.stderr
+
+
+UNUSUAL = """
+import torch
+
+class Grouped(torch.optim.SGD):
+    def __init__(self, groups):
+        assert all("is_fast" in group for group in groups)
+        super().__init__(groups, lr=0.25)
+        self.scale = 1
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.data -= self.scale * group["lr"] * param.grad
+
+class Decaying(torch.optim.SGD):
+    def zero_grad(self): ...
+
+weight = torch.ones(1, requires_grad=True)
+optimizer = Grouped([{"params": [weight], "is_fast": True}])
+optimizer.scale = 2
+weight.sum().backward()
+optimizer.step()
+print(type(optimizer).__name__, weight.item(), type(Decaying([weight])).__name__)
+"""
+
+
+def test_a_class_keeps_its_groups_and_attributes_or_is_left_alone(folder):  # noqa: F811
+    (folder / "unusual.py").write_text(UNUSUAL)
+    done = launch(folder, "--any-optimizer", "unusual.py")
+    assert done.stdout.split() == ["Offloaded", "0.5", "Decaying"], done.stderr
+    assert "Decaying has a zero_grad() of its own" in done.stderr
+
+
+def test_an_optimizer_beside_adamw_is_not_left_in_silence(folder):  # noqa: F811
+    script = "import torch; [x([torch.ones(1)]) for x in (torch.optim.AdamW, torch.optim.SGD)]"
+    (folder / "two.py").write_text(script)
+    assert "SGD alone, which --any-optimizer takes over" in launch(folder, "two.py").stderr
+    assert "alone" not in launch(folder, "--any-optimizer", "two.py").stderr

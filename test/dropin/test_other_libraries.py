@@ -8,7 +8,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 
 import offstep
 from classes import assert_same_result, copies_of, params_on

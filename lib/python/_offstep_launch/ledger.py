@@ -75,6 +75,10 @@ def _warnings(notes: set[tuple[str, str]], pages: bool) -> list[str]:
             found[0] += f", only {' and '.join(others)}, which --any-optimizer takes over"
         if pythons:
             found[0] += f". offstep is not installed for {' or '.join(pythons)}"
+    elif not details(LEFT_ALONE):
+        others = [name for name in details(OTHER_OPTIMIZER) if name not in details(TOOK_OVER)]
+        if others:
+            found.append(f"left {' and '.join(others)} alone, which --any-optimizer takes over")
     if pages and not details(PAGED):
         found.append("paged nothing, because no process moved a model from the CPU to a GPU")
     return found

@@ -132,7 +132,7 @@ def test_a_keyword_that_both_take_is_offsteps_once_the_class_has_its_own():
 
 @needs_muon
 def test_muon_refuses_a_vector_with_its_shape():
-    with pytest.raises(ValueError, match=r"Muon.*\(9,\).*2D"):
+    with pytest.raises(ValueError, match=r"Muon refuses a parameter of shape \(9,\).*2D.*AdamW"):
         offstep.Offloaded(params_on("cpu", shapes=[(2, 2), (9,)]), torch.optim.Muon)
 
 

@@ -82,7 +82,7 @@ def test_a_state_dict_is_live_and_outlasts_close_and_saves_only_its_own_bytes(de
         (torch.optim.NAdam, torch.optim.AdamW, "NAdam"),
         (torch.optim.AdamW, torch.optim.NAdam, "AdamW"),
         (torch.optim.NAdam, None, "NAdam"),
-        (None, torch.optim.NAdam, "AdamW|momentum_decay"),
+        (None, torch.optim.NAdam, "AdamW|amsgrad"),
     ],
 )
 def test_another_classs_state_is_refused_by_name(saver, loader, cause, tmp_path):
@@ -109,7 +109,7 @@ def test_another_classs_state_is_refused_by_name(saver, loader, cause, tmp_path)
     ("saver", "loader", "shapes", "cause"),
     [
         (torch.optim.RAdam, torch.optim.Adamax, [(3, 4)], "exp_inf"),
-        (torch.optim.SGD, torch.optim.RMSprop, [(3, 4)], "has no 'alpha'"),
+        (torch.optim.SGD, torch.optim.RMSprop, [(3, 4)], "has 'dampening'"),
         (torch.optim.RMSprop, torch.optim.RMSprop, [(5, 2)], "another model's"),
     ],
 )

@@ -198,3 +198,25 @@ def test_weights_are_read_only_once_their_owner_has_sent_them(world):
             with late if step and world.rank == 0 else contextlib.nullcontext():
                 optimizer.step()
         torch.testing.assert_close([x.detach().cpu() for x in params], expected)
+
+
+class CountsOnDevice(torch.optim.SGD):
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["count"] = group.get("count", group["params"][0].new_zeros(())).add_(1)
+        super().step()
+
+
+def test_a_count_on_the_device_is_read_only_once_the_class_has_written_it():
+    model = nn.ParameterList(params := params_on("cuda", shapes=SHAPES[:1]))
+    optimizer = offstep.Offloaded(params, CountsOnDevice, offload_gradients=True)
+    optimizer.overlap_forward(model)
+    for step in range(3):
+        backward_with(params, noise_like(params, step))
+        optimizer.clip_grad_norm_(torch.inf)
+        if step:
+            hold_up(optimizer, "side")
+        optimizer.step()
+        optimizer.zero_grad()
+    optimizer.wait()
+    assert optimizer.param_groups[0]["count"].item() == 3

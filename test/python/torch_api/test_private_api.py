@@ -45,7 +45,8 @@ def private_uses(source, only_rooted_in_torch):
         elif isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[-1] != "_":
             owner = ast.unparse(node.value)
             is_torchs = owner.partition(".")[0] in ("torch", "dist", "nn", "Tensor")
-            if is_torchs or not (only_rooted_in_torch or owner in ("self", "cls", "super()")):
+            is_ours = owner in ("self", "cls", "super()") or node.attr == "_replace"  # a NamedTuple
+            if is_torchs or not (only_rooted_in_torch or is_ours):
                 yield ast.unparse(node)
 
 
@@ -334,3 +335,27 @@ def test_device_memory_is_wrapped_with_no_copy_and_no_numpy(device, monkeypatch)
     memory = torch.zeros(4, dtype=torch.uint8, device=device)
     cuda.bytes_at(memory.data_ptr() + 1, 2, memory.device).fill_(7)
     assert memory.tolist() == [0, 7, 7, 0]
+
+
+def test_an_optimizers_own_attributes_and_step_can_be_told_from_torchs():
+    param, calls = nn.Parameter(torch.ones(1)), []
+    optimizer, param.grad = torch.optim.SGD([param], lr=1), torch.ones(1)
+    assert not optim.has_step_hooks(optimizer)
+    optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+    torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    optimizer.own = 1
+    optimizer.step()
+    optim.step_without_hooks(optimizer, {})
+    optimizer.zero_grad()
+    assert optim.has_step_hooks(optimizer)
+    assert (calls, param.item()) == (["hook"], -1)
+    # torch reads the second in a step on a GPU, and only its constructor sets it.
+    assert optim.own_attributes(optimizer).keys() == {"own", "_warned_capturable_if_run_uncaptured"}
+
+
+def test_the_check_of_forms_sees_each_difference():
+    tensor = torch.zeros(2, 2)
+    check = tensors.form_check([tensor])
+    assert check(torch.ones(2, 2))
+    others = (tensor.t(), tensor.double(), tensor[:1], tensor.to("meta"), tensor._neg_view())
+    assert not any(map(check, others))

@@ -9,6 +9,7 @@ from torch import Tensor
 from offstep._classes.chunks import Chunk
 from offstep._classes.transfer import weights_of
 from offstep._dist.collectives import Collectives
+from offstep._dist.groups import gather_json
 from offstep._params.bound import BoundParam
 from offstep._torch.tensors import copy_each
 
@@ -47,6 +48,18 @@ def share_weights(ranks: Collectives, chunks: Round) -> None:
             ranks.broadcast(message := torch.cat(weights), rank)()
             if rank != ranks.rank:
                 copy_each(weights, message.split([x.numel() for x in weights]))
+
+
+def share_failure(ranks: Collectives, own: Exception | None) -> None:
+    told = gather_json(ranks, own and repr(own))
+    if own:
+        raise own
+    for rank, text in enumerate(told):
+        if text:
+            raise RuntimeError(
+                f"offstep: the optimizer's class raised {text} on rank {rank}, so this step is "
+                "incomplete"
+            )
 
 
 def _bytes(flat: Tensor) -> Tensor:

@@ -5,18 +5,17 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from offstep._classes import trial
+from offstep._classes.constructor import Made, construct, device_of
 from offstep._classes.nested import are_alike
 from offstep._classes.owners import Owners
 from offstep._classes.wrapped import (
     Unfit,
     WrappedClass,
     keywords_of,
-    making_optimizer,
+    require_self_contained,
     settings_of,
-    stand_in,
 )
 from offstep._params.bound import BoundParam
 from offstep._params.index import CLASS, TORCH_ADAMW, is_external
@@ -26,28 +25,22 @@ from offstep._torch.autograd import outside_autograd
 from offstep._torch.tensors import without_subclass_hooks
 
 
-def _device_of(params: list[Tensor]) -> torch.device:
-    return next((param.device for param in params if param.is_cuda), torch.device("cpu"))
+def _switch(value: Any) -> Hashable:
+    """Stays the same while a scheduler moves a number, but not when an option is switched."""
+    is_number = isinstance(value, int | float)
+    return bool(value) if is_number else type(value), isinstance(value, str) and value
 
 
-def small_stand_in(param: Tensor) -> Tensor:
-    weights = torch.zeros(trial.small_shape(param), dtype=torch.float32, device=_device_of([param]))
-    return stand_in(param, weights, None)
+def _signature(group: dict[str, Any], groups: list[Any]) -> Hashable:
+    settings = settings_of(group).items()
+    switches = [(key, _switch(x)) for key, x in settings if key not in ("lr", "initial_lr")]
+    kind, params = group[CLASS], group["params"]
+    is_alone = sum(other.get(CLASS) is kind for other in groups) < 2
+    return (kind, *switches, frozenset(x.ndim for x in params), device_of(params).type, is_alone)
 
 
-def _signature(group: dict[str, Any]) -> Any:
-    """Stays the same while a scheduler moves numbers, but not when an option is switched."""
-    switches = [
-        (
-            key,
-            bool(value) if isinstance(value, int | float) else type(value),
-            isinstance(value, str) and value,
-        )
-        for key, value in settings_of(group).items()
-        if key not in ("lr", "initial_lr")
-    ]
-    params = group["params"]
-    return (group[CLASS], *switches, frozenset(x.ndim for x in params), _device_of(params).type)
+def _options_in(settings: dict[str, Any], kind: type) -> dict[str, Any]:
+    return {key: settings[key] for key in settings.keys() & keywords_of(kind)}
 
 
 def require_outside_autograd(group: dict[str, Any]) -> None:
@@ -60,57 +53,51 @@ class Classes:
 
     def __init__(self) -> None:
         self.wrapped: dict[type, WrappedClass] = {}
+        self.outer_options: dict[str, Any] = {}  # of the outer class's constructor, if known
         self.owners = Owners()
         self._traits: dict[Hashable, trial.Traits] = {}
         self._fit_for_shards: set[Hashable] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(Classes()) | {"wrapped": self.wrapped}
+        return vars(Classes()) | {"wrapped": self.wrapped, "outer_options": self.outer_options}
 
     def construct(
-        self, kind: type, params: list[Tensor], options: dict[str, Any]
-    ) -> dict[str, Any]:
-        """Has the class check its options, and these shapes. Returns a group's defaults."""
-        by_ndim = {param.ndim: param for param in params if isinstance(param, Tensor)}
-        samples = list(map(small_stand_in, by_ndim.values() or [torch.empty(0, 0, device="cpu")]))
-        try:
-            with making_optimizer():
-                instance = kind(samples, **options)
-        except (TypeError, ValueError) as error:
-            shapes = " and ".join(str(tuple(param.shape)) for param in by_ndim.values())
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(
-                f"offstep: {class_name(kind)} refuses its options, or parameters with as many "
-                f"dimensions as {shapes or '(1, 1)'}: {error}"
-            ) from error
-        (made, *others) = instance.param_groups
-        if others:
-            raise Unfit(kind, "regroups the parameters that it is given")
-        defaults = {**instance.defaults, **settings_of(made), CLASS: kind}
-        if is_external(defaults):
-            makes_state = any(instance.state.get(sample) for sample in samples)
-            self._add(WrappedClass(instance, options if makes_state else None))
+        self, kind: type, params: list[Any], options: dict[str, Any], keys: dict[str, Any]
+    ) -> Made:
+        """Has the class check its options, and these shapes."""
+        keys = {key: value for key, value in keys.items() if key != "seed" or key in options}
+        made = construct(kind, params, options, keys)
+        marks: dict[str, Any] = {CLASS: kind}
+        if is_external(made.settings | marks):
+            self._add(WrappedClass(made.instance, options if made.makes_state else None))
         elif kind is not TORCH_ADAMW:
-            defaults.setdefault(DECOUPLED, False)
-        return defaults
+            marks[DECOUPLED] = made.settings.get(DECOUPLED, False)
+        return made._replace(defaults=made.defaults | marks, settings=made.settings | marks)
 
     def adopt(self, instance: Any) -> None:
         """Takes the class of an optimizer that exists, whose constructor's options are unknown."""
-        kind = type(instance)
-        options = {
-            key: instance.defaults[key] for key in instance.defaults.keys() & keywords_of(kind)
-        }
-        guess = Classes()
-        with contextlib.suppress(
-            TypeError, ValueError
-        ):  # it may need options that it does not keep
-            guess.construct(kind, instance.param_groups[0]["params"], options)
+        kind, guess, options = (
+            type(instance),
+            Classes(),
+            _options_in(instance.defaults, type(instance)),
+        )
+        if kind.zero_grad is not torch.optim.Optimizer.zero_grad:
+            raise Unfit(kind, "has a zero_grad() of its own")
+        require_self_contained(instance)
+        for group in instance.param_groups:
+            try:
+                guess.construct(kind, group["params"], options, settings_of(group))
+            except Unfit:
+                raise
+            except (TypeError, ValueError):
+                pass  # it may need options that it does not keep
         makes_state = kind in guess.wrapped and guess.wrapped[kind].options is not None
         self._add(WrappedClass(instance, options if makes_state else None))
 
     def _add(self, new: WrappedClass) -> None:
         old = self.wrapped.setdefault(new.kind, new)
-        for name in new.shared.attributes.keys() - old.changed_attributes:
-            if not are_alike(old.shared.attributes.get(name), new.shared.attributes[name]):
+        for name, value in new.first_attributes.items():
+            if not are_alike(old.made_attributes.get(name), value):
                 raise Unfit(
                     new.kind,
                     f"keeps {name} for all its groups, but they have been given different values",
@@ -119,8 +106,12 @@ class Classes:
 
     def add_group(self, optimizer: Any, group: dict[str, Any]) -> None:
         """torch's own method, but a group with a class of its own has that class's defaults."""
-        outer = optimizer.defaults
+        outer, keys = optimizer.defaults, settings_of(group) if isinstance(group, dict) else {}
         own = isinstance(group, dict) and CLASS in group
+        if "optimizer_kwargs" in keys:
+            raise TypeError(
+                "offstep: a group has no optimizer_kwargs. Put the options in the group itself"
+            )
         optimizer.defaults = (
             {key: outer[key] for key in ("seed",) if key in outer} if own else outer
         )
@@ -129,16 +120,34 @@ class Classes:
         finally:
             optimizer.defaults = outer
         try:
+            kind = group[CLASS] = known_class(group[CLASS])
+            is_later = "_session" in vars(optimizer)
+            sees_later = kind.add_param_group is not torch.optim.Optimizer.add_param_group
             if own:
-                kind = group[CLASS] = known_class(group[CLASS])
-                options = {key: group[key] for key in keywords_of(kind) & group.keys()}
-                group.update(self.construct(kind, group["params"], options) | group)
+                options = _options_in(group, kind)
+                keys = keys if keys.keys() - options.keys() - {"seed"} else {}
+                group.update(self.construct(kind, group["params"], options, keys).settings)
+            elif is_external(group) and (sees_later or not is_later):
+                options = self.outer_options or _options_in(outer, kind)
+                group.update(self.construct(kind, group["params"], options, keys).settings)
             require_outside_autograd(group)
-            if "_session" in vars(optimizer):
+            if is_later:
                 self.refuse_unfit(optimizer.param_groups)
         except BaseException:
             optimizer.param_groups.pop()
             raise
+
+    def holding(self, name: str) -> list[WrappedClass]:
+        """Those that have this public attribute."""
+        every = () if name.startswith("_") else self.wrapped.values()
+        return [wrapped for wrapped in every if name in wrapped.shared.attributes]
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        for wrapped in self.holding(name):
+            if _switch(wrapped.shared.attributes[name]) != _switch(value):
+                self._traits.clear()
+                self._fit_for_shards.clear()
+            wrapped.set_attribute(name, value)
 
     def of(self, group: dict[str, Any]) -> WrappedClass:
         if group[CLASS] not in self.wrapped:
@@ -148,7 +157,7 @@ class Classes:
     def traits(self, group: dict[str, Any], groups: list[Any], arguments: Any) -> trial.Traits:
         """Raises unless the group's class, with the options that it has now, can be used."""
         with without_subclass_hooks(), outside_autograd():
-            if (key := _signature(group)) not in self._traits:
+            if (key := _signature(group, groups)) not in self._traits:
                 self._try(group, groups, arguments)
             return self._traits[key]
 
@@ -157,9 +166,9 @@ class Classes:
         for other in groups:
             if other.get(CLASS) is group[CLASS] and other["params"]:
                 require_outside_autograd(other)
-                alike.setdefault(_signature(other), []).append(other)
+                alike.setdefault(_signature(other, groups), []).append(other)
         tried = [(key, x) for key, some in alike.items() for x in some[:2]]
-        device = _device_of([param for _, x in tried for param in x["params"]])
+        device = device_of([param for _, x in tried for param in x["params"]])
         wrapped = self.of(group)
         try:
             found = trial.try_in_pieces(wrapped, [x for _, x in tried], device, arguments)
@@ -191,7 +200,7 @@ class Classes:
         cuts = zip(param.placements, param.device_mesh.shape, strict=True)
         dims = frozenset(cut.dim for cut, size in cuts if size > 1 and not cut.is_replicate())
         alone = {**group, "params": [param], "param_names": None}
-        if not dims or (key := (_signature(alone), dims)) in self._fit_for_shards:
+        if not dims or (key := (_signature(alone, []), dims)) in self._fit_for_shards:
             return
         if not trial.can_step_shards(self.of(group), alone, dims, bound.form.device, arguments):
             raise Unfit(

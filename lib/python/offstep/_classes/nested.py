@@ -1,6 +1,7 @@
 """State of any shape: tensors and other values, in dicts, lists, tuples and deques."""
 
 import copy
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +45,7 @@ def are_alike(first: Any, second: Any, margin: float = 0) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return first.shape == second.shape and _are_close(first, second.to(first.device), margin)
     if isinstance(first, int | float) and isinstance(second, int | float):
-        return not abs(first - second) > margin * abs(first)
+        return math.isclose(first, second, rel_tol=margin) or all(map(math.isnan, (first, second)))
     if type(first) is not type(second):
         return False
     if isinstance(first, dict):
@@ -54,6 +55,20 @@ def are_alike(first: Any, second: Any, margin: float = 0) -> bool:
         pairs = zip(first, second, strict=False)
         return len(first) == len(second) and all(are_alike(*pair, margin) for pair in pairs)
     return not isinstance(first, str) or first == second
+
+
+def changes(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: x for key, x in new.items() if key not in old or not are_alike(x, old[key])}
+
+
+def opened(value: Any, depth: int = 6) -> Any:
+    """With each object as the dict of its attributes, so that are_alike() compares those too."""
+    if depth == 0 or isinstance(value, Tensor) or callable(value):
+        return value
+    if isinstance(value, list | tuple | deque):
+        return [opened(x, depth - 1) for x in value]
+    inside = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    return value if inside is None else {key: opened(x, depth - 1) for key, x in inside.items()}
 
 
 def _are_close(first: Tensor, second: Tensor, margin: float) -> bool:

@@ -10,17 +10,17 @@ from offstep._classes import loaded as loading
 from offstep._classes import saved
 from offstep._classes.groups import Classes
 from offstep._classes.holdings import Holdings
-from offstep._classes.nested import cloned, map_tensors
+from offstep._classes.nested import changes, cloned, map_tensors
 from offstep._classes.precision import AVERAGE, digest
 from offstep._classes.steps import ClassSteps
-from offstep._classes.wrapped import ROUNDING_STEP, Shared
+from offstep._classes.wrapped import ROUNDING_STEP, Shared, WrappedClass, keywords_of
 from offstep._dist.collectives import Collectives
 from offstep._native import abi
 from offstep._native.engine import Engine
 from offstep._options import Options
 from offstep._params.bound import BoundParam
 from offstep._params.checks import as_flat
-from offstep._params.index import is_external
+from offstep._params.index import CLASS, is_external
 from offstep._state.adamw import AdamWState
 from offstep._state.average import warn_of_dropped_average
 from offstep._state.entry import Averages, Part
@@ -32,6 +32,7 @@ from offstep._torch.dtensor import sharded_like
 from offstep._torch.holders import are_referenced_elsewhere, is_view, is_viewed_elsewhere
 
 _ATTRIBUTES = "class_attributes"  # a state dict's key, for those that a class's step has changed
+_STATE = "state"  # among those, for any in which it differs from another class under the same key
 _NOTES = "classes"  # in a checkpoint's notes
 
 
@@ -46,6 +47,18 @@ def _is_held(value: Any) -> bool:
     return are_referenced_elsewhere(map(value.__getitem__, parts)) or any(
         _is_held(value[key]) for key in parts
     )
+
+
+def _own_state(wrapped: WrappedClass) -> dict[Any, Any]:
+    """A load gives every class all the state that has no parameter. It uses this part."""
+    return {key: x for key, x in wrapped.shared.state.items() if key in wrapped.changed_state}
+
+
+def _cycle_beta1(group: dict[str, Any]) -> None:
+    """OneCycleLR and CyclicLR set "momentum" in every group, if the outer class has it."""
+    is_cycled = {"max_momentum", "momentum", "betas"} <= group.keys()
+    if is_cycled and "momentum" not in keywords_of(group[CLASS]):
+        group["betas"] = (group["momentum"], *group["betas"][1:])
 
 
 class MixedState(AdamWState):
@@ -66,6 +79,8 @@ class MixedState(AdamWState):
 
     def set_groups(self, groups: list[dict[str, Any]]) -> None:
         self._holdings.groups = groups
+        for group in groups:
+            _cycle_beta1(group)
         super().set_groups(groups)
 
     def _set_group(self, index: int, group: dict[str, Any]) -> None:
@@ -129,16 +144,17 @@ class MixedState(AdamWState):
 
     def unowned_entries(self) -> dict[Any, Any]:
         wrapped = self._holdings.classes.wrapped.values()
-        return {key: value for x in wrapped for key, value in x.shared.state.items()}
+        loaded = {key: value for x in wrapped for key, value in x.shared.state.items()}
+        return loaded | {key: value for x in wrapped for key, value in _own_state(x).items()}
 
     def saved_beside(self) -> dict[str, Any]:
-        attributes = {
-            class_name(kind): {
-                key: x.shared.attributes[key] for key in sorted(x.changed_attributes)
-            }
-            for kind, x in self._holdings.classes.wrapped.items()
-            if x.changed_attributes
-        }
+        attributes, unowned = {}, self.unowned_entries()
+        for kind, x in self._holdings.classes.wrapped.items():
+            own = {key: x.shared.attributes[key] for key in sorted(x.changed_attributes)}
+            if differing := changes(unowned, _own_state(x)):
+                own[_STATE] = differing
+            if own:
+                attributes[class_name(kind)] = own
         return {_ATTRIBUTES: attributes} if attributes else {}
 
     def _taking_shared(
@@ -147,18 +163,30 @@ class MixedState(AdamWState):
         every = self._holdings.classes.wrapped
         own = {kind: dict(attributes.get(class_name(kind), {})) for kind in every}
 
+        contested = {key for some in own.values() for key in some.get(_STATE, ())}
+
         def take() -> None:
             for kind, wrapped in every.items():
+                differing = own[kind].pop(_STATE, {})
                 wrapped.changed_attributes = set(own[kind])
-                wrapped.shared = cloned(Shared(wrapped.first_attributes | own[kind], dict(state)))
+                wrapped.changed_state = set(contested)
+                attributes = wrapped.first_attributes | own[kind]
+                wrapped.shared = cloned(Shared(attributes, {**state, **differing}))
 
         return take
+
+    def _forget_counts(self, group: dict[str, Any], saved: Mapping[str, Any]) -> None:
+        """A state from before the first step has none of what steps put in a group."""
+        for key in {ROUNDING_STEP, *self._holdings.classes.of(group).changed_settings} - {*saved}:
+            group.pop(key, None)
 
     def prepare_to_take_over(
         self, entries: Entries, loaded: Mapping[str, Any]
     ) -> Callable[[], None]:
         super().prepare_to_take_over(entries, loaded)
         has_state = any(entries.get(x.param) for x in self._holdings.params.values())
+        for index, group in self._holdings.external_groups().items():
+            self._forget_counts(group, loaded["param_groups"][index])
         loading.copy_in(self._holdings, entries, loaded["param_groups"])
         numbers = {key for group in loaded["param_groups"] for key in group["params"]}
         unowned = {key: x for key, x in loaded["state"].items() if key not in numbers}
@@ -198,7 +226,7 @@ class MixedState(AdamWState):
         def take() -> None:
             take_shared()
             for group in holdings.external_groups().values():
-                group.pop(ROUNDING_STEP, None)
+                self._forget_counts(group, {})
                 for param in group["params"]:
                     self.entries().pop(param, None)
             self.entries().update((bound.param, entry) for bound, entry in entries.items())

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from offstep._classes import exchange, precision
 from offstep._classes.chunks import Chunk, Due, HostGradient, chunks_of, size_of, smallest_first
-from offstep._classes.groups import small_stand_in
+from offstep._classes.constructor import small_stand_in
 from offstep._classes.holdings import Holdings
 from offstep._classes.nested import are_alike, tensors_in
 from offstep._classes.pinned import Region, require_host_room
@@ -87,6 +87,7 @@ class ClassSteps(DeviceSteps):
         self._names: dict[int, str] = {}  # by id(param)
         self._stepped: dict[BoundParam, None] = {}
         self._began_in_backward = False
+        self._failure: Exception | None = None  # of the class, on this rank's own tensors
 
     @property
     def is_used(self) -> bool:  # type: ignore[override]
@@ -101,6 +102,11 @@ class ClassSteps(DeviceSteps):
     def take_arguments(self, arguments: dict[str, Any]) -> None:
         if not self._holdings.classes.wrapped:
             super().take_arguments(arguments)
+        if arguments and self._holdings.options.step_in_backward:
+            raise TypeError(
+                f"offstep: with step_in_backward=True, backward has stepped before step() is given "
+                f"{' and '.join(arguments)}. Use offload_gradients=True"
+            )
         self._arguments = arguments
 
     def prepare(self, params: list[BoundParam], can_agree: bool = False) -> None:
@@ -276,8 +282,10 @@ class ClassSteps(DeviceSteps):
         if ranks := self._holdings.ranks:
             owned = (chunks_of(by_owner.get(x, ()), self._chunk_bytes) for x in range(ranks.size))
             for each in itertools.zip_longest(*map(smallest_first, owned), fillvalue=[]):
-                self._push(each[ranks.rank], list(each))
+                self._push([] if self._failure else each[ranks.rank], list(each))
         self._step_fetched()
+        if ranks and by_owner.keys() - {None}:
+            exchange.share_failure(ranks, self._failure)
         if overlaps and not self._overlaps:
             self._end_transfers()
             self.wait()
@@ -347,9 +355,15 @@ class ClassSteps(DeviceSteps):
                 fetched.sums = exchange.gather_gradients(
                     ranks, others, fetched.sums, self._slice_counts
                 )
-            if fetched.chunk:
-                self._step_chunk(fetched)
-            transfer.put_back(fetched, self._host_paths(fetched.chunk))
+            try:
+                if fetched.chunk:
+                    self._step_chunk(fetched)
+            except Exception as error:
+                if not ranks:
+                    raise
+                self._failure = self._failure or error  # the others wait for this rank's rounds
+            else:
+                transfer.put_back(fetched, self._host_paths(fetched.chunk))
             if ranks:
                 exchange.share_weights(ranks, others)
         self._holdings.has_state = True

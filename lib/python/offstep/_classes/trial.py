@@ -6,14 +6,24 @@ when it is stepped as offstep would step it.
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from offstep._classes.nested import Path, are_alike, cloned, map_tensors, tensors_in
+from offstep._classes.nested import (
+    Path,
+    are_alike,
+    changes,
+    cloned,
+    map_tensors,
+    opened,
+    tensors_in,
+)
 from offstep._classes.wrapped import (
     PiecewiseStep,
     Shared,
@@ -30,7 +40,8 @@ _SCALES = (1.0, 1e3, 1e-3, 1.0)
 _MARGIN = 1e-4  # a batched kernel may round otherwise
 _LEAST_LR = 1e-2  # a smaller step could be lost in the weight's rounding
 _SMALL_SIDE = 5
-_LARGE_SIDE = 144  # some classes factor only a matrix with sides of 128 or more
+# Some classes factor only a matrix with sides of 128 or more. Primes show in a tensor's size.
+_LARGE_SIDES = (149, 151)
 
 
 class LeafTraits(NamedTuple):
@@ -72,7 +83,7 @@ def small_shape(param: Tensor, extra: int = 0) -> list[int]:
 
 
 def _large_shape(param: Tensor, _: int) -> list[int]:
-    return [_LARGE_SIDE + 8 * dim if dim < 2 else 2 for dim in range(param.ndim)]
+    return [_LARGE_SIDES[dim] if dim < 2 else 2 for dim in range(param.ndim)]
 
 
 def _samples(
@@ -95,11 +106,13 @@ def _samples(
     return samples
 
 
-def _trial_settings(group: dict[str, Any]) -> dict[str, Any]:
-    settings: dict[str, Any] = cloned(settings_of(group))
-    if isinstance(lr := settings.get("lr"), int | float | Tensor) and lr < _LEAST_LR:
-        settings["lr"] = lr * 0 + _LEAST_LR
-    return settings
+def _trial_settings(groups: list[Any]) -> list[dict[str, Any]]:
+    """Each has another lr, in case the class reads one group's for another."""
+    every: list[dict[str, Any]] = copy.deepcopy(list(map(settings_of, groups)))
+    for index, settings in enumerate(every):
+        if isinstance(lr := settings.get("lr"), int | float | Tensor):
+            settings["lr"] = (lr * 0 + _LEAST_LR if lr < _LEAST_LR else lr) / (1 + index / 8)
+    return every
 
 
 class _Trial:
@@ -112,7 +125,7 @@ class _Trial:
         self._devices = [device] if device.type == "cuda" else []
 
     def _copies(self) -> tuple[WrappedClass, list[dict[str, Any]], dict[str, Any]]:
-        settings = list(map(_trial_settings, self._groups))
+        settings = _trial_settings(self._groups)
         return copy.deepcopy(self._wrapped), settings, copy.deepcopy(self._arguments)
 
     def together(self, samples: list[_Sample]) -> _Result:
@@ -162,9 +175,11 @@ class _Trial:
 
 def _is_same_apart(trial: _Trial, samples: list[_Sample], together: _Result) -> bool:
     try:
-        return are_alike(together, trial.apart(samples), _MARGIN)
+        apart = trial.apart(samples)
     except Unfit:
         return False
+    first, second = (opened([x.settings, x.shared]) for x in (together, apart))
+    return are_alike(together, apart, _MARGIN) and are_alike(first, second, _MARGIN)
 
 
 def try_in_pieces(
@@ -184,8 +199,9 @@ def try_in_pieces(
             "If it clips by a global norm, turn that off and pass max_grad_norm to offstep. "
             "Otherwise use it without offstep",
         )
-    before = (list(map(_trial_settings, groups)), wrapped.shared)
+    before = (_trial_settings(groups), wrapped.shared)
     counts_steps = not are_alike(before, (together.settings, together.shared))
+    wrapped.changed_settings.update(*map(changes, before[0], together.settings))
     found = [Traits(counts_steps=counts_steps) for _ in groups]
     for sample, state in zip(samples, together.states, strict=True):
         traits, tensors = found[sample.group], tensors_in(state)
@@ -205,6 +221,24 @@ def _cut(sample: _Sample, dim: int) -> list[_Sample]:
     return [sample._replace(weights=part[0], gradients=part[1:]) for part in parts]
 
 
+class _Reductions(TorchFunctionMode):
+    """Notes each side of a sample that a function has summed over, or indexed. A class may use
+    such a sum in a condition that the samples never meet."""
+
+    def __init__(self, sides: Iterable[int]) -> None:
+        super().__init__()
+        self._sides, self.found = set(sides), set[int]()
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        size = next((x.numel() for x in tensors_in(list(args)).values()), 1)
+        result = function(*args, **kwargs or {})
+        if not getattr(function, "__name__", "").startswith("new_"):
+            for x, side in itertools.product(tensors_in(result).values(), self._sides):
+                if size and size % side == 0 and x.numel() % side:
+                    self.found.add(side)
+        return result
+
+
 def can_step_shards(
     wrapped: WrappedClass,
     group: dict[str, Any],
@@ -216,7 +250,11 @@ def can_step_shards(
     like them or else the same in all. `group` has only the parameter in question."""
     trial = _Trial(wrapped, [group], device, arguments)
     (sample,) = _samples([group], device, _large_shape, copies=1)
-    whole = trial.together([sample])
+    shape = sample.weights.shape
+    with _Reductions(shape[dim] if dim < 2 else math.prod(shape[2:]) for dim in dims) as reductions:
+        whole = trial.together([sample])
+    if reductions.found:
+        return False
     for dim in dims:
         for at, part in enumerate(_cut(sample, dim)):
 

@@ -1,6 +1,7 @@
 """Runs an optimizer class's own step() on a few tensors at a time."""
 
 import contextlib
+import functools
 import inspect
 import threading
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from offstep._classes.nested import are_alike, cloned, tensors_in
+from offstep._classes.nested import are_alike, changes, cloned, tensors_in
 from offstep._params.index import CLASS
 from offstep._state.hyperparameters import class_name
 from offstep._torch.optim import own_attributes, step_without_hooks
@@ -46,7 +47,8 @@ def making_optimizer() -> Iterator[None]:
         _making.is_on = was_on
 
 
-def keywords_of(kind: type) -> set[str]:
+@functools.cache
+def keywords_of(kind: type) -> frozenset[str]:
     """Those that its constructor names, or passes on to a base's that names them."""
     names: set[str] = set()
     for base in kind.__mro__[: kind.__mro__.index(torch.optim.Optimizer)]:
@@ -55,7 +57,7 @@ def keywords_of(kind: type) -> set[str]:
             names |= {x.name for x in formal if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)}
             if all(x.kind is not x.VAR_KEYWORD for x in formal):
                 break
-    return names
+    return frozenset(names)
 
 
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -92,18 +94,13 @@ class WrappedClass:
         self.shared = Shared.of(instance)
         self.first_attributes = self.shared.attributes
         self.changed_attributes: set[str] = set()  # by a step, so that they are saved
-        self._require_self_contained(instance)
+        self.made_attributes = self.first_attributes  # without the user's edits
+        self.changed_state: set[Any] = set()  # the keys of shared.state that a step has changed
+        self.changed_settings: set[str] = set()  # the same, in any group
 
-    def _require_self_contained(self, instance: Any) -> None:
-        formal = list(inspect.signature(self.kind.step).parameters.values())[1:]
-        if any(x.name == "closure" and x.default is x.empty for x in formal):
-            raise Unfit(self.kind, "needs all its tensors at once, to evaluate a closure")
-        if all(callable(getattr(self.kind, name, None)) for name in ("train", "eval")):
-            raise Unfit(self.kind, "swaps the weights in train() and eval(), outside its step")
-        params = {id(param) for group in instance.param_groups for param in group["params"]}
-        for name, value in self.shared.attributes.items():
-            if _refers_to(value, params):
-                raise Unfit(self.kind, f"keeps parameters, or another optimizer, in .{name}")
+    def set_attribute(self, name: str, value: Any) -> None:
+        self.first_attributes = self.first_attributes | {name: value}
+        self.shared = self.shared._replace(attributes=self.shared.attributes | {name: value})
 
     def first_state(self, param: Tensor, settings: dict[str, Any]) -> dict[str, Any]:
         if self.options is None:
@@ -120,6 +117,19 @@ class WrappedClass:
         return made
 
 
+def require_self_contained(instance: Any) -> None:
+    kind = type(instance)
+    formal = list(inspect.signature(kind.step).parameters.values())[1:]
+    if any(x.name == "closure" and x.default is x.empty for x in formal):
+        raise Unfit(kind, "needs all its tensors at once, to evaluate a closure")
+    if all(callable(getattr(kind, name, None)) for name in ("train", "eval")):
+        raise Unfit(kind, "swaps the weights in train() and eval(), outside its step")
+    params = {id(param) for group in instance.param_groups for param in group["params"]}
+    for name, value in own_attributes(instance).items():
+        if _refers_to(value, params):
+            raise Unfit(kind, f"keeps parameters, or another optimizer, in .{name}")
+
+
 def _refers_to(value: Any, params: set[int]) -> bool:
     if isinstance(value, dict):
         value = [*value, *value.values()]
@@ -130,6 +140,12 @@ def _refers_to(value: Any, params: set[int]) -> bool:
     return id(value) in params or isinstance(value, torch.optim.Optimizer)
 
 
+def _wait_for_writes(values: Any) -> None:
+    """They will be read on the caller's stream, which need not be this one."""
+    for device in {x.device for x in tensors_in(values).values() if x.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+
+
 class PiecewiseStep:
     """One step of a class. Every piece starts from the same groups and attributes, and must leave
     them the same, as it does if the class only counts its steps there."""
@@ -138,6 +154,7 @@ class PiecewiseStep:
         self.wrapped, self._arguments = wrapped, arguments
         self._before: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # by id(group)
         self._after: dict[int, dict[str, Any]] = {}
+        self._shared_before = wrapped.shared
         self._shared: Shared | None = None
 
     def take(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -159,10 +176,14 @@ class PiecewiseStep:
         given = zip(params, states, strict=True)
         started = {x: state or self.wrapped.first_state(x, settings) for x, state in given}
         known = {param: state for param, state in started.items() if state}
-        instance = self.wrapped.instance([own], known, cloned(self.wrapped.shared))
+        instance = self.wrapped.instance([own], known, cloned(self._shared_before))
         step_without_hooks(instance, self._arguments)
 
         after, shared = settings_of(own), Shared.of(instance)
+        if not self.has_run(group):
+            _wait_for_writes(
+                [shared, [x for key, x in after.items() if x is not settings.get(key)]]
+            )
         self._shared = self._shared or shared
         if not are_alike((self._after.setdefault(id(group), after), self._shared), (after, shared)):
             raise Unfit(
@@ -179,15 +200,16 @@ class PiecewiseStep:
         return [group for group, old in taken if not are_alike(settings_of(group), old)]
 
     def commit(self) -> None:
+        wrapped = self.wrapped
         for key, after in self._after.items():
             group, before = self._before[key]
-            changed = (k for k in after if k not in before or not are_alike(after[k], before[k]))
-            group.update({k: after[k] for k in changed})
+            group.update(changed := changes(before, after))
+            wrapped.changed_settings.update(changed)
         if self._shared:
-            old, new = self.wrapped.shared.attributes, self._shared.attributes
-            changed = (k for k in new if k not in old or not are_alike(new[k], old[k]))
-            self.wrapped.changed_attributes.update(changed)
-            self.wrapped.shared = self._shared
+            attributes, state = map(changes, self._shared_before, self._shared)
+            wrapped.changed_attributes.update(attributes)
+            wrapped.changed_state.update(state)
+            wrapped.shared = Shared(wrapped.shared.attributes | attributes, self._shared.state)
 
 
 def require_streamable(kind: type, state: Any) -> None:

@@ -18,7 +18,7 @@ def note_other_optimizers() -> None:
     @functools.wraps(original)
     def noting(self: Any, *arguments: Any, **options: Any) -> None:
         original(self, *arguments, **options)
-        if not isinstance(self, HostOptimizer):
+        if not (isinstance(self, HostOptimizer) or is_making_optimizer()):
             kind = type(self)
             ledger.note(ledger.OTHER_OPTIMIZER, f"{kind.__module__}.{kind.__name__}")
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from _offstep_launch import ledger
 from offstep._classes.groups import Classes, require_outside_autograd
 from offstep._classes.nested import map_tensors
 from offstep._classes.wrapped import Unfit, making_optimizer
@@ -91,10 +92,13 @@ def convert(optimizer: Any, settings: Settings, adamw: Any = AdamW, other: Any =
         options = dataclasses.replace(options, moments=options.moments or moments)
     elif kind is not TORCH_ADAMW:
         adamw, optimizer._classes = other, _classes_for(optimizer)
-    for name in own_attributes(optimizer).keys() & set(dir(adamw)) - {"_classes"}:
-        delattr(optimizer, name)
+    classes = vars(optimizer).get("_classes") or Classes()
+    for name in own_attributes(optimizer).keys() - {"_classes"}:
+        if hasattr(adamw, name) or classes.holding(name):
+            delattr(optimizer, name)
     # Frameworks clip and count skipped steps by whether the optimizer says that it unscales.
     set_unscales_in_step(optimizer, bool(optimizer.defaults.get("fused")))
     change_class(optimizer, adamw)
     optimizer._restart(options, None)
     optimizer._validate_groups()
+    ledger.note(ledger.TOOK_OVER, f"{kind.__module__}.{kind.__name__}")

@@ -73,7 +73,9 @@ def _give_back(optimizer: Any, kind: type) -> None:
     change_class(optimizer, kind)
     set_unscales_in_step(optimizer, bool(optimizer.defaults.get("fused")))
     del optimizer._session, optimizer._options
-    if vars(optimizer).pop("_classes", None):
+    if classes := vars(optimizer).pop("_classes", None):
+        for wrapped in classes.wrapped.values():
+            vars(optimizer).update(wrapped.shared.attributes)
         for group in (optimizer.defaults, *optimizer.param_groups):
             del group[CLASS]
 

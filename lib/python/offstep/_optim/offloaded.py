@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from offstep._classes.groups import Classes, known_class
-from offstep._classes.wrapped import keywords_of
+from offstep._classes.wrapped import keywords_of, settings_of
 from offstep._optim.base import HostOptimizer
 from offstep._options import Options, TrainerOptions
 from offstep._params.index import CLASS, is_external
@@ -100,9 +100,11 @@ class Offloaded(HostOptimizer):
         process_group, seed = ours.pop("process_group", None), ours.pop("seed", 0)
         checked, _ = Options(**ours), TrainerOptions(seed=seed)
         groups = as_groups(params)
-        outer = (x for x in groups if isinstance(x, dict) and CLASS not in x)
+        first = next((x for x in groups if isinstance(x, dict) and CLASS not in x), {"params": []})
         self._classes = Classes()
-        defaults = self._classes.construct(kind, [x for y in outer for x in _tensors_of(y)], theirs)
+        self._classes.outer_options = theirs
+        made = self._classes.construct(kind, _tensors_of(first), theirs, settings_of(first))
+        defaults = made.defaults
         self._set_up(groups, defaults | ({"seed": seed} if seed else {}), checked, process_group)
         if checked.moments and all(map(is_external, self.param_groups)):
             warnings.warn(
@@ -113,3 +115,16 @@ class Offloaded(HostOptimizer):
     def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
         """Calls the closure once, and returns its result. Keywords go to the classes' step()."""
         return self._step(closure, arguments=arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        """A class's public attributes can be read and set, as on an instance of it."""
+        for wrapped in self._classes.holding(name) if self._classes else ():
+            return wrapped.shared.attributes[name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        classes = vars(self).get("_classes")
+        if classes and classes.holding(name) and not hasattr(type(self), name):
+            classes.set_attribute(name, value)
+        else:
+            super().__setattr__(name, value)

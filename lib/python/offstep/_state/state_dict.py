@@ -8,9 +8,14 @@ from torch import Tensor
 
 from offstep._params.index import CLASS, is_external, positions_in
 from offstep._state.entry import require_loadable
-from offstep._state.hyperparameters import require_same_class
+from offstep._state.hyperparameters import class_name, require_same_class
 
 DECOUPLED = "decoupled_weight_decay"
+# Each is an option of some of torch's classes, and nothing that a scheduler or a user adds.
+_TELLING_OPTIONS = frozenset({
+    "amsgrad", "betas", "eps", "momentum_decay", "nesterov", "dampening", "centered", "rho",
+    "lr_decay", "lambd", "etas", "beta2_decay", "ns_steps",
+})  # fmt: skip
 
 
 def groups_from(loaded: Mapping[str, Any], optimizer: Any) -> list[dict[str, Any]]:
@@ -34,6 +39,8 @@ def groups_from(loaded: Mapping[str, Any], optimizer: Any) -> list[dict[str, Any
     ):
         if CLASS in saved:
             require_same_class(saved, live, index)
+        elif is_external(live):
+            _require_no_other_options(saved, live, index)
         keys = (
             live.keys() - {"initial_lr", "rounding_step"}
             if CLASS in live
@@ -47,6 +54,14 @@ def groups_from(loaded: Mapping[str, Any], optimizer: Any) -> list[dict[str, Any
             group[DECOUPLED] = live.get(DECOUPLED, True)
         groups.append(group)
     return groups
+
+
+def _require_no_other_options(saved: Mapping[str, Any], live: dict[str, Any], index: int) -> None:
+    for key in sorted(_TELLING_OPTIONS & saved.keys() - live.keys()):
+        raise ValueError(
+            f"offstep: parameter group {index} of the state dict has {key!r}, so it was not "
+            f"saved by {class_name(live[CLASS])}. Nothing has been loaded"
+        )
 
 
 def _require_same_decay(saved: Mapping[str, Any], live: Mapping[str, Any], index: int) -> None:

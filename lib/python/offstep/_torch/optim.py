@@ -59,6 +59,11 @@ def own_attributes(optimizer: Any) -> dict[str, Any]:
     }
 
 
+def has_step_hooks(optimizer: Any) -> bool:
+    hooks = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    return any(map(vars(optimizer).get, hooks))
+
+
 def step_without_hooks(optimizer: Any, arguments: dict[str, Any]) -> None:
     """Hooks that are registered for all optimizers have run already, around offstep's own step."""
     step = type(optimizer).step
