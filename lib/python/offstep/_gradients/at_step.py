@@ -1,5 +1,6 @@
 """The default mode: gradients stay in `.grad`, and the engine reads them during step()."""
 
+import array
 import ctypes
 import math
 from typing import Any, cast
@@ -34,12 +35,13 @@ class AtStep(GradientMode):
                 read[at] = cast(Tensor, params[at].packed_gradient)
             copy_each([read[at] for at in packed], [gradients[at] for at in packed])
         found = list(map(Tensor.data_ptr, read))
-        addresses = (ctypes.c_void_p * self._index.count)()
+        addresses = array.array("Q", [0]) * self._index.count  # faster to fill than ctypes' own
         for bound, address in zip(
             params, found if all(found) else map(address_of_gradient, read), strict=True
         ):
             addresses[bound.index] = address
-        request.gradients, request.gradient_count = addresses, len(addresses)
+        request.gradients = (ctypes.c_void_p * len(addresses)).from_buffer(addresses)
+        request.gradient_count = len(addresses)
         request.held = gradients  # some are copies, which must live until the engine has read them
         if not (request.measure_norm or request.skip_nonfinite > 0):
             return params

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from itertools import chain, starmap
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +52,19 @@ class _Shown(NamedTuple):
     keys: tuple[str, ...] | None  # None if the values are wrappers, with no address of their own
 
 
+class _AllShown(NamedTuple):
+    """The same for all entries, laid out to be compared at once."""
+
+    ids: list[int]
+    keys: list[tuple[str, ...] | None]
+    addresses: list[int]
+
+    @classmethod
+    def of(cls, shown: dict[BoundParam, _Shown]) -> "_AllShown":
+        addresses = [address for x in shown.values() for address in x.addresses]
+        return cls([id(x.param) for x in shown], [x.keys for x in shown.values()], addresses)
+
+
 class AdamWState:
     """Shows the engine's state in optimizer.state, and takes over whatever else is put there.
 
@@ -96,6 +109,7 @@ class AdamWState:
         self.parts: dict[BoundParam, Part] = {}
         self._addresses: dict[BoundParam, list[int]] = {}  # of the views, in the engine's memory
         self._shown: dict[BoundParam, _Shown] = {}
+        self._all_shown: _AllShown | None = None  # None after any change to _shown
         self._index_count = 0
         self._exact_steps = torch.zeros(0, dtype=torch.int64, device="cpu")
         self._steps = self._exact_steps.float()  # torch's type; entries view its elements
@@ -251,22 +265,19 @@ class AdamWState:
     def show_loaded(self) -> None:
         for bound in self.views:
             self.entries().pop(bound.param, None)
-        self._shown.clear()
+        self._shown, self._all_shown = {}, None
         self.show()
 
     def _are_all_own(self, entries: dict[int, Any]) -> bool:
         """_is_own() for every entry, with no Python for any one. It may say no when they are."""
-        shown = self._shown.values()
-        own: list[Any] = list(map(entries.get, map(id, map(attrgetter("param"), self._shown))))
+        self._all_shown = every = self._all_shown or _AllShown.of(self._shown)
+        own: list[Any] = list(map(entries.get, every.ids))
         try:
             found = list(map(Tensor.data_ptr, chain.from_iterable(map(dict.values, own))))
         except (TypeError, RuntimeError):
             return False
-        return (
-            len(shown) == len(self.views)
-            and list(map(tuple, own)) == list(map(attrgetter("keys"), shown))
-            and found == list(chain.from_iterable(map(attrgetter("addresses"), shown)))
-        )
+        has_keys = len(own) == len(self.views) and list(map(tuple, own)) == every.keys
+        return has_keys and found == every.addresses
 
     def _is_own(self, bound: BoundParam, entry: Any) -> bool:
         shown = self._shown.get(bound)
@@ -279,6 +290,7 @@ class AdamWState:
             return False
 
     def _load(self, bound: BoundParam, entry: Mapping[str, Any]) -> None:
+        self._all_shown = None
         self._shown.pop(bound, None)
         for key, view in self.views[bound].items():
             value = from_byte_pairs(entry.get(key), bound.param)
@@ -304,6 +316,7 @@ class AdamWState:
             address = Tensor.data_ptr if is_usual else local_address
             counts = {key: edit_count(view) for key, view in views.items()}
             addresses = [*map(address, own.values())]
+            self._all_shown = None
             self._shown[bound] = _Shown(
                 itemgetter(*own), address, addresses, counts, tuple(own) if is_usual else None
             )
