@@ -128,6 +128,7 @@ def test_gpu_check_rehearses_on_the_simulated_gpu_with_no_system_libraries(witho
     results = json.loads((tmp_path / "gpu-check.json").read_text())
     assert (results["finished"], results["rehearsal"], results["failures"]) == (True, True, {})
     assert "simulated GPU" in results["machine"]["description"]
+    assert results["steps"]["on 1 thread"]["threads"] == 1
     limits = results["limits"]
     assert min(limits.pop("link_bytes_per_second").values()) > 0
     assert limits["host_bytes_per_second"] > 0 < limits["matmul_flops_per_second"]

@@ -24,6 +24,15 @@ def _add_step(report: Report, name: str, step: dict[str, Any]) -> None:
     report.add("steps", name, step, line)
 
 
+def _scaling(runner: Runner, most_threads: int, size: str) -> None:
+    """Shows from how many threads on the memory, or anything that they share, sets the pace."""
+    counts = {min(1 << power, most_threads) for power in range(most_threads.bit_length() + 1)}
+    for threads in sorted(counts):
+        name = f"on {threads} thread" + "s" * (threads > 1)
+        if step := _bench(runner, f"The step {name}", size, f"--threads={threads}"):
+            _add_step(runner.report, name, step)
+
+
 def limits(runner: Runner, is_rehearsal: bool) -> None:
     """What a simulation of this machine needs to know."""
     report, size = runner.report, "--params=1M" if is_rehearsal else "--params=1B"
@@ -40,6 +49,7 @@ def limits(runner: Runner, is_rehearsal: bool) -> None:
         line = f"Host memory moves {rate / 1e9:.3g} GB/s on {step['threads']} threads"
         report.add("limits", "host_bytes_per_second", rate, line)
         _add_step(report, "in host memory", step)
+        _scaling(runner, step["threads"], "--params=1M" if is_rehearsal else "--params=256M")
     if found := runner.run_for_json(
         "FLOP/s", [*TRAIN, "flops", *["--rehearse"] * is_rehearsal], 0.1
     ):
