@@ -16,7 +16,7 @@ class TimedMuon(torch.optim.Muon):
     seconds_per_flop = 0.0
     charged_seconds = 0.0
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         super().step()
         for group in self.param_groups:
             for param in group["params"]:

@@ -253,9 +253,10 @@ TensorRecord array_record(int number, std::string name, std::string type,
                           std::int64_t element_count) {
   if (bytes_of_type(type) == 0)
     refuse(name, " has the type ", type, ", which this version does not know");
+  std::string shape = text(element_count, " of ", type);
   return {.index = kFirstArrayIndex + number,
           .name = std::move(name),
-          .shape = text(element_count, " of ", type),
+          .shape = std::move(shape),
           .element_count = element_count,
           .array_type = std::move(type)};
 }

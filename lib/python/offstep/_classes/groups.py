@@ -25,7 +25,7 @@ from offstep._torch.autograd import outside_autograd
 from offstep._torch.tensors import without_subclass_hooks
 
 
-def _switch(value: Any) -> Hashable:
+def _switch(value: Any) -> tuple[Any, ...]:
     """Stays the same while a scheduler moves a number, but not when an option is switched."""
     is_number = isinstance(value, int | float)
     return bool(value) if is_number else type(value), isinstance(value, str) and value

@@ -100,7 +100,8 @@ class Offloaded(HostOptimizer):
         process_group, seed = ours.pop("process_group", None), ours.pop("seed", 0)
         checked, _ = Options(**ours), TrainerOptions(seed=seed)
         groups = as_groups(params)
-        first = next((x for x in groups if isinstance(x, dict) and CLASS not in x), {"params": []})
+        outer = [x for x in groups if isinstance(x, dict) and CLASS not in x]
+        first: dict[str, Any] = outer[0] if outer else {"params": []}
         self._classes = Classes()
         self._classes.outer_options = theirs
         made = self._classes.construct(kind, _tensors_of(first), theirs, settings_of(first))
