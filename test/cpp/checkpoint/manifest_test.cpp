@@ -28,7 +28,7 @@ TEST_CASE("a manifest that is wrong in any field is refused with the cause") {
   const Folder folder;
   CHECK(load_any(fixture(), folder).empty());
   const std::vector<std::array<std::string, 3>> cases = {
-      {R"("version":1)", R"("version":3)", "format version 3"},
+      {R"("version":1)", R"("version":4)", "format version 4"},
       {R"("version":1)", R"("version":"1")", R"(no valid "version")"},
       {R"("format":"offstep")", R"("format":"other")", "not offstep's"},
       {R"("generation":")", R"("generation":"../)", "hexadecimal"},

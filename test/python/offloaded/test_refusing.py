@@ -185,7 +185,8 @@ class Troubled(torch.optim.SGD):
 def test_a_ctrl_c_waits_for_the_end_of_the_step(device):
     params = params_on(device)
     optimizer = offstep.Offloaded(params, Troubled, lr=0.05, momentum=0.9, bucket_bytes=100)
-    own, handler = own_momentum(copies := copies_of(params)), signal.getsignal(signal.SIGINT)
+    own = own_momentum(copies := copies_of(params))
+    signal.signal(signal.SIGINT, handler := signal.default_int_handler)  # a job may ignore it
     with (
         mock.patch.object(Troubled, "trouble", lambda: os.kill(os.getpid(), signal.SIGINT)),
         pytest.raises(KeyboardInterrupt),

@@ -195,7 +195,10 @@ def test_weights_are_read_only_once_their_owner_has_sent_them(world):
             for param in params:
                 param.grad = torch.ones_like(param)
             late = mock.patch.object(exchange, "weights_of", lambda x: (stall(), weights_of(x))[1])
-            with late if step and world.rank == 0 else contextlib.nullcontext():
+            with (
+                late if step and world.rank == 0 else contextlib.nullcontext(),
+                mock.patch.object(exchange, "share_failure"),  # which happens to wait too
+            ):
                 optimizer.step()
         torch.testing.assert_close([x.detach().cpu() for x in params], expected)
 
@@ -203,6 +206,8 @@ def test_weights_are_read_only_once_their_owner_has_sent_them(world):
 class CountsOnDevice(torch.optim.SGD):
     def step(self, closure=None):
         for group in self.param_groups:
+            if group["params"][0].shape == SHAPES[0]:
+                stall()
             group["count"] = group.get("count", group["params"][0].new_zeros(())).add_(1)
         super().step()
 
@@ -213,9 +218,6 @@ def test_a_count_on_the_device_is_read_only_once_the_class_has_written_it():
     optimizer.overlap_forward(model)
     for step in range(3):
         backward_with(params, noise_like(params, step))
-        optimizer.clip_grad_norm_(torch.inf)
-        if step:
-            hold_up(optimizer, "side")
         optimizer.step()
         optimizer.zero_grad()
     optimizer.wait()

@@ -5,6 +5,7 @@ test/cuda/test_mutants.py removes them one by one, and runs these.
 
 import contextlib
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.algorithms.join import Join
 
 import offstep
 from gpus import GPU, by_address, collective_in_flight, needs_gpus, simulating, stall
+from offstep._gradients.at_step import AtStep
 from offstep._native import engine
 from offstep._torch.dtensor import sharded_like
 from ranks import EVERY_GPU, Net, Whole, batch, on_ranks, shard
@@ -260,7 +262,15 @@ def test_gradients_that_had_to_be_laid_out_anew_are_held():
     optimizer = GPU.adamw(params, **UNIT_STEP)
     for param, sign in zip(params, (1, -1, -1), strict=True):
         param.grad = torch.full((2 * COUNT,), float(sign), device="cuda")[::2]
-    optimizer.step()
+    collect = AtStep.collect
+
+    def collect_and_reuse_memory(*arguments):
+        found = collect(*arguments)
+        _ = [torch.zeros(COUNT, device="cuda") for _ in range(9)]
+        return found
+
+    with mock.patch.object(AtStep, "collect", collect_and_reuse_memory):
+        optimizer.step()
     assert [values(param) for param in params] == [{-1}, {1}, {1}]
 
 
