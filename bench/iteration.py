@@ -101,7 +101,7 @@ def parse_arguments() -> argparse.Namespace:
     for words in arguments.rows or [""]:
         if not (found := {name for name in ROWS if set(words.split()) <= set(name.split())}):
             parser.error(f'no row has the words "{words}"; --help lists the rows')
-        chosen |= found
+        chosen |= {words} if words in found else found  # a whole name stands for that row alone
     arguments.rows = [name for name in ROWS if name in chosen]
     return arguments
 

@@ -119,7 +119,8 @@ def test_a_gpu_tensor_with_no_driver_is_a_clear_error(prefix, tmp_path):
 def test_pythons_structs_are_the_headers(prefix, tmp_path):
     lines, expected = [], []
     for struct in abi.Struct.__subclasses__():
-        name = "offstep" + re.sub("([A-Z])", r"_\1", struct.__name__).lower()
+        name = "offstep" + "_private" * (struct in (abi.Update, abi.Array))
+        name += re.sub("([A-Z])", r"_\1", struct.__name__).lower()
         lines += [
             f"sizeof({name})",
             *(f"offsetof({name}, {field})" for field, _ in struct._fields_),
@@ -129,7 +130,8 @@ def test_pythons_structs_are_the_headers(prefix, tmp_path):
             *(getattr(struct, field).offset for field, _ in struct._fields_),
         ]
     prints = "".join(f'printf("%zu\\n", {line});' for line in lines)
-    source = f"#include <stdio.h>\n#include <offstep/pager.h>\nint main(void) {{ {prints} }}\n"
+    headers = ("<stdio.h>", "<offstep/pager.h>", f'"{ROOT}/lib/capi/private.h"')
+    source = "".join(f"#include {x}\n" for x in headers) + f"int main(void) {{ {prints} }}\n"
     (tmp_path / "layout.c").write_text(source)
     found = output_of(compiled(prefix, tmp_path / "layout.c", tmp_path / "layout"))
     assert list(map(int, found.split())) == expected
