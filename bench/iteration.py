@@ -97,7 +97,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--iterations must be at least 1")
     if arguments.dilation is not None and not 0.01 <= arguments.dilation <= 1000:
         parser.error("--dilation must be from 0.01 to 1000")
-    chosen = set()
+    chosen: set[str] = set()
     for words in arguments.rows or [""]:
         if not (found := {name for name in ROWS if set(words.split()) <= set(name.split())}):
             parser.error(f'no row has the words "{words}"; --help lists the rows')
