@@ -50,13 +50,13 @@ def _made_in_either_form(kind: type, samples: list[Tensor], options: Any, keys: 
     """Some constructors take only groups, and some only tensors."""
     try:
         return _made(kind, samples, options, keys)
+    except ValueError:  # it has read the group, and objects to what is in it
+        raise
     except Exception as error:
         try:
             made = _made(kind, samples, options, {})
         except Exception:
             raise error from None
-        if isinstance(error, ValueError):
-            raise
         return made._replace(settings=made.settings | keys)
 
 

@@ -76,11 +76,8 @@ class Classes:
 
     def adopt(self, instance: Any) -> None:
         """Takes the class of an optimizer that exists, whose constructor's options are unknown."""
-        kind, guess, options = (
-            type(instance),
-            Classes(),
-            _options_in(instance.defaults, type(instance)),
-        )
+        kind, guess = type(instance), Classes()
+        options = _options_in(instance.defaults, kind)
         if kind.zero_grad is not torch.optim.Optimizer.zero_grad:
             raise Unfit(kind, "has a zero_grad() of its own")
         require_self_contained(instance)
