@@ -81,12 +81,13 @@ def two_groups(params, first, second):
         (CompletesGroups, lambda x: two_groups(x, {"lr": 1e-2}, {})),
     ],
 )
-def test_the_constructor_sees_each_groups_own_keys(kind, groups_of):
-    params = params_on("cpu")
+@on_each_device
+def test_the_constructor_sees_each_groups_own_keys(kind, groups_of, device):
+    params = params_on(device)
     optimizer, own = offstep.Offloaded(groups_of(params), kind), kind(groups_of(copies_of(params)))
     for one in (optimizer, own):
         if kind is CompletesGroups:
-            one.add_param_group({"params": params_on("cpu"), "lr": 0.5})
+            one.add_param_group({"params": params_on(device), "lr": 0.5})
         run(one, [x for group in one.param_groups for x in group["params"]], [0, 1])
     assert_same_result(optimizer, own)
 
@@ -137,9 +138,10 @@ class CountsInObject(Descent):
         (CountsInObject, "needs all its tensors"),
     ],
 )
-def test_a_class_that_would_be_stepped_wrongly_is_refused(kind, cause):
+@on_each_device
+def test_a_class_that_would_be_stepped_wrongly_is_refused(kind, cause, device):
     with pytest.raises(ValueError, match=f"{kind.__name__} {cause}"):
-        offstep.Offloaded(two_groups(params_on("cpu"), {"lr": 1e-3}, {"lr": 1e-5}), kind)
+        offstep.Offloaded(two_groups(params_on(device), {"lr": 1e-3}, {"lr": 1e-5}), kind)
 
 
 def test_a_second_group_is_tried_beside_the_first():
@@ -169,11 +171,12 @@ class RowWise(Descent):
 @pytest.mark.parametrize(
     ("kind", "dim", "fits"), [(Projecting, 0, False), (RowWise, 0, True), (RowWise, 1, False)]
 )
-def test_a_sum_across_shards_is_seen_even_where_it_changes_nothing(kind, dim, fits):
-    optimizer = offstep.Offloaded(params_on("cpu")[:1], kind)
+@on_each_device
+def test_a_sum_across_shards_is_seen_even_where_it_changes_nothing(kind, dim, fits, device):
+    optimizer = offstep.Offloaded(params_on(device)[:1], kind)
     (group,) = optimizer.param_groups
     wrapped = optimizer._classes.of(group)
-    assert trial.can_step_shards(wrapped, group, [dim], torch.device("cpu"), {}) is fits
+    assert trial.can_step_shards(wrapped, group, [dim], group["params"][0].device, {}) is fits
 
 
 class Scaled(Descent):
@@ -187,8 +190,9 @@ class Scaled(Descent):
 
 
 @pytest.mark.parametrize("in_backward", [False, True])
-def test_the_classs_attributes_can_be_read_and_set(in_backward):
-    params = params_on("cpu")
+@on_each_device
+def test_the_classs_attributes_can_be_read_and_set(in_backward, device):
+    params = params_on(device)
     optimizer = offstep.Offloaded(params, Scaled, step_in_backward=in_backward)
     own = Scaled(copies := copies_of(params))
     for one, some in ((optimizer, params), (own, copies)):
@@ -201,8 +205,9 @@ def test_the_classs_attributes_can_be_read_and_set(in_backward):
     assert_same_result(optimizer, own)
 
 
-def test_keywords_of_step_are_refused_where_backward_has_stepped():
-    optimizer = offstep.Offloaded(params := params_on("cpu"), Descent, step_in_backward=True)
+@on_each_device
+def test_keywords_of_step_are_refused_where_backward_has_stepped(device):
+    optimizer = offstep.Offloaded(params := params_on(device), Descent, step_in_backward=True)
     backward_with(params, noise_like(params, 0))
     with pytest.raises(TypeError, match=r"stepped before step\(\) is given scale"):
         optimizer.step(scale=2)
@@ -225,11 +230,12 @@ def saved_state(optimizer, folder):
 
 @pytest.mark.parametrize("to_folder", [False, True])
 @pytest.mark.parametrize("other", [Descent, CountsByTens])
-def test_each_class_keeps_its_own_count_through_many_resumes(other, to_folder, tmp_path):
+@on_each_device
+def test_each_class_keeps_its_own_count_through_many_resumes(other, to_folder, tmp_path, device):
     def make(params):
         return offstep.Offloaded(two_groups(params, {}, {"optimizer_class": other}), Nested)
 
-    params = params_on("cpu")
+    params = params_on(device)
     run(unbroken := make(copies := copies_of(params)), copies, range(6))
     optimizer = make(params)
     for seeds in ([0, 1], [], [2, 3], [4, 5]):
@@ -239,8 +245,9 @@ def test_each_class_keeps_its_own_count_through_many_resumes(other, to_folder, t
 
 
 @pytest.mark.parametrize("to_folder", [False, True])
-def test_going_back_to_before_the_first_step_forgets_the_counts(to_folder, tmp_path):
-    optimizer = offstep.Offloaded(params := params_on("cpu"), Nested)
+@on_each_device
+def test_going_back_to_before_the_first_step_forgets_the_counts(to_folder, tmp_path, device):
+    optimizer = offstep.Offloaded(params := params_on(device), Nested)
     load = saved_state(optimizer, tmp_path if to_folder else None)
     run(optimizer, params, range(3))
     load(optimizer)
@@ -251,8 +258,9 @@ def test_going_back_to_before_the_first_step_forgets_the_counts(to_folder, tmp_p
 
 
 @pytest.mark.parametrize("saver", [torch.optim.AdamW, torch.optim.NAdam])
-def test_state_with_more_options_than_the_class_has_is_another_classs(saver):
-    run(other := saver(params := params_on("cpu")), params, [0])
+@on_each_device
+def test_state_with_more_options_than_the_class_has_is_another_classs(saver, device):
+    run(other := saver(params := params_on(device)), params, [0])
     with pytest.raises(ValueError, match=r"not saved by .*RAdam"):
         offstep.Offloaded(params, torch.optim.RAdam).load_state_dict(other.state_dict())
 
