@@ -2,11 +2,10 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
-#include <deque>
-#include <future>
 
 #include "lib/base/numbers.h"
 #include "lib/engine/engine.h"
+#include "tools/offload-bench/over_pieces.h"
 
 namespace {
 
@@ -15,18 +14,16 @@ using namespace offstep;
 constexpr std::int64_t kParams = std::int64_t{1} << 27;
 constexpr int kRounds = 21;
 
-// Reads every cache line of one node's part of the gradient, and may dirty each of its sum.
-struct RoofJob final : host::Job {
-  const std::byte* gradient = nullptr;
-  bool adds = false;
-  std::int64_t ahead = 0;
-  std::vector<const Piece*> pieces;
-  std::promise<void> done;
+template <class Action>
+double seconds_of(Action action) {
+  const double start = now_seconds();
+  action();
+  return now_seconds() - start;
+}
 
-  std::int64_t task_count() const override { return std::ssize(pieces); }
-
-  void run(std::int64_t task) noexcept override {
-    const Piece& piece = *pieces[task];
+// Reads every cache line of the gradient, and may dirty each of its sum.
+double roof_seconds(Engine& engine, const std::byte* gradient, bool adds, std::int64_t ahead) {
+  return bench::seconds_over_pieces(engine, [=](const Piece& piece) {
     const std::byte* from = gradient + piece.tensor->spec.caller_offset(piece.first);
     std::byte* sum = adds ? piece.host(kGradient) : nullptr;
     const std::int64_t bytes = piece.bytes();
@@ -38,32 +35,6 @@ struct RoofJob final : host::Job {
       volatile std::byte& first = sum[at];
       first = std::byte{first};
     }
-  }
-
-  void finish() noexcept override { std::promise<void>(std::move(done)).set_value(); }
-};
-
-template <class Action>
-double seconds_of(Action action) {
-  const double start = now_seconds();
-  action();
-  return now_seconds() - start;
-}
-
-double roof_seconds(Engine& engine, const std::byte* gradient, bool adds, std::int64_t ahead) {
-  std::deque<RoofJob> jobs(engine.pool().node_count());
-  for (const Piece& piece : engine.state(0).pieces) jobs[piece.node].pieces.push_back(&piece);
-  std::vector<std::future<void>> running;
-  return seconds_of([&] {
-    for (int node = 0; node < std::ssize(jobs); ++node) {
-      if (jobs[node].pieces.empty()) continue;
-      jobs[node].gradient = gradient;
-      jobs[node].adds = adds;
-      jobs[node].ahead = ahead;
-      running.push_back(jobs[node].done.get_future());
-      engine.pool().submit(node, jobs[node]);
-    }
-    for (auto& job : running) job.wait();
   });
 }
 
