@@ -66,7 +66,8 @@ void queue_copy(const Call& call, CUstream stream, const Span& to, const Span& f
   call.stream(stream).push(std::move(copy));
 }
 
-void release(const Call& call, Regions& regions, std::uintptr_t address) {
+// Returns the range's bytes.
+std::size_t release(const Call& call, Regions& regions, std::uintptr_t address) {
   const auto found = regions.find(address);
   call.require(found != regions.end(), "not the start of a live range");
   const std::shared_ptr<Region> region = found->second;
@@ -74,6 +75,7 @@ void release(const Call& call, Regions& regions, std::uintptr_t address) {
   call.require(region->context == call.context(), "the memory belongs to another context");
   call.require(region->copies_in_flight == 0, "memory freed under a copy");
   call.require_no_capture();
+  return region->bytes;
 }
 
 void require_room_to_pin(const Call& call, std::size_t bytes) {
@@ -186,14 +188,14 @@ CUresult cuMemHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {
   return driver_call("cuMemHostAlloc", [&](Call& call) {
     call.context();
     require_room_to_pin(call, bytes);
-    pin(call, *memory = std::calloc(bytes, 1), bytes);
+    // As the driver's, it has its pages to itself, so no neighbour's pin can take in part of it.
+    pin(call, *memory = map_lazily(bytes, PROT_READ | PROT_WRITE), bytes);
   });
 }
 
 CUresult cuMemFreeHost(void* memory) {
   return releasing_call("cuMemFreeHost", [&](Call& call) {
-    release(call, state().pinned_memory, address_of(memory));
-    std::free(memory);
+    munmap(memory, release(call, state().pinned_memory, address_of(memory)));
   });
 }
 
