@@ -69,7 +69,7 @@ class NodeWorkers {
       if (arena && ends_[job_count_ - 1] > 1) {
         arena->run([](void* workers) { static_cast<NodeWorkers*>(workers)->work(); }, this);
       }
-      // Does whatever is left. Its claim also acquires all that the workers did.
+      // Does whatever is left. Its first load also acquires all that the workers did.
       work();
     }
     if (arena) arena->close();
@@ -118,17 +118,26 @@ class NodeWorkers {
   // Tasks are claimed in order, so that the first job, which is needed first, finishes first.
   void work() {
     // oneTBB has ordered this after gather() already, but not so that ThreadSanitizer can see it.
-    static_cast<void>(next_task_.load(std::memory_order_acquire));
+    std::int64_t task = next_task_.load(std::memory_order_acquire);
+    const std::int64_t task_count = ends_[job_count_ - 1];
     std::size_t index = 0;
-    while (true) {
-      const std::int64_t task = next_task_.fetch_add(1, std::memory_order_acq_rel);
-      while (index < job_count_ && task >= ends_[index]) ++index;
-      if (index == job_count_) break;
-      Job& job = *round_[index];
-      job.run(task - (index == 0 ? 0 : ends_[index - 1]));
-      if (job.unfinished_.fetch_sub(1, std::memory_order_acq_rel) == 1) job.finish();
+    while (task < task_count) {
+      const std::int64_t claimed = claim_size(task_count - task);
+      task = next_task_.fetch_add(claimed, std::memory_order_acq_rel);
+      for (const std::int64_t end = std::min(task + claimed, task_count); task < end; ++task) {
+        while (task >= ends_[index]) ++index;
+        Job& job = *round_[index];
+        job.run(task - (index == 0 ? 0 : ends_[index - 1]));
+        if (job.unfinished_.fetch_sub(1, std::memory_order_acq_rel) == 1) job.finish();
+      }
     }
     next_task_.fetch_add(1, std::memory_order_release);
+  }
+
+  // Neighbouring tasks have neighbouring memory, so a core that takes several keeps its prefetches
+  // useful. Towards a round's end they are taken singly, so that all workers finish together.
+  std::int64_t claim_size(std::int64_t tasks_left) const {
+    return std::clamp<std::int64_t>(tasks_left / (8 * thread_count()), 1, 4);
   }
 
   static constexpr std::size_t kRoundJobs = 1024;

@@ -54,7 +54,7 @@ struct Census final : Job {
   std::mutex mutex;
   std::condition_variable arrived;
   std::map<std::thread::id, std::set<int>> threads;
-  std::array<int, 64> runs{};
+  std::vector<int> runs = std::vector<int>(64);
   std::promise<void> done;
 
   std::int64_t task_count() const override { return std::ssize(runs); }
@@ -128,6 +128,24 @@ TEST_CASE("a pool runs every task once on all its threads, even more than there 
     CHECK(std::ssize(census.threads) == pool.threads_on(0));
     CHECK(!census.threads.contains(std::this_thread::get_id()));
     CHECK(std::ranges::count(census.runs, 1) == 64);
+  }
+}
+
+TEST_CASE(
+    "128 threads on four nodes can all be inside tasks at once, and share long jobs exactly") {
+  const Variable shape("HWLOC_SYNTHETIC", "pack:2 numa:2 core:32 pu:1");
+  const Topology topology;
+  Pool pool(topology, 128);
+  REQUIRE(pool.node_count() == 4);
+  for (int node = 0; node < 4; ++node) {
+    // Both sides of each size at which a worker starts to claim more tasks at a time.
+    for (const int tasks : {32, 511, 512, 1023, 4099}) {
+      Census census;
+      census.runs.assign(tasks, 0);
+      census.run_on(pool, node);
+      CHECK(census.threads.size() == 32);
+      CHECK(std::ranges::count(census.runs, 1) == tasks);
+    }
   }
 }
 
