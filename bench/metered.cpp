@@ -65,9 +65,9 @@ void metered_adamw(const Target& target, const StepScalars& scalars, const Updat
   charge(std::move(pass));
 }
 
-void metered_accumulate(const Target& target, const SumSpans& spans, float kept,
-                        NoiseSource noise) {
-  real_accumulate(target, spans, kept, noise);
+double metered_accumulate(const Target& target, const SumSpans& spans, float kept,
+                          NoiseSource noise) {
+  const double squares = real_accumulate(target, spans, kept, noise);
   // A sum on the stack has just been copied from the host's, by no kernel. Its address is not known
   // here, so one that nothing else has stands for it.
   constexpr std::int64_t kBeyondAnyMemory = std::int64_t{1} << 50;
@@ -76,6 +76,7 @@ void metered_accumulate(const Target& target, const SumSpans& spans, float kept,
   charge({read(spans.gradient, spans.gradient_format, spans.element_count),
           read(original, spans.sum_format, spans.element_count),
           rewritten(spans.sum, spans.sum_format, spans.element_count)});
+  return squares;
 }
 
 double metered_sum_squares(const Target& target, Format format, const std::byte* values,

@@ -17,11 +17,6 @@ struct Fp16 {
 
   HWY_INLINE void prefetch(std::int64_t at) const { prefetch_ahead<2>(data, at); }
 
-  HWY_INLINE Pair load(std::int64_t at) const {
-    const WordVec words = load_words(data + 2 * at);
-    return {widen(hn::ShiftLeft<16>(words)), widen(high_half(words))};
-  }
-
   // From the high half of each lane.
   static HWY_INLINE FloatVec widen(WordVec half) {
     const WordVec sign = hn::And(half, word(0x80000000));
@@ -98,7 +93,7 @@ HWY_INLINE FloatVec store_fp16s(FloatVec value, std::byte* to) {
 }
 #endif
 
-// For the update, whose other arrays are fp32 and need no noise, so that lanes need not be paired.
+// The arrays beside fp16 ones are fp32 and need no noise, so lanes need not be paired.
 struct UnpairedFp16 : Fp16 {
   HWY_INLINE Pair load(std::int64_t at) const {
     return {load_fp16s(data + 2 * at), load_fp16s(data + 2 * (at + kLanes))};

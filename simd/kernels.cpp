@@ -156,15 +156,19 @@ void adamw(const Target& target, const StepScalars& scalars, const UpdateSpans& 
   });
 }
 
-void accumulate(const Target& target, const SumSpans& spans, float kept, NoiseSource noise) {
+double accumulate(const Target& target, const SumSpans& spans, float kept, NoiseSource noise) {
   const FlushDenormals mode;
+  double squares = 0;
   for_each_part(noise.first_element, spans.element_count, [&](const Part& part) {
     const Blocks sum(spans.sum, size_of(spans.sum_format), part);
     const Blocks gradient(spans.gradient, size_of(spans.gradient_format), part);
-    target.accumulate(
+    squares += target.accumulate(
         {spans.sum_format, spans.gradient_format, sum.data(), gradient.data(), part.padded_count()},
         kept, advanced(noise, part));
   });
+  // A norm's blocks start where the span does, and the order of its sums decides its last bits.
+  if (noise.first_element % kBlockElements == 0) return squares;
+  return sum_squares(target, spans.sum_format, spans.sum, spans.element_count);
 }
 
 void scale(const Target& target, Format format, std::byte* values, std::int64_t element_count,

@@ -1,5 +1,5 @@
 // Pure functions over spans. Every instruction set gives the same bits: no product is fused
-// unless it is exact, division and square root are exact, and no result depends on the vector
+// unless it is exact, no estimate comes from the hardware, and no result depends on the vector
 // width.
 #pragma once
 
@@ -110,7 +110,7 @@ struct SumSpans {
 struct Target {
   std::string_view name;
   void (*adamw)(const StepScalars&, const UpdateSpans&, NoiseSource);
-  void (*accumulate)(const SumSpans&, float kept, NoiseSource);
+  double (*accumulate)(const SumSpans&, float kept, NoiseSource);
   void (*scale)(Format, std::byte*, std::int64_t element_count, float factor);
   double (*sum_squares)(Format, const std::byte*, std::int64_t element_count);
   // memcpy, for memory that will not be read soon: it goes round the caches. Takes any length.
@@ -133,7 +133,8 @@ void adamw(const Target& target, const StepScalars& scalars, const UpdateSpans& 
            NoiseSource noise);
 
 // sum = kept * sum + gradient. With kept == 0 the old sum is not used, so it may hold anything.
-void accumulate(const Target& target, const SumSpans& spans, float kept, NoiseSource noise);
+// Returns what sum_squares() would for the new sum.
+double accumulate(const Target& target, const SumSpans& spans, float kept, NoiseSource noise);
 
 // Multiplies in place, and rounds to nearest. For bf16 the factor must be a power of two.
 void scale(const Target& target, Format format, std::byte* values, std::int64_t element_count,

@@ -12,6 +12,12 @@
 
 #include "simd/kernels.h"
 
+// Whether hn::MulAdd rounds once. Only CPUs from before 2013 cannot.
+#define OFFSTEP_HAS_FMA ((HWY_TARGET & (HWY_AVX2 | HWY_AVX3 | HWY_NEON)) != 0)
+
+// HWY_INLINE, for a lambda.
+#define OFFSTEP_INLINE HWY_ATTR __attribute__((always_inline))
+
 HWY_BEFORE_NAMESPACE();
 namespace offstep::simd::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
@@ -29,6 +35,8 @@ struct Pair {
 };
 inline constexpr std::int64_t kLanes = hn::MaxLanes(Floats());
 inline constexpr std::int64_t kPairElements = 2 * kLanes;
+// A whole number of cache lines of bf16, and of vectors of bytes.
+inline constexpr std::int64_t kStrideElements = HWY_MAX(kLineElements, 2 * kPairElements);
 inline constexpr std::int64_t kPrefetchBytes = 1024;
 
 HWY_INLINE FloatVec splat(float value) {
@@ -75,6 +83,13 @@ HWY_INLINE WordVec join_halves(WordVec high, WordVec low) {
 HWY_INLINE WordVec max16(WordVec a, WordVec b) {
   return join_halves(hn::Max(a, b), hn::Max(low_half(a), low_half(b)));
 }
+HWY_INLINE WordVec average16(WordVec a, WordVec b) {
+  const auto average = [](WordVec x, WordVec y) {
+    return hn::ShiftRight<1>(hn::Add(hn::Add(x, y), word(1)));
+  };
+  return hn::Or(hn::ShiftLeft<16>(average(hn::ShiftRight<16>(a), hn::ShiftRight<16>(b))),
+                average(low_half(a), low_half(b)));
+}
 HWY_INLINE int largest_half(WordVec words) {
   return static_cast<int>(hn::GetLane(hn::Max(low_half(words), hn::ShiftRight<16>(words))));
 }
@@ -110,12 +125,17 @@ HWY_INLINE WordVec multiply16(WordVec a, WordVec b) {
 HWY_INLINE WordVec join_halves(WordVec high, WordVec low) {
 #if HWY_TARGET == HWY_AVX2
   return WordVec{_mm256_blend_epi16(high.raw, low.raw, 0x55)};  // Highway 1.0 uses a byte blend
+#elif HWY_TARGET == HWY_SSE4
+  return WordVec{_mm_blend_epi16(high.raw, low.raw, 0x55)};
 #else
   return hn::BitCast(Words(), hn::OddEven(hn::BitCast(Halves(), high), hn::BitCast(Halves(), low)));
 #endif
 }
 HWY_INLINE WordVec max16(WordVec a, WordVec b) {
   return hn::BitCast(Words(), hn::Max(hn::BitCast(Halves(), a), hn::BitCast(Halves(), b)));
+}
+HWY_INLINE WordVec average16(WordVec a, WordVec b) {
+  return hn::BitCast(Words(), hn::AverageRound(hn::BitCast(Halves(), a), hn::BitCast(Halves(), b)));
 }
 HWY_INLINE int largest_half(WordVec words) {
   return static_cast<int>(
@@ -137,10 +157,14 @@ HWY_INLINE WordVec load_signed_bytes(const std::byte* from) {
 // Two vectors of int16 to one of bytes, saturating, in an order that in_order() puts right.
 template <class Bytes, class ShortVec>
 HWY_INLINE hn::Vec<Bytes> narrow_two(Bytes bytes, ShortVec low, ShortVec high) {
+  [[maybe_unused]] constexpr bool kSigned = std::is_signed_v<hn::TFromD<Bytes> >;
 #if HWY_TARGET == HWY_AVX2  // Highway 1.0 narrows one vector at a time
-  constexpr bool kSigned = std::is_signed_v<hn::TFromD<Bytes> >;
   const __m256i packed =
       kSigned ? _mm256_packs_epi16(low.raw, high.raw) : _mm256_packus_epi16(low.raw, high.raw);
+  return hn::BitCast(bytes, WordVec{packed});
+#elif HWY_TARGET == HWY_AVX3
+  const __m512i packed =
+      kSigned ? _mm512_packs_epi16(low.raw, high.raw) : _mm512_packus_epi16(low.raw, high.raw);
   return hn::BitCast(bytes, WordVec{packed});
 #else
   const hn::Half<Bytes> half;
@@ -150,6 +174,8 @@ HWY_INLINE hn::Vec<Bytes> narrow_two(Bytes bytes, ShortVec low, ShortVec high) {
 HWY_INLINE WordVec in_order(WordVec narrowed) {
 #if HWY_TARGET == HWY_AVX2
   return WordVec{_mm256_permute4x64_epi64(narrowed.raw, 0xD8)};
+#elif HWY_TARGET == HWY_AVX3
+  return WordVec{_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), narrowed.raw)};
 #else
   return narrowed;
 #endif

@@ -1,10 +1,9 @@
-// A moment's storage, one block at a time. The update loads and stores every pair, calls settle(),
-// and then flushes every row.
+// A moment's storage, one block at a time. The update opens a block, loads and stores every pair,
+// and settles it. It then flushes each stride, before it stores that stride of the next block.
 #ifndef OFFSTEP_SIMD_MOMENTS_TABLE_H
 #define OFFSTEP_SIMD_MOMENTS_TABLE_H
 
 #include <bit>
-#include <cmath>
 
 #include "simd/int8.h"
 
@@ -20,17 +19,17 @@ constexpr int random_threshold(std::uint16_t noise, int scale) {
 
 inline constexpr int kLargestPower = 127;  // of two, in fp32
 
-// Whether any block is so large or so small that decaying it could leave fp32's range. A block of
-// zeros counts as small.
-inline bool has_extreme_scales(const UpdateSpans& spans, const StepScalars& s) {
+constexpr bool is_large(int scale) {
+  return scale > kLargestPower && scale != kNotFiniteScale;
+}
+
+// Whether any block's scale is too large to be part of its decay.
+inline bool has_large_scales(const UpdateSpans& spans) {
   if (spans.moment_format != Format::int8) return false;
-  const int least = 1 - std::ilogb(std::max(std::min(s.beta1, s.beta2), 0x1p-126F));
   int found = 0;
   for (const std::byte* scales : {spans.scales[0], spans.scales[1]}) {
-    for (std::int64_t i = 0; i < spans.element_count / kBlockElements; ++i) {
-      const int scale = std::to_integer<int>(scales[i]);
-      found |= static_cast<int>(scale < least) | static_cast<int>(scale > kLargestPower);
-    }
+    for (std::int64_t i = 0; i < spans.element_count / kBlockElements; ++i)
+      found |= static_cast<int>(is_large(std::to_integer<int>(scales[i])));
   }
   return found != 0;
 }
@@ -44,6 +43,12 @@ struct MomentSpan {
 // bf16 bits that wait for their block's scale.
 struct alignas(64) Unscaled : std::array<std::uint16_t, kBlockElements> {};
 
+// Where such a block's codes go, and how they are made.
+struct SettledBlock {
+  std::byte* codes = nullptr;
+  int scale = 0, threshold = 0;
+};
+
 }  // namespace offstep::simd
 #endif
 
@@ -54,6 +59,7 @@ struct alignas(64) Unscaled : std::array<std::uint16_t, kBlockElements> {};
 #define OFFSTEP_SIMD_MOMENTS_INL_H
 #endif
 
+#include "simd/arithmetic-inl.h"
 #include "simd/storage-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -62,12 +68,17 @@ namespace offstep::simd::HWY_NAMESPACE {
 // Stores moments in a format in which each element stands alone.
 template <class Storage>
 struct Plain {
-  // One block of one moment, while the update works on it.
-  template <Moment kMoment, bool kGeneral>
-  class Block {
+  // The update's place in one moment's array.
+  template <Moment kMoment, class Arithmetic, bool kLargeScales>
+  class Cursor {
    public:
-    HWY_INLINE Block(MomentSpan span, std::int64_t start, float decay, Unscaled& /*unused*/)
-        : storage_{span.values}, start_(start), decay_(splat(decay)) {}
+    HWY_INLINE Cursor(MomentSpan span, float beta, Unscaled& /*unused*/)
+        : storage_{span.values}, beta_(beta), decay_(splat(0)) {}
+
+    HWY_INLINE void open(std::int64_t block, const BlockNoise& noise) {
+      start_ = block;
+      decay_ = Arithmetic::decay(beta_, noise);
+    }
 
     HWY_INLINE void prefetch(std::int64_t line) const { storage_.prefetch(start_ + line); }
 
@@ -76,59 +87,61 @@ struct Plain {
     }
 
     HWY_INLINE Pair decayed_plus(std::int64_t at, Pair term) const {
-      return plus(decayed(at), term);
+      return Arithmetic::decayed_plus(decay_, storage_.load(start_ + at), term);
     }
 
-    HWY_INLINE void store(std::int64_t at, Pair value, const MomentNoise& noise) const {
-      storage_.store(start_ + at, value, kMoment == Moment::first ? noise.first : noise.second);
+    // An element's second moment takes the bits that rounded its neighbour's first.
+    HWY_INLINE void store(std::int64_t at, Pair value, const PairNoise& noise) const {
+      const Dither swapped{noise.narrow.odd, noise.narrow.even};
+      storage_.store(start_ + at, value, kMoment == Moment::first ? noise.narrow : swapped);
     }
 
     HWY_INLINE void settle(const BlockNoise& /*unused*/) const {}
-    HWY_INLINE void flush(std::int64_t /*row*/) const {}
+    HWY_INLINE void flush(std::int64_t /*stride*/) const {}
 
    private:
     Storage storage_;
-    std::int64_t start_;
+    std::int64_t start_ = 0;
+    float beta_;
     FloatVec decay_;
   };
 };
 
 // Stores moments as the codes and block scales that simd/int8.h describes.
 struct Int8 {
-  // One block of one moment, while the update works on it.
-  template <Moment kMoment, bool kGeneral>
-  class Block {
+  // The update's place in one moment's array.
+  template <Moment kMoment, class Arithmetic, bool kLargeScales>
+  class Cursor {
    public:
-    HWY_INLINE Block(MomentSpan span, std::int64_t start, float decay, Unscaled& unscaled)
-        : codes_(span.values + start),
-          scale_byte_(span.scales + start / kBlockElements),
+    HWY_INLINE Cursor(MomentSpan span, float beta, Unscaled& unscaled)
+        : span_(span),
           unscaled_(unscaled.data()),
-          scale_(std::to_integer<int>(*scale_byte_)),
-          decay_(splat(shortened(decay) * power_of_two(HWY_MIN(scale_, kLargestPower)))),
+          beta_(shortened(beta)),
+          decay_(splat(0)),
           largest_(word(0)) {}
 
+    HWY_INLINE void open(std::int64_t block, const BlockNoise& /*unused*/) {
+      start_ = block;
+      const int scale = std::to_integer<int>(scale_byte());
+      const int folded = HWY_MIN(scale, kLargestPower);
+      decay_ = splat(scale == kNotFiniteScale ? kNan : beta_ * power_of_two(folded));
+      if constexpr (kLargeScales)
+        rest_of_scale_ = power_of_two(is_large(scale) ? scale - folded : 0);
+      largest_ = word(0);
+    }
+
     HWY_INLINE void prefetch(std::int64_t line) const {
-      if (line % kRowElements == 0) hwy::Prefetch(codes_ + line + kPrefetchBytes / 2);
+      hwy::Prefetch(span_.values + start_ + line + kPrefetchBytes / 2);
     }
 
-    HWY_INLINE Pair decayed(std::int64_t at) const {
-      Pair value = unscaled_values(at);
-      if (kGeneral && scale_ > kLargestPower) {
-        const bool is_finite = scale_ != kNotFiniteScale;
-        value = times(splat(is_finite ? power_of_two(scale_ - kLargestPower) : kNan), value);
-      }
-      return times(decay_, value);
-    }
+    HWY_INLINE Pair decayed(std::int64_t at) const { return times(decay_, load(at)); }
 
-    // The product is exact unless the scale is extreme, so fusing it changes no bit.
     HWY_INLINE Pair decayed_plus(std::int64_t at, Pair term) const {
-      if constexpr (kGeneral) return plus(decayed(at), term);
-      const Pair value = unscaled_values(at);
-      return {hn::MulAdd(decay_, value.even, term.even), hn::MulAdd(decay_, value.odd, term.odd)};
+      return fused(decay_, load(at), term);
     }
 
     // The noise can carry a NaN's payload away. The weight is NaN all the same.
-    HWY_INLINE void store(std::int64_t at, Pair value, const MomentNoise& noise) {
+    HWY_INLINE void store(std::int64_t at, Pair value, const PairNoise& noise) {
       const WordVec words = pack_high_halves(hn::Add(bits_of(value.even), noise.wide),
                                              hn::Add(bits_of(value.odd), noise.wide));
       store_words(words, reinterpret_cast<std::byte*>(unscaled_ + at));
@@ -136,29 +149,31 @@ struct Int8 {
     }
 
     HWY_INLINE void settle(const BlockNoise& noise) {
-      scale_ = scale_for(kMoment, largest_half(largest_));
-      *scale_byte_ = static_cast<std::byte>(scale_);
-      if (HWY_UNLIKELY(scale_ == kNotFiniteScale)) std::fill_n(unscaled_, kBlockElements, 0);
-      threshold_ = kMoment == Moment::first ? random_threshold(noise.spare(), scale_) : kFloorCode;
+      const int scale = scale_for(kMoment, largest_half(largest_));
+      scale_byte() = static_cast<std::byte>(scale);
+      if (HWY_UNLIKELY(scale == kNotFiniteScale)) clear_unscaled();
+      settled_ = {span_.values + start_, scale,
+                  kMoment == Moment::first ? random_threshold(noise.spare(), scale) : kFloorCode};
     }
 
 #if HWY_TARGET == HWY_SCALAR
-    HWY_INLINE void flush(std::int64_t row) const {
-      for (std::int64_t at = row; at < row + kRowElements; ++at)
-        codes_[at] = std::byte{code_for(kMoment, unscaled_[at], scale_, threshold_)};
+    HWY_INLINE void flush(std::int64_t stride) const {
+      const auto [codes, scale, threshold] = settled_;
+      for (std::int64_t at = stride; at < stride + kStrideElements; ++at)
+        codes[at] = std::byte{code_for(kMoment, unscaled_[at], scale, threshold)};
     }
 #else
     // code_for(), on vectors.
-    HWY_INLINE void flush(std::int64_t row) const {
+    HWY_INLINE void flush(std::int64_t stride) const {
       using Shorts = hn::RebindToSigned<Halves>;
       using Codes =
           hn::Repartition<std::conditional_t<kMoment == Moment::first, std::int8_t, std::uint8_t>,
                           Words>;
-      const auto base = hn::Set(Shorts(), static_cast<std::int16_t>(8 * scale_));
+      const auto base = hn::Set(Shorts(), static_cast<std::int16_t>(8 * settled_.scale));
       const auto least = hn::Set(Codes(), kMoment == Moment::first ? kLeastCode : kFloorCode);
-      HWY_UNROLL(4)
-      for (std::int64_t in_row = 0; in_row < kRowElements; in_row += 2 * kPairElements) {
-        const std::int64_t at = row + in_row;
+      for (std::int64_t in_stride = 0; in_stride < kStrideElements;
+           in_stride += 2 * kPairElements) {
+        const std::int64_t at = stride + in_stride;
         const WordVec low = load_words(reinterpret_cast<std::byte*>(unscaled_ + at));
         const WordVec high =
             load_words(reinterpret_cast<std::byte*>(unscaled_ + at + kPairElements));
@@ -171,19 +186,30 @@ struct Int8 {
           const auto signs =
               narrow_two(Codes(), hn::BitCast(Shorts(), low), hn::BitCast(Shorts(), high));
           codes = hn::IfThenElseZero(
-              hn::Gt(codes, hn::Set(Codes(), static_cast<std::int8_t>(threshold_))),
+              hn::Gt(codes, hn::Set(Codes(), static_cast<std::int8_t>(settled_.threshold))),
               hn::Max(codes, least));
           codes = hn::Or(codes, hn::And(signs, hn::Set(Codes(), -128)));
         } else {
           codes = hn::Max(codes, hn::Min(narrow_two(Codes(), a, b), least));
         }
-        store_words(in_order(hn::BitCast(Words(), codes)), codes_ + at);
+        store_words(in_order(hn::BitCast(Words(), codes)), settled_.codes + at);
       }
     }
 #endif
 
    private:
     static constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+    // The compiler's own memset is slow to start.
+    HWY_INLINE void clear_unscaled() const {
+      HWY_UNROLL(16)
+      for (std::int64_t at = 0; at < kBlockElements; at += kPairElements)
+        store_words(word(0), reinterpret_cast<std::byte*>(unscaled_ + at));
+    }
+
+    HWY_INLINE std::byte& scale_byte() const {
+      return span_.scales[static_cast<std::size_t>(start_) / kBlockElements];
+    }
 
     static HWY_INLINE float power_of_two(int exponent) {
       return std::bit_cast<float>((127 + exponent) << 23);
@@ -196,26 +222,27 @@ struct Int8 {
     // To 20 bits, so that its product with a code is exact. It stays below 1 if it was.
     static HWY_INLINE float shortened(float decay) {
       const float nearest = std::bit_cast<float>((std::bit_cast<int>(decay) + 8) & ~15);
+      if (decay < kLeastDecay) return 0;
       return decay < 1 ? std::min(nearest, 1 - 0x1p-20F) : decay;
     }
 
     // A code goes to the bottom of fp32's exponents, where its zero is zero. The scale is part of
-    // the decay.
-    HWY_INLINE Pair unscaled_values(std::int64_t at) const {
-      if constexpr (kMoment == Moment::second) {
-        const WordVec codes = load_bytes(codes_ + at);
-        return {float_of(hn::ShiftLeft<20>(codes)), float_of(high_half_times_16(codes))};
-      }
-      const WordVec codes = load_signed_bytes(codes_ + at);
-      return {float_of(hn::And(hn::ShiftLeft<20>(codes), word(0x87F00000))),
-              float_of(hn::And(hn::ShiftLeft<4>(codes), word(0x87F00000)))};
+    // the decay, as far as fp32's range allows.
+    HWY_INLINE Pair load(std::int64_t at) const {
+      const std::byte* from = span_.values + start_ + at;
+      const WordVec codes = kMoment == Moment::first
+                                ? hn::And(load_signed_bytes(from), word(0x087F087F))
+                                : load_bytes(from);
+      const Pair values{float_of(hn::ShiftLeft<20>(codes)), float_of(high_half_times_16(codes))};
+      return kLargeScales ? times(splat(rest_of_scale_), values) : values;
     }
 
-    std::byte* codes_;
-    std::byte* scale_byte_;
+    MomentSpan span_;
     std::uint16_t* unscaled_;
-    int threshold_ = 0;
-    int scale_;
+    std::int64_t start_ = 0;
+    float beta_;
+    float rest_of_scale_ = 1;
+    SettledBlock settled_;
     FloatVec decay_;
     WordVec largest_;
   };

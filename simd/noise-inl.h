@@ -1,7 +1,7 @@
 // The random bits of stochastic rounding.
 //
-// A block draws a multiplier a and six offsets b from two scalar hashes. The 16 bits for pair j
-// are a * key[j] + b, with its own b for each quantity and for even and odd elements. The offset
+// A block draws a multiplier a and two offsets b from a scalar hash. The 16 bits for pair j are
+// a * key[j] + b, with one b for the even element and one for the odd element. The offset
 // makes every value exactly uniform, so rounding has no bias, and the multiplier makes any two
 // values of a block uncorrelated, so errors add up as independent ones do.
 #ifndef OFFSTEP_SIMD_NOISE_KEYS_H
@@ -50,9 +50,9 @@ struct Dither {
   WordVec even, odd;
 };
 
-// The random bits that round both moments of one Pair.
-struct MomentNoise {
-  Dither first, second;
+// The random bits for one Pair in a round of the update.
+struct PairNoise {
+  Dither narrow;
   // 20 bits, for int8 moments. They are new and uniform at every step, which is all that a moment
   // needs, so both elements and both moments share them.
   WordVec wide;
@@ -63,30 +63,27 @@ class BlockNoise {
  public:
   // For the block that starts `block_start` elements into the span.
   HWY_INLINE BlockNoise(NoiseSource source, std::int64_t block_start)
-      : BlockNoise(hash(source, block_start, 0), hash(source, block_start, 1)) {}
+      : BlockNoise(chain(
+            source.key,
+            static_cast<std::uint64_t>(source.first_element + block_start) / kBlockElements)) {}
 
   // `at` counts elements from the start of the block.
-  HWY_INLINE Dither value(std::int64_t at) const { return spread(base_at(at), value_); }
-
-  // All at once, since after a store the compiler would load and multiply the keys again.
-  HWY_INLINE MomentNoise moments(std::int64_t at) const {
-    const WordVec base = base_at(at);
-    return {spread(base, {field(moments_, 0), field(moments_, 1)}),
-            spread(base, {field(moments_, 2), field(moments_, 3)}),
-            hn::Xor(keys_at(kWideKeys, at), word(moments_ >> 44))};
+  HWY_INLINE PairNoise pair(std::int64_t at) const {
+    const WordVec base = multiply16(multiplier_, keys_at(kPairKeys, at));
+    return {{add16(base, offset_.even), add16(base, offset_.odd)},
+            hn::Xor(keys_at(kWideKeys, at), word(for_int8_ >> 44))};
   }
 
-  // One draw for the whole block, apart from the wide one.
-  HWY_INLINE std::uint16_t spare() const { return static_cast<std::uint16_t>(moments_); }
+  // Two draws for the whole block, each independent of any one element's bits.
+  HWY_INLINE WordVec byte() const { return byte_; }
+  HWY_INLINE std::uint16_t spare() const { return static_cast<std::uint16_t>(for_int8_); }
 
  private:
-  HWY_INLINE BlockNoise(std::uint64_t first, std::uint64_t second)
-      : multiplier_(field(first, 0)), value_{field(first, 1), field(first, 2)}, moments_(second) {}
-
-  static HWY_INLINE std::uint64_t hash(NoiseSource source, std::int64_t block_start, int which) {
-    const auto first_element = static_cast<std::uint64_t>(source.first_element + block_start);
-    return chain(source.key, first_element / kBlockElements * 2 + which);
-  }
+  explicit HWY_INLINE BlockNoise(std::uint64_t hash)
+      : multiplier_(field(hash, 0)),
+        offset_{field(hash, 1), field(hash, 2)},
+        byte_(word(hash >> 56)),
+        for_int8_(hash * 0x9E3779B97F4A7C15) {}
 
   static HWY_INLINE WordVec field(std::uint64_t hash, int index) {
     return word(static_cast<std::uint16_t>(hash >> (16 * index)));
@@ -96,17 +93,10 @@ class BlockNoise {
     return load_words(reinterpret_cast<const std::byte*>(keys.data()) + 2 * at);
   }
 
-  HWY_INLINE WordVec base_at(std::int64_t at) const {
-    return multiply16(multiplier_, keys_at(kPairKeys, at));
-  }
-
-  static HWY_INLINE Dither spread(WordVec base, const Dither& offset) {
-    return {add16(base, offset.even), add16(base, offset.odd)};
-  }
-
   WordVec multiplier_;
-  Dither value_;
-  std::uint64_t moments_;
+  Dither offset_;
+  WordVec byte_;
+  std::uint64_t for_int8_;
 };
 
 }  // namespace offstep::simd::HWY_NAMESPACE

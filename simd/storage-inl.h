@@ -44,6 +44,8 @@ struct Bf16 {
   }
 };
 
+using PureBf16 = Bf16<Inputs::all_bf16>;
+
 // An array of fp32 values, which are paired in the same order as bf16 ones.
 struct Fp32 {
   std::byte* data;
@@ -74,6 +76,21 @@ struct UnpairedFp32 : Fp32 {
     float* to = reinterpret_cast<float*>(data) + at;
     hn::StoreU(value.even, Floats(), to);
     hn::StoreU(value.odd, Floats(), to + kLanes);
+  }
+};
+
+// For reading bf16 beside such arrays.
+struct UnpairedBf16 {
+  std::byte* data;
+
+  HWY_INLINE void prefetch(std::int64_t at) const { prefetch_ahead<2>(data, at); }
+
+  HWY_INLINE Pair load(std::int64_t at) const { return {widened(at), widened(at + kLanes)}; }
+
+  HWY_INLINE FloatVec widened(std::int64_t at) const {
+    const auto halves = hn::LoadU(hn::Rebind<std::uint16_t, Words>(),
+                                  reinterpret_cast<const std::uint16_t*>(data) + at);
+    return float_of(hn::ShiftLeft<16>(hn::PromoteTo(Words(), halves)));
   }
 };
 

@@ -16,6 +16,7 @@ programs = [
   fuzzer,
   executable('unit_tests',
              'cpp/simd/kernels_test.cpp', 'cpp/simd/int8_kernels_test.cpp',
+             'cpp/simd/arithmetic_kernels_test.cpp',
              'cpp/simd/rounding_test.cpp', 'cpp/plan/planning_test.cpp', 'cpp/plan/slices_test.cpp',
              'cpp/plan/running_clip_test.cpp',
              'cpp/host/host_test.cpp', 'cpp/host/share_test.cpp', 'cpp/pipeline/bucket_test.cpp',

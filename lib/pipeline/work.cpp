@@ -54,18 +54,29 @@ Values gradient_of(const Piece& piece, const std::byte* staged) {
   return {kept, piece.tensor->precision.gradient};
 }
 
+double& squares_of(const Piece& run) {
+  return run.tensor->block_squares[run.first / simd::kNormElements];
+}
+
 void measure(const simd::Target& target, const Piece& piece, Values gradient) {
   for_each_run(piece, [&](const Piece& run, std::int64_t at) {
-    piece.tensor->block_squares[run.first / simd::kNormElements] =
-        simd::sum_squares(target, gradient.format, gradient.from(at).data, run.count);
+    squares_of(run) = simd::sum_squares(target, gradient.format, gradient.from(at).data, run.count);
   });
 }
 
-void accumulate(const simd::Target& target, const Piece& piece, std::byte* sum, Values addend) {
-  const Tensor& tensor = *piece.tensor;
-  simd::accumulate(target,
-                   {tensor.precision.gradient, addend.format, sum, addend.data, piece.count},
-                   tensor.pass.kept, noise_of(piece, tensor.pass.sum_noise_key));
+// Returns the new sum's squares.
+double add_run(const simd::Target& target, const Piece& run, std::byte* sum, Values addend) {
+  const Tensor& tensor = *run.tensor;
+  return simd::accumulate(target,
+                          {tensor.precision.gradient, addend.format, sum, addend.data, run.count},
+                          tensor.pass.kept, noise_of(run, tensor.pass.sum_noise_key));
+}
+
+void accumulate(const simd::Target& target, const Piece& piece, Values addend) {
+  for_each_run(piece, [&](const Piece& run, std::int64_t at) {
+    const double squares = add_run(target, run, run.host(kGradient), addend.from(at));
+    if (piece.tensor->pass.measure) squares_of(run) = squares;
+  });
 }
 
 void update(const simd::Target& target, const Piece& piece, Values gradient) {
@@ -82,8 +93,7 @@ void add_and_update(const simd::Target& target, const Piece& piece, Values adden
   alignas(64) Scratch sum;
   for_each_run(piece, [&](const Piece& run, std::int64_t at) {
     std::memcpy(sum.data(), run.host(kGradient), run.count * size_of(format));
-    accumulate(target, run, sum.data(), addend.from(at));
-    measure(target, run, {sum.data(), format});
+    squares_of(run) = add_run(target, run, sum.data(), addend.from(at));
     update(target, run, {sum.data(), format});
   });
 }
@@ -126,9 +136,7 @@ void work_on(const simd::Target& target, const Piece& piece, Work work, const st
       }
       break;
     case Work::measure: break;
-    case Work::accumulate:
-      accumulate(target, piece, piece.host(kGradient), arrived(piece, staged));
-      break;
+    case Work::accumulate: return accumulate(target, piece, arrived(piece, staged));
     case Work::stash: stash(piece, arrived(piece, staged)); break;
     case Work::update:
       if (piece.tensor->spec.external) break;

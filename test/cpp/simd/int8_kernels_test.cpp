@@ -84,7 +84,8 @@ TEST_CASE("an int8 step matches float64 on every target, to a code's precision")
         expected.step(decode(tensor.gradient, formats.gradient));
         tensor.run(1, {0.3, 0.8, 0.9}, target);
         const double precision = formats.weights == WeightFormat::bf16 ? 0x1p-7 : 1e-6;
-        CHECK(excess(tensor.exact_weights(), expected.w, precision, 3e-7) <= 1);
+        const double root = formats.weights == WeightFormat::bf16 ? 4e-4 : 0;
+        CHECK(excess(tensor.exact_weights(), expected.w, precision + root, 3e-7) <= 1);
         CHECK(excess(tensor.first(), expected.m, 0x1p-3, size * 0x1p-14) <= 1);
         CHECK(excess(tensor.second(), expected.v, 0x1p-3, 0) <= 1);
         CHECK(excess(peak(), expected.peak, 0x1p-3, 0) <= 1);

@@ -31,8 +31,12 @@ TEST_CASE("every target and format matches float64") {
         // One unit in the last place of bf16, or a few of fp32.
         const double moments = formats.moments == Format::bf16 ? 0x1p-7 : 4e-7;
         const double weights = formats.weights == WeightFormat::bf16 ? 0x1p-7 : 4e-7;
-        CHECK(excess(tensor.exact_weights(), expected.w, weights, 3e-7) <= 1);
-        CHECK(excess(decode(tensor.weights, formats.model), expected.w, 0x1p-7, 3e-7) <= 1);
+        // No change is above 0.3 here.
+        const bool is_short =
+            formats.weights == WeightFormat::bf16 && formats.moments == Format::bf16;
+        const double absolute = is_short ? 0.3 * 4e-4 : 3e-7;
+        CHECK(excess(tensor.exact_weights(), expected.w, weights, absolute) <= 1);
+        CHECK(excess(decode(tensor.weights, formats.model), expected.w, 0x1p-7, absolute) <= 1);
         CHECK(excess(decode(tensor.m, formats.moments), expected.m, moments, 1e-7) <= 1);
         CHECK(excess(decode(tensor.v, formats.moments), expected.v, moments, 0) <= 1);
         CHECK(excess(decode(tensor.peak, formats.moments), expected.peak, moments, 0) <= 1);
@@ -44,17 +48,19 @@ TEST_CASE("every target and format matches float64") {
 TEST_CASE("every target gives the same bits, wherever the span is cut") {
   std::mt19937 generator(7);
   for (const Formats& formats : kAllFormats) {
-    const Case start(formats, 1500, true);
-    Case whole = start;
-    whole.step(simd::supported_targets().back(), {});
-    for (const simd::Target& target : simd::supported_targets()) {
-      Case cut = start;
-      for (std::int64_t first = 0, length = 0; first < cut.count; first += length) {
-        length = std::min<std::int64_t>(generator() % 700, cut.count - first);
-        cut.update(target, {}, first, length);
+    for (const bool amsgrad : {false, true}) {
+      const Case start(formats, 1500, amsgrad);
+      Case whole = start;
+      whole.step(simd::supported_targets().back(), {});
+      for (const simd::Target& target : simd::supported_targets()) {
+        Case cut = start;
+        for (std::int64_t first = 0, length = 0; first < cut.count; first += length) {
+          length = std::min<std::int64_t>(generator() % 700, cut.count - first);
+          cut.update(target, {}, first, length);
+        }
+        INFO(std::string(target.name), ", formats ", &formats - kAllFormats.data());
+        CHECK(cut.arrays() == whole.arrays());
       }
-      INFO(std::string(target.name), ", formats ", &formats - kAllFormats.data());
-      CHECK(cut.arrays() == whole.arrays());
     }
   }
 }
@@ -244,6 +250,53 @@ TEST_CASE("sums match float64, with the same bits on every target") {
                  formats.first == Format::bf16 ? 0x1p-7 : 1e-7, 1e-30) <= 1);
     for (const simd::Target& target : simd::supported_targets())
       CHECK(add(target, old, 0.5) == sum);
+  }
+}
+
+TEST_CASE("adding to a sum gives the very squares that a norm of the new sum does") {
+  std::mt19937 generator(3);
+  for (const auto& [wide, narrow] :
+       {std::pair(Format::bf16, Format::bf16), std::pair(Format::fp32, Format::bf16),
+        std::pair(Format::fp32, Format::fp16)}) {
+    for (const double size : {1e-30, 1.0, 1e30}) {
+      for (const float kept : {0.0F, 0.5F, 1.0F}) {
+        const auto count = static_cast<std::int64_t>(300 + generator() % 2000);
+        const Bytes gradient = random(count, narrow, 1, 0, std::min(size, 1.0));
+        for (const simd::Target& target : simd::supported_targets()) {
+          for (const std::int64_t first : {0, 77}) {
+            Bytes sum = random(count, wide, 2, -size, size);
+            const double squares = accumulate(
+                target, {wide, narrow, sum.data(), gradient.data(), count}, kept, {5, first});
+            CHECK(squares == sum_squares(simd::choose_target(""), wide, sum.data(), count));
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("the same values have the same norm in every format") {
+  for (const Format format : {Format::bf16, Format::fp16}) {
+    for (const double size : {1e-30, 1.0, 1e30}) {
+      if (format == Format::fp16 && size != 1) continue;
+      const Bytes narrow = random(3000, format, 1, -size, size);
+      const Bytes wide = encode(decode(narrow, format), Format::fp32);
+      for (const simd::Target& target : simd::supported_targets()) {
+        CHECK(sum_squares(target, format, narrow.data(), 3000) ==
+              sum_squares(target, Format::fp32, wide.data(), 3000));
+      }
+    }
+  }
+}
+
+TEST_CASE("one huge value is in the norm, wherever it is") {
+  for (const simd::Target& target : simd::supported_targets()) {
+    for (const std::size_t at : {0, 255, 256, 1023}) {
+      std::vector values(1024, 1.0);
+      values[at] = -0x1p127;
+      CHECK(sum_squares(target, Format::bf16, encode(values, Format::bf16).data(), 1024) ==
+            0x1p254);
+    }
   }
 }
 
