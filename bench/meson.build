@@ -1,5 +1,7 @@
 benchmarks = [shared_module('roof', 'roof_module.cpp', dependencies: roof, build_by_default: false)]
-benchmarks += executable('passes', 'passes.cpp', dependencies: engine, build_by_default: false)
+foreach name : ['passes', 'values']
+  benchmarks += executable(name, name + '.cpp', dependencies: engine, build_by_default: false)
+endforeach
 if get_option('cuda')
   benchmarks += executable('overlap', 'overlap.cpp', include_directories: includes,
                            dependencies: on_cuda, link_with: caller, build_by_default: false)

@@ -47,6 +47,7 @@ is_present() {
     libopenmpi-dev) pkg-config --exists ompi ;;
     openmpi-bin) command -v mpirun ;;
     libclang-rt-dev) compgen -G "$(clang++ --print-resource-dir)/lib/*/libclang_rt.fuzzer*" ;;
+    llvm-19) command -v llvm-mca-19 ;;
     qemu-user) command -v qemu-aarch64 ;;
     g++-aarch64-linux-gnu) command -v aarch64-linux-gnu-g++ ;;
     *) command -v "$1" ;;

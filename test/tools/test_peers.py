@@ -1,11 +1,13 @@
 """tools/dev bench."""
 
 import json
+import platform
 
 import pytest
 import torch
 
 import contenders
+import cycles
 import scenes
 from commands import ROOT, output_of
 
@@ -40,3 +42,12 @@ def test_what_does_not_fit_together_takes_separate_heats():
     assert scenes.heats_of([small, large, other], 10, room=1000) == [[small, large, other]]
     assert scenes.heats_of([small, large, other], 10, room=240) == [[small, other], [large]]
     assert scenes.heats_of([small, large, other], 10, room=120) == [[small], [other]]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for x86-64")
+@pytest.mark.parametrize("moments", cycles.KERNELS.values())
+def test_the_modelled_loop_has_one_root_and_two_divisions_for_every_16_elements(moments):
+    avx2 = next(found for found in cycles.INSTRUCTION_SETS if found.name == "AVX2")
+    names = [line.split()[0] for line in cycles.inner_loop(cycles.assembly(avx2, moments), avx2)]
+    pairs = avx2.loop_elements // 16
+    assert (names.count("vsqrtps"), names.count("vdivps")) == (pairs, 2 * pairs)
