@@ -139,7 +139,7 @@ TEST_CASE("two thousand zero gradients take an int8 second moment from 1 to 0.13
 TEST_CASE("int8 moments and updates are unbiased beside a gradient up to 10,000 times as large") {
   for (const double outlier : {1.0, 1e3, 1e4}) {
     INFO(outlier);
-    std::vector<double> gradient(8192, -0.001);
+    std::vector<double> gradient(outlier < 1e4 ? 8192 : 65536, -0.001);  // noisier near the floor
     for (std::size_t i = 0; i < gradient.size(); i += 256) gradient[i] = 0.001 * outlier;
     Int8Case tensor(gradient);
     tensor.run(100, {.weight_decay = 0});

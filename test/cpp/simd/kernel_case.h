@@ -34,7 +34,7 @@ inline const std::vector<Formats> kAllFormats = {
 struct Case {
   Formats formats;
   std::int64_t count;
-  Bytes weights, master, gradient, m, v, peak;
+  Bytes weights, master, gradient, m, v, peak, ema;
   int steps = 0;
 
   Case(Formats formats, std::int64_t count, bool amsgrad = false)
@@ -70,7 +70,9 @@ struct Case {
                  at(v),
                  at(peak),
                  length,
-                 {scale_at(m), scale_at(v), scale_at(peak)}},
+                 {scale_at(m), scale_at(v), scale_at(peak)},
+                 at(ema),
+                 0.25F},
                 {simd::noise_key(group.seed, 0, steps, 0), first});
   }
 

@@ -65,6 +65,27 @@ TEST_CASE("every target gives the same bits, wherever the span is cut") {
   }
 }
 
+TEST_CASE("an average follows the stored weights, and changes nothing else") {
+  for (const simd::Target& target : simd::supported_targets()) {
+    for (const Formats& formats : kAllFormats) {
+      for (const bool amsgrad : {false, true}) {
+        Case plain(formats, 1500, amsgrad);
+        Case tensor = plain;
+        tensor.ema = random(1500, Format::fp32, 6);
+        std::vector<double> expected = decode(tensor.ema, Format::fp32);
+        plain.step(target, {.lr = 0.1});
+        tensor.step(target, {.lr = 0.1});
+        const std::vector<double> weights = decode(plain.weights, formats.model);
+        for (std::size_t i = 0; i < expected.size(); ++i)
+          expected[i] += (weights[i] - expected[i]) / 4;
+        INFO(std::string(target.name), ", formats ", &formats - kAllFormats.data());
+        CHECK(tensor.arrays() == plain.arrays());
+        CHECK(excess(decode(tensor.ema, Format::fp32), expected, 0, 2e-7) <= 1);
+      }
+    }
+  }
+}
+
 TEST_CASE("every size from 0 to 130 is updated, and nothing beyond it") {
   const simd::Target target = simd::choose_target("");
   for (const Formats& formats : kAllFormats) {
