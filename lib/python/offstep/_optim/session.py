@@ -8,6 +8,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Container
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -180,7 +181,8 @@ class Session:
         self.engine.require_open()
 
         def wanted_beside(bound: Container[int]) -> list[ParamPosition]:
-            unbound = [x for key, x in self._index.positions.items() if key not in bound]
+            every = self._index.positions
+            unbound = map(every.__getitem__, filterfalse(bound.__contains__, every))
             return [x for x in unbound if wants(x) or entries.get(x.param)]
 
         with outside_autograd():

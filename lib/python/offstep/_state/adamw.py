@@ -56,13 +56,15 @@ class _AllShown(NamedTuple):
     """The same for all entries, laid out to be compared at once."""
 
     ids: list[int]
-    keys: list[tuple[str, ...] | None]
+    lengths: list[int]
+    keys: list[str]
     addresses: list[int]
 
     @classmethod
     def of(cls, shown: dict[BoundParam, _Shown]) -> "_AllShown":
         addresses = [address for x in shown.values() for address in x.addresses]
-        return cls([id(x.param) for x in shown], [x.keys for x in shown.values()], addresses)
+        keys = [x.keys or () for x in shown.values()]
+        return cls([id(x.param) for x in shown], [*map(len, keys)], [*chain(*keys)], addresses)
 
 
 class AdamWState:
@@ -276,8 +278,12 @@ class AdamWState:
             found = list(map(Tensor.data_ptr, chain.from_iterable(map(dict.values, own))))
         except (TypeError, RuntimeError):
             return False
-        has_keys = len(own) == len(self.views) and list(map(tuple, own)) == every.keys
-        return has_keys and found == every.addresses
+        return (
+            len(own) == len(self.views)
+            and list(map(len, own)) == every.lengths
+            and list(chain.from_iterable(own)) == every.keys
+            and found == every.addresses
+        )
 
     def _is_own(self, bound: BoundParam, entry: Any) -> bool:
         shown = self._shown.get(bound)
