@@ -15,6 +15,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace offstep::simd::HWY_NAMESPACE {
 
+HWY_INLINE Pair squared(Pair x) {
+  return {hn::Mul(x.even, x.even), hn::Mul(x.odd, x.odd)};
+}
+
 // Unlike Max, this treats a NaN alike on every target.
 HWY_INLINE FloatVec larger(FloatVec peak, FloatVec v) {
   return hn::IfThenElse(hn::Gt(peak, v), peak, v);
@@ -45,8 +49,6 @@ class Update {
         exp_avg_({spans.exp_avg, spans.scales[0]}, s.beta1, backlog.unscaled[0]),
         exp_avg_sq_({spans.exp_avg_sq, spans.scales[1]}, s.beta2, backlog.unscaled[1]),
         max_exp_avg_sq_({spans.max_exp_avg_sq, spans.scales[2]}, 1, backlog.unscaled[2]),
-        gain1_(splat_twice(s.gain1)),
-        root_gain2_(splat_twice(s.root_gain2)),
         m_{splat(0), splat(0)},
         v_{splat(0), splat(0)},
         fraction_{m_, v_, splat(0)} {}
@@ -120,9 +122,8 @@ class Update {
     if (kGeneral && s_.l2 != 0) {
       g = plus(times(splat(s_.l2_scale), g), times(splat(s_.l2), weights_.load(block + at)));
     }
-    m_ = exp_avg_.decayed_plus(at, times(gain1_, g));
-    const Pair root = times(root_gain2_, g);
-    v_ = exp_avg_sq_.decayed_plus(at, times(root, root));
+    m_ = exp_avg_.decayed_plus(at, times(splat(s_.gain1), g));
+    v_ = exp_avg_sq_.decayed_plus(at, squared(times(splat(s_.root_gain2), g)));
     exp_avg_.store(at, m_, dither);
     exp_avg_sq_.store(at, v_, dither);
     if (!amsgrad()) return;
@@ -138,7 +139,6 @@ class Update {
   UnpairedFp32 changes_;
   Cursor<Moment::first> exp_avg_;
   Cursor<Moment::second> exp_avg_sq_, max_exp_avg_sq_;
-  Pair gain1_, root_gain2_;
   Pair m_, v_;
   Fraction fraction_;
 };

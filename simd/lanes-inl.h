@@ -64,16 +64,6 @@ HWY_INLINE Pair unpack_halves(WordVec words) {
 HWY_INLINE Pair times(FloatVec factor, Pair pair) {
   return {hn::Mul(factor, pair.even), hn::Mul(factor, pair.odd)};
 }
-HWY_INLINE Pair times(Pair a, Pair b) {
-  return {hn::Mul(a.even, b.even), hn::Mul(a.odd, b.odd)};
-}
-// Two copies that the compiler cannot tell are equal. When registers are short, it reads each as an
-// operand, where one shared copy would take a load of its own.
-HWY_INLINE Pair splat_twice(float value) {
-  float copy = value;
-  asm("" : "+m"(copy));
-  return {splat(value), splat(copy)};
-}
 HWY_INLINE Pair plus(Pair a, Pair b) {
   return {hn::Add(a.even, b.even), hn::Add(a.odd, b.odd)};
 }
