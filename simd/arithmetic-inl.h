@@ -15,8 +15,8 @@ namespace offstep::simd::HWY_NAMESPACE {
 
 inline constexpr float kLeastDecay = 0x1p-40F;
 
-// decay * stored + term, rounded once. The factors have 24 significant bits between them, and
-// `decay` is zero or at least kLeastDecay.
+// decay * stored + term, rounded once. The product must fit in 24 significant bits, and `decay`
+// is zero or at least kLeastDecay.
 HWY_INLINE Pair fused(FloatVec decay, Pair stored, Pair term) {
 #if OFFSTEP_HAS_FMA
   return {hn::MulAdd(decay, stored.even, term.even), hn::MulAdd(decay, stored.odd, term.odd)};
@@ -94,7 +94,8 @@ struct Bf16Arithmetic {
     const FloatVec seed = float_of(average16(bits_of(v.even), word(0x3E760000)));
     const FloatVec rest = hn::Mul(seed, hn::Add(seed, splat(s.eps)));
     return {{hn::Mul(splat(-s.step_size * kCentred), m.even), hn::Mul(splat(-s.step_size), m.odd)},
-            {hn::MulAdd(splat(0.25F), v.even, rest), hn::Add(hn::Sqrt(v.odd), splat(s.eps))},
+            {fused(splat(0.25F), {v.even, v.even}, {rest, rest}).even,
+             hn::Add(hn::Sqrt(v.odd), splat(s.eps))},
             seed};
   }
 

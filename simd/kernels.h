@@ -1,6 +1,7 @@
 // Pure functions over spans. Every instruction set gives the same bits: no product is fused
 // unless it is exact, no estimate comes from the hardware, and no result depends on the vector
-// width.
+// width. Only a NaN's sign and payload may differ, and on aarch64, whether a result that rounds up
+// to the least normal number is flushed.
 #pragma once
 
 #include <array>

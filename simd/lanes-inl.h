@@ -68,11 +68,14 @@ HWY_INLINE Pair plus(Pair a, Pair b) {
   return {hn::Add(a.even, b.even), hn::Add(a.odd, b.odd)};
 }
 
-// add16 works modulo 2^16 on lanes whose high halves are zero. The two that load
+// add16 and multiply16 work modulo 2^16 on lanes whose high halves are zero. The two that load
 // bytes give each a half.
 #if HWY_TARGET == HWY_SCALAR
 HWY_INLINE WordVec add16(WordVec a, WordVec b) {
   return low_half(hn::Add(a, b));
+}
+HWY_INLINE WordVec multiply16(WordVec a, WordVec b) {
+  return low_half(hn::Mul(a, b));
 }
 HWY_INLINE WordVec join_halves(WordVec high, WordVec low) {
   return hn::Or(high_half(high), low_half(low));
@@ -116,6 +119,9 @@ using Halves = hn::Repartition<std::uint16_t, Words>;
 HWY_INLINE WordVec add16(WordVec a, WordVec b) {
   return hn::BitCast(Words(), hn::Add(hn::BitCast(Halves(), a), hn::BitCast(Halves(), b)));
 }
+HWY_INLINE WordVec multiply16(WordVec a, WordVec b) {
+  return hn::BitCast(Words(), hn::Mul(hn::BitCast(Halves(), a), hn::BitCast(Halves(), b)));
+}
 HWY_INLINE WordVec join_halves(WordVec high, WordVec low) {
 #if HWY_TARGET == HWY_AVX2
   return WordVec{_mm256_blend_epi16(high.raw, low.raw, 0x55)};  // Highway 1.0 uses a byte blend
@@ -136,8 +142,7 @@ HWY_INLINE int largest_half(WordVec words) {
       hn::GetLane(hn::MaxOfLanes(Words(), max16(words, hn::ShiftLeft<16>(words)))) >> 16);
 }
 HWY_INLINE WordVec high_half_times_16(WordVec words) {
-  return hn::BitCast(Words(),
-                     hn::Mul(hn::BitCast(Halves(), words), hn::BitCast(Halves(), word(16 << 16))));
+  return multiply16(words, word(16 << 16));
 }
 HWY_INLINE WordVec load_bytes(const std::byte* from) {
   const auto bytes =

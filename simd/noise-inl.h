@@ -1,9 +1,9 @@
 // The random bits of stochastic rounding.
 //
-// A block draws an offset and a window into a table of random keys, from one scalar hash. An
-// element's 16 bits are its key in that window plus the offset. The offset makes every value
-// exactly uniform, so rounding has no bias. The keys leave a block's values uncorrelated, so errors
-// add up as independent ones do, and the windows keep any two elements from always rounding alike.
+// A block draws a multiplier a and two offsets b from a scalar hash. The 16 bits for pair j are
+// a * key[j] + b, with one b for the even element and one for the odd element. The offset
+// makes every value exactly uniform, so rounding has no bias, and the multiplier makes any two
+// values of a block uncorrelated, so errors add up as independent ones do.
 #ifndef OFFSTEP_SIMD_NOISE_KEYS_H
 #define OFFSTEP_SIMD_NOISE_KEYS_H
 
@@ -13,20 +13,22 @@
 
 namespace offstep::simd {
 
-inline constexpr std::size_t kWindows = 64;
-inline constexpr std::size_t kWindowSpacing = 16;  // a cache line of keys
+using PairKeys = std::array<std::uint32_t, kBlockElements / 2>;
 
-template <std::size_t kCount, int kBits>
-constexpr std::array<std::uint32_t, kCount> random_keys() {
-  std::array<std::uint32_t, kCount> keys{};
-  for (std::size_t at = 0; at < kCount; ++at) keys[at] = chain(kBits, at) >> (64 - kBits);
+// Keys differ in their low seven bits, so that a * (key[i] - key[j]) has uniform high bits.
+alignas(64) inline constexpr auto kPairKeys = [] {
+  PairKeys keys{};
+  for (std::uint32_t pair = 0; pair < keys.size(); ++pair) {
+    keys[pair] = static_cast<std::uint32_t>(chain(0, pair) & 0xFF80) | pair;
+  }
   return keys;
-}
+}();
 
-// A window has the keys of a block's even elements, and then those of its odd ones.
-alignas(64) inline constexpr auto kNarrowKeys =
-    random_keys<kWindows * kWindowSpacing + kBlockElements, 16>();
-alignas(64) inline constexpr auto kWideKeys = random_keys<kBlockElements / 2, 20>();
+alignas(64) inline constexpr auto kWideKeys = [] {
+  PairKeys keys{};
+  for (std::uint32_t pair = 0; pair < keys.size(); ++pair) keys[pair] = chain(1, pair) >> 44;
+  return keys;
+}();
 
 }  // namespace offstep::simd
 #endif
@@ -61,31 +63,40 @@ class BlockNoise {
  public:
   // For the block that starts `block_start` elements into the span.
   HWY_INLINE BlockNoise(NoiseSource source, std::int64_t block_start)
-      : hash_(chain(source.key, static_cast<std::uint64_t>(source.first_element + block_start) /
-                                    kBlockElements)),
-        window_(&kNarrowKeys[(hash_ >> 38) % kWindows * kWindowSpacing]),
-        offset_(word(hash_ & 0xFFFF)) {}
+      : BlockNoise(chain(
+            source.key,
+            static_cast<std::uint64_t>(source.first_element + block_start) / kBlockElements)) {}
 
   // `at` counts elements from the start of the block.
   HWY_INLINE PairNoise pair(std::int64_t at) const {
-    return {{add16(keys_at(window_, at), offset_),
-             add16(keys_at(window_, kBlockElements + at), offset_)},
-            hn::Xor(keys_at(kWideKeys.data(), at), word(hash_ >> 44))};
+    const WordVec base = multiply16(multiplier_, keys_at(kPairKeys, at));
+    return {{add16(base, offset_.even), add16(base, offset_.odd)},
+            hn::Xor(keys_at(kWideKeys, at), word(for_int8_ >> 44))};
   }
 
-  // For the whole block, and independent of the bits above.
-  HWY_INLINE WordVec byte() const { return word(hash_ >> 16 & 0xFF); }
-  // For the whole block, and independent of the wide bits.
-  HWY_INLINE std::uint16_t spare() const { return static_cast<std::uint16_t>(hash_); }
+  // Two draws for the whole block, each independent of any one element's bits.
+  HWY_INLINE WordVec byte() const { return byte_; }
+  HWY_INLINE std::uint16_t spare() const { return static_cast<std::uint16_t>(for_int8_); }
 
  private:
-  static HWY_INLINE WordVec keys_at(const std::uint32_t* keys, std::int64_t at) {
-    return load_words(reinterpret_cast<const std::byte*>(keys) + 2 * at);
+  explicit HWY_INLINE BlockNoise(std::uint64_t hash)
+      : multiplier_(field(hash, 0)),
+        offset_{field(hash, 1), field(hash, 2)},
+        byte_(word(hash >> 56)),
+        for_int8_(hash * 0x9E3779B97F4A7C15) {}
+
+  static HWY_INLINE WordVec field(std::uint64_t hash, int index) {
+    return word(static_cast<std::uint16_t>(hash >> (16 * index)));
   }
 
-  std::uint64_t hash_;
-  const std::uint32_t* window_;
-  WordVec offset_;
+  static HWY_INLINE WordVec keys_at(const PairKeys& keys, std::int64_t at) {
+    return load_words(reinterpret_cast<const std::byte*>(keys.data()) + 2 * at);
+  }
+
+  WordVec multiplier_;
+  Dither offset_;
+  WordVec byte_;
+  std::uint64_t for_int8_;
 };
 
 }  // namespace offstep::simd::HWY_NAMESPACE

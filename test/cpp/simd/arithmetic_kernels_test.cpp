@@ -127,6 +127,23 @@ TEST_CASE("products that underflow give the same bits with and without fused ins
   }
 }
 
+TEST_CASE("so does a second moment whose quarter underflows, where eps is too small to hide it") {
+  constexpr std::int64_t kCount = 1 << 16;  // the last bit of a change seldom decides its rounding
+  Case start(kDefault, kCount);
+  start.weights = start.gradient = filled(kCount, 0, Format::bf16);
+  start.m = filled(kCount, 0x1p-62, Format::bf16);
+  start.v = filled(kCount, 0x1.8p-126, Format::bf16);
+  start.steps = 10000;
+  Case expected = start;
+  expected.step(simd::choose_target(""), {.eps = 1e-14});
+  for (const simd::Target& target : simd::supported_targets()) {
+    Case tensor = start;
+    tensor.step(target, {.eps = 1e-14});
+    INFO(std::string(target.name));
+    CHECK(tensor.weights == expected.weights);
+  }
+}
+
 TEST_CASE("a decay that is finer than 16 bits is right on average") {
   constexpr std::int64_t kCount = 1 << 16;
   Case tensor(kDefault, kCount);
