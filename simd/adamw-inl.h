@@ -156,7 +156,7 @@ HWY_NOINLINE void update(const StepScalars& s, const Weights weights, const Upda
       for (; block > 0 && block < end; block += kBlockElements)
         pipeline.sweep(block, BlockNoise(source, block), true, true);
     }
-    pipeline.sweep(block, BlockNoise(source, block), block<end, block> 0);
+    pipeline.sweep(block, BlockNoise(source, block), block != end, block != 0);
   }
 }
 
