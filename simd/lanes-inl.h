@@ -137,10 +137,26 @@ HWY_INLINE WordVec max16(WordVec a, WordVec b) {
 HWY_INLINE WordVec average16(WordVec a, WordVec b) {
   return hn::BitCast(Words(), hn::AverageRound(hn::BitCast(Halves(), a), hn::BitCast(Halves(), b)));
 }
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+// One instruction finds the least of eight halves, and Highway 1.0 does not use it.
+template <class Tag>
+HWY_INLINE int largest_lane(Tag /*unused*/, hn::Vec<Tag> halves) {
+  if constexpr (sizeof halves == sizeof(__m128i)) {
+    return ~_mm_cvtsi128_si32(_mm_minpos_epu16(hn::Not(halves).raw)) & 0xFFFF;
+  } else {
+    const hn::Half<Tag> half;
+    return largest_lane(half, hn::Max(hn::LowerHalf(halves), hn::UpperHalf(half, halves)));
+  }
+}
+HWY_INLINE int largest_half(WordVec words) {
+  return largest_lane(Halves(), hn::BitCast(Halves(), words));
+}
+#else
 HWY_INLINE int largest_half(WordVec words) {
   return static_cast<int>(
       hn::GetLane(hn::MaxOfLanes(Words(), max16(words, hn::ShiftLeft<16>(words)))) >> 16);
 }
+#endif
 HWY_INLINE WordVec high_half_times_16(WordVec words) {
   return multiply16(words, word(16 << 16));
 }

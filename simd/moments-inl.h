@@ -4,6 +4,7 @@
 #define OFFSTEP_SIMD_MOMENTS_TABLE_H
 
 #include <bit>
+#include <limits>
 
 #include "simd/int8.h"
 
@@ -22,6 +23,15 @@ inline constexpr int kLargestPower = 127;  // of two, in fp32
 constexpr bool is_large(int scale) {
   return scale > kLargestPower && scale != kNotFiniteScale;
 }
+
+// The part of each scale that is multiplied into a block's decay.
+inline constexpr auto kFoldedScales = [] {
+  std::array<float, kNotFiniteScale + 1> powers{};
+  for (int scale = 0; scale < kNotFiniteScale; ++scale)
+    powers[scale] = std::bit_cast<float>((127 + std::min(scale, kLargestPower)) << 23);
+  powers[kNotFiniteScale] = std::numeric_limits<float>::quiet_NaN();
+  return powers;
+}();
 
 // Whether any block's scale is too large to be part of its decay.
 inline bool has_large_scales(const UpdateSpans& spans) {
@@ -123,15 +133,16 @@ struct Int8 {
     HWY_INLINE void open(std::int64_t block, const BlockNoise& /*unused*/) {
       start_ = block;
       const int scale = std::to_integer<int>(scale_byte());
-      const int folded = HWY_MIN(scale, kLargestPower);
-      decay_ = splat(scale == kNotFiniteScale ? kNan : beta_ * power_of_two(folded));
+      decay_ = splat(beta_ * kFoldedScales[scale]);
       if constexpr (kLargeScales)
-        rest_of_scale_ = power_of_two(is_large(scale) ? scale - folded : 0);
+        rest_of_scale_ = kFoldedScales[is_large(scale) ? scale - kLargestPower : 0];
       largest_ = word(0);
     }
 
     HWY_INLINE void prefetch(std::int64_t line) const {
-      hwy::Prefetch(span_.values + start_ + line + kPrefetchBytes / 2);
+      // Narrower strides ask for each row twice, which is cheaper than a branch.
+      if (kStrideElements < kRowElements || line % kRowElements == 0)
+        hwy::Prefetch(span_.values + start_ + line + kPrefetchBytes / 2);
     }
 
     HWY_INLINE Pair decayed(std::int64_t at) const { return times(decay_, load(at)); }
@@ -198,8 +209,6 @@ struct Int8 {
 #endif
 
    private:
-    static constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-
     // The compiler's own memset is slow to start.
     HWY_INLINE void clear_unscaled() const {
       HWY_UNROLL(16)
@@ -209,10 +218,6 @@ struct Int8 {
 
     HWY_INLINE std::byte& scale_byte() const {
       return span_.scales[static_cast<std::size_t>(start_) / kBlockElements];
-    }
-
-    static HWY_INLINE float power_of_two(int exponent) {
-      return std::bit_cast<float>((127 + exponent) << 23);
     }
 
     static HWY_INLINE WordVec magnitudes(WordVec words) {

@@ -18,7 +18,12 @@ HWY_INLINE WordVec roundable_bits(FloatVec value) {
 }
 
 HWY_INLINE WordVec pack_high_halves(WordVec even, WordVec odd) {
+#if HWY_TARGET == HWY_AVX3  // a masked shuffle moves and joins at once
+  const __m512i high_bytes = _mm512_set4_epi32(0x0F0E, 0x0B0A, 0x0706, 0x0302);
+  return WordVec{_mm512_mask_shuffle_epi8(odd.raw, 0x3333333333333333, even.raw, high_bytes)};
+#else
   return join_halves(odd, hn::ShiftRight<16>(even));
+#endif
 }
 
 // Where every input is bf16, a NaN has nothing in its low half, and needs no care.
