@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <limits>
+#include <map>
 
 #include "lib/base/numbers.h"
 #include "lib/engine/engine.h"
@@ -65,15 +67,15 @@ void time_pass(const char* name, Format format, GradientMode mode) {
   };
   pass();
   std::vector<double> passes;
-  std::vector<double> near;
-  std::vector<double> far;
+  std::map<std::int64_t, std::vector<double>> roofs;  // by the distance of their prefetches
   for (int round = 0; round < kRounds; ++round) {
     passes.push_back(seconds_of(pass));
-    near.push_back(roof_seconds(engine, gradient, adds, 256));
-    far.push_back(roof_seconds(engine, gradient, adds, 2048));
+    for (const std::int64_t ahead : {256, 2048, 4096})
+      roofs[ahead].push_back(roof_seconds(engine, gradient, adds, ahead));
   }
   const double seconds = median_of(passes);
-  const double roof = std::min(median_of(near), median_of(far));
+  double roof = std::numeric_limits<double>::infinity();
+  for (const auto& [ahead, rounds] : roofs) roof = std::min(roof, median_of(rounds));
   std::printf("| %s, %s | %.1f ms | %.1f ms | %.0f%% |\n", name, name_of(format), seconds * 1e3,
               roof * 1e3, 100 * roof / seconds);
 }

@@ -22,8 +22,8 @@ HWY_NOINLINE double add_to_sum(const SumSpans spans, const NoiseSource source, c
     const BlockNoise noise(source, block);
     HWY_UNROLL(1)
     for (std::int64_t line = 0; line < kBlockElements; line += kLineElements) {
-      sum.prefetch(block + line);
-      gradient.prefetch(block + line);
+      sum.prefetch(block + line + kLeadElements);
+      gradient.prefetch(block + line + kLeadElements);
       for (std::int64_t pair = 0; pair < kLineElements; pair += kPairElements) {
         const std::int64_t at = block + line + pair;
         sum.store(at, add(sum.load(at), gradient.load(at)), noise.pair(line + pair).narrow);

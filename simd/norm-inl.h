@@ -16,6 +16,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace offstep::simd::HWY_NAMESPACE {
 
+// A pass over one or two arrays has fewer lines on their way than the update, so it asks for them
+// this many elements sooner. That gains a tenth on Ice Lake, but loses on Zen 2.
+inline constexpr std::int64_t kLeadElements = HWY_TARGET == HWY_AVX3 ? 1024 : 0;
+
 // float64 sums of fp32 vectors, whose lanes go to the sums from `at` on.
 template <std::int64_t kCount>
 class DoubleSums {
@@ -143,7 +147,7 @@ double sum_squares_of(const Values values, std::int64_t element_count, float sca
   Squares<Values, kScaled> squares(values, scale);
   for (std::int64_t block = 0; block < element_count; block += kBlockElements) {
     for (std::int64_t line = block; line < block + kBlockElements; line += kLineElements) {
-      values.prefetch(line);
+      values.prefetch(line + kLeadElements);
       squares.add_line(line);
     }
     squares.end_block();
