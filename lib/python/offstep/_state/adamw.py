@@ -67,6 +67,11 @@ class _AllShown(NamedTuple):
         return cls([id(x.param) for x in shown], [*map(len, keys)], [*chain(*keys)], addresses)
 
 
+def _by_id(entries: Entries) -> dict[int, Any]:
+    """Hashing a tensor runs Python code, and hashing its id does not."""
+    return dict(zip(map(id, entries), entries.values(), strict=True))
+
+
 class AdamWState:
     """Shows the engine's state in optimizer.state, and takes over whatever else is put there.
 
@@ -176,10 +181,9 @@ class AdamWState:
 
     def take_over(self, entries: Entries) -> None:
         recounted = set((self._steps != self._exact_steps.float()).nonzero().flatten().tolist())
-        # By id, since hashing a tensor runs Python code.
-        by_id = dict(zip(map(id, entries), entries.values(), strict=True))
-        if not recounted and self._are_all_own(by_id):
+        if not recounted and self._are_all_own(entries):
             return
+        by_id = _by_id(entries)
         foreign = [
             bound
             for bound in self.views
@@ -270,10 +274,13 @@ class AdamWState:
         self._shown, self._all_shown = {}, None
         self.show()
 
-    def _are_all_own(self, entries: dict[int, Any]) -> bool:
+    def _are_all_own(self, entries: Entries) -> bool:
         """_is_own() for every entry, with no Python for any one. It may say no when they are."""
         self._all_shown = every = self._all_shown or _AllShown.of(self._shown)
-        own: list[Any] = list(map(entries.get, every.ids))
+        is_in_order = list(map(id, entries)) == every.ids
+        own: list[Any] = list(
+            entries.values() if is_in_order else map(_by_id(entries).get, every.ids)
+        )
         try:
             found = list(map(Tensor.data_ptr, chain.from_iterable(map(dict.values, own))))
         except (TypeError, RuntimeError):
