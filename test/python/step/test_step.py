@@ -64,6 +64,20 @@ def test_random_groups_and_missing_gradients_match_float64(route, seed):
     twin.check(optimizer)
 
 
+def test_each_of_many_alike_tensors_gets_its_own_gradient_as_others_come_and_go(route):
+    params = route.params(shapes=4 * [(100,)])
+    twin, optimizer = Twin(params, torch.float64), route.adamw(params)
+    # Each pattern lasts long enough to be remembered.
+    patterns = [missing for missing in [(), (0,), (3,), (), (1, 2), ()] for _ in range(3)]
+    for step, missing in enumerate(patterns):
+        give_gradients(params, step)
+        for at in missing:
+            params[at].grad = None
+        twin.step()
+        optimizer.step()
+    twin.check(optimizer)
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_threads_buckets_and_transfer_do_not_change_the_bits(route, precision):
     dtype, options = PRECISIONS[precision]

@@ -3,6 +3,7 @@
 import array
 import ctypes
 import math
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
@@ -17,6 +18,26 @@ from offstep._torch import cuda
 from offstep._torch.tensors import copy_each, norm_each
 
 
+class _Layout:
+    """Where some parameters' gradients go in a request. Most steps have that of the step before."""
+
+    def __init__(self, params: list[BoundParam], index_count: int) -> None:
+        self.made_for = (params, index_count)
+        self.packed = [at for at, bound in enumerate(params) if bound.packed_gradient is not None]
+        self._indices = [bound.index for bound in params]
+        self._index_count = index_count
+        self._is_in_order = self._indices == list(range(index_count))
+
+    def by_index(self, addresses: Iterable[int]) -> "array.array[int]":
+        """An array of this kind is faster to fill than one of ctypes'."""
+        if self._is_in_order:
+            return array.array("Q", addresses)
+        spread = array.array("Q", [0]) * self._index_count
+        for index, address in zip(self._indices, addresses, strict=True):
+            spread[index] = address
+        return spread
+
+
 class AtStep(GradientMode):
     """Puts the address of every `.grad` in the step's request."""
 
@@ -26,20 +47,19 @@ class AtStep(GradientMode):
 
     def clear(self) -> None:
         self._gradients = ReadableGradients()
+        self._layout = _Layout([], 0)
 
     def collect(self, request: abi.StepOptions) -> list[BoundParam]:
         params, gradients = self._gradients.of(self._bound.values())
+        if self._layout.made_for != (params, self._index.count):
+            self._layout = _Layout(list(params), self._index.count)
         read = list(gradients)
-        if packed := [at for at, bound in enumerate(params) if bound.packed_gradient is not None]:
+        if packed := self._layout.packed:
             for at in packed:
                 read[at] = cast(Tensor, params[at].packed_gradient)
             copy_each([read[at] for at in packed], [gradients[at] for at in packed])
         found = list(map(Tensor.data_ptr, read))
-        addresses = array.array("Q", [0]) * self._index.count  # faster to fill than ctypes' own
-        for bound, address in zip(
-            params, found if all(found) else map(address_of_gradient, read), strict=True
-        ):
-            addresses[bound.index] = address
+        addresses = self._layout.by_index(found if all(found) else map(address_of_gradient, read))
         request.gradients = (ctypes.c_void_p * len(addresses)).from_buffer(addresses)
         request.gradient_count = len(addresses)
         request.held = gradients  # some are copies, which must live until the engine has read them

@@ -201,7 +201,7 @@ class Session:
             self.state.set_groups(groups)
             if not is_unchanged and (new or not only_reads):
                 self._follow_moves()
-                self._unchanged.remember(self.bound.values())
+                self._unchanged.remember(self.bound, positions)
             if new:
                 self._add(new, wants == self._trains)
             if not loaded:

@@ -3,7 +3,7 @@
 These run no Python for any one tensor. When one fails, BoundParam's own methods find out why.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from itertools import compress, repeat
 from operator import attrgetter, is_, is_not
 from typing import Any
@@ -15,7 +15,7 @@ from offstep._params.checks import is_plain
 from offstep._params.index import ParamPosition
 from offstep._torch.tensors import form_check
 
-_address, _position, _grad = map(attrgetter, ("address", "position", "param.grad"))
+_address, _grad = map(attrgetter, ("address", "param.grad"))
 
 
 class _Forms:
@@ -41,20 +41,26 @@ class UnchangedParams:
 
     def __init__(self) -> None:
         self._forms = _Forms()
+        self._tensors: list[Tensor] = []
+        self._positions: Mapping[int, ParamPosition] | None = None
 
     def hold(self, bound: Mapping[int, BoundParam], positions: Mapping[int, ParamPosition]) -> bool:
+        """ParamIndex makes new positions whenever the groups change, and never edits old ones."""
         params = list(bound.values())
-        tensors = list(map(attrgetter("param"), params))
         return (
-            self._forms.still_hold(params, tensors)
-            and all(map(is_, map(positions.get, bound), map(_position, params)))
-            and list(map(Tensor.data_ptr, tensors)) == list(map(_address, params))
+            positions is self._positions
+            and self._forms.still_hold(params, self._tensors)
+            and list(map(Tensor.data_ptr, self._tensors)) == list(map(_address, params))
         )
 
-    def remember(self, params: Iterable[BoundParam]) -> None:
+    def remember(
+        self, bound: Mapping[int, BoundParam], positions: Mapping[int, ParamPosition]
+    ) -> None:
         """Each must have been checked by itself."""
-        params = list(params)
-        self._forms.remember(params, [bound.param for bound in params])
+        self._positions = None  # until the rest is noted, in case of a Ctrl-C
+        self._tensors = [x.param for x in bound.values()]
+        self._forms.remember(list(bound.values()), self._tensors)
+        self._positions = positions
 
 
 class ReadableGradients:
@@ -66,6 +72,8 @@ class ReadableGradients:
     def of(self, params: Collection[BoundParam]) -> tuple[list[BoundParam], list[Tensor]]:
         """Those that have a gradient, and their gradients."""
         found = list(map(_grad, params))
+        if self._forms.still_hold(everyone := list(params), found):  # which None does not
+            return everyone, found
         has_one = list(map(is_not, found, repeat(None)))
         owners, gradients = list(compress(params, has_one)), list(compress(found, has_one))
         if self._forms.still_hold(owners, gradients):
