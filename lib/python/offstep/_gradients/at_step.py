@@ -19,7 +19,7 @@ from offstep._torch.tensors import copy_each, norm_each
 
 
 class _Layout:
-    """Where some parameters' gradients go in a request. Most steps have that of the step before."""
+    """Where some parameters' gradients go in a request. Most steps reuse the last step's."""
 
     def __init__(self, params: list[BoundParam], index_count: int) -> None:
         self.made_for = (params, index_count)
@@ -29,7 +29,7 @@ class _Layout:
         self._is_in_order = self._indices == list(range(index_count))
 
     def by_index(self, addresses: Iterable[int]) -> "array.array[int]":
-        """An array of this kind is faster to fill than one of ctypes'."""
+        """Each address at its parameter's index, in an array that fills faster than ctypes'."""
         if self._is_in_order:
             return array.array("Q", addresses)
         spread = array.array("Q", [0]) * self._index_count

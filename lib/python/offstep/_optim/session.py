@@ -191,7 +191,7 @@ class Session:
             new, positions = wanted_beside(self.bound), self._index.positions
             anywhere = only_reads and not new
             needs_ranks = not self.collectives and any(map(self._is_shared, new))
-            is_unchanged = self._unchanged.hold(self.bound, positions)
+            is_unchanged = self._unchanged.hold(self.bound.values(), self._index)
             fit = (x.still_fits(positions.get(key), anywhere) for key, x in self.bound.items())
             if needs_ranks or not (is_unchanged or all(fit)):
                 new = wanted_beside(())
@@ -201,7 +201,7 @@ class Session:
             self.state.set_groups(groups)
             if not is_unchanged and (new or not only_reads):
                 self._follow_moves()
-                self._unchanged.remember(self.bound, positions)
+                self._unchanged.remember(self.bound.values(), self._index)
             if new:
                 self._add(new, wants == self._trains)
             if not loaded:

@@ -61,11 +61,13 @@ class ParamIndex:
     def __init__(self) -> None:
         self.positions: dict[int, ParamPosition] = {}
         self.count = 0
+        self.generation = 0  # changes whenever the positions do
         self._seen: list[tuple[Any, list[int]]] = []
 
     def refresh(self, groups: list[dict[str, Any]]) -> None:
         seen = [(_kind_of(group), list(map(id, group["params"]))) for group in groups]
         if seen != self._seen:
+            self.generation += 1
             self.positions, self.count = positions_in(groups), sum(len(ids) for _, ids in seen)
             self._seen = seen
 

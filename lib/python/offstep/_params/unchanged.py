@@ -3,7 +3,7 @@
 These run no Python for any one tensor. When one fails, BoundParam's own methods find out why.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable
 from itertools import compress, repeat
 from operator import attrgetter, is_, is_not
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from offstep._params.bound import BoundParam
 from offstep._params.checks import is_plain
-from offstep._params.index import ParamPosition
+from offstep._params.index import ParamIndex
 from offstep._torch.tensors import form_check
 
 _address, _grad = map(attrgetter, ("address", "param.grad"))
@@ -42,25 +42,23 @@ class UnchangedParams:
     def __init__(self) -> None:
         self._forms = _Forms()
         self._tensors: list[Tensor] = []
-        self._positions: Mapping[int, ParamPosition] | None = None
+        self._generation: int | None = None
 
-    def hold(self, bound: Mapping[int, BoundParam], positions: Mapping[int, ParamPosition]) -> bool:
-        """ParamIndex makes new positions whenever the groups change, and never edits old ones."""
-        params = list(bound.values())
+    def hold(self, bound: Iterable[BoundParam], index: ParamIndex) -> bool:
+        params = list(bound)
         return (
-            positions is self._positions
+            index.generation == self._generation
             and self._forms.still_hold(params, self._tensors)
             and list(map(Tensor.data_ptr, self._tensors)) == list(map(_address, params))
         )
 
-    def remember(
-        self, bound: Mapping[int, BoundParam], positions: Mapping[int, ParamPosition]
-    ) -> None:
+    def remember(self, bound: Iterable[BoundParam], index: ParamIndex) -> None:
         """Each must have been checked by itself."""
-        self._positions = None  # until the rest is noted, in case of a Ctrl-C
-        self._tensors = [x.param for x in bound.values()]
-        self._forms.remember(list(bound.values()), self._tensors)
-        self._positions = positions
+        self._generation = None  # until the rest is noted, in case of a Ctrl-C
+        params = list(bound)
+        self._tensors = [x.param for x in params]
+        self._forms.remember(params, self._tensors)
+        self._generation = index.generation
 
 
 class ReadableGradients:
@@ -72,7 +70,8 @@ class ReadableGradients:
     def of(self, params: Collection[BoundParam]) -> tuple[list[BoundParam], list[Tensor]]:
         """Those that have a gradient, and their gradients."""
         found = list(map(_grad, params))
-        if self._forms.still_hold(everyone := list(params), found):  # which None does not
+        everyone = list(params)
+        if self._forms.still_hold(everyone, found):  # a missing gradient fails this check
             return everyone, found
         has_one = list(map(is_not, found, repeat(None)))
         owners, gradients = list(compress(params, has_one)), list(compress(found, has_one))
