@@ -1,4 +1,6 @@
 // Allocation, pinning and copies.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -16,13 +18,16 @@ std::uintptr_t number_of(const void* pointer) {
 }
 
 // As in CUDA, freeing waits for the GPU that the memory belongs to.
-cudaError_t wait_and_erase(const char* name, cuda_double::Regions& regions, void* pointer) {
+cudaError_t wait_and_erase(const char* name, cuda_double::Regions& regions, void* pointer,
+                           int (*give_back)(void*, std::size_t) = nullptr) {
   return waiting_call(name, [&](Call& call) {
     if (pointer == nullptr) return;
     call.require(regions.contains(number_of(pointer)), "not the start of a live range");
     call.require_no_capture();
-    drain_device(call, regions[number_of(pointer)]->context);
+    const auto region = regions[number_of(pointer)];
+    drain_device(call, region->context);
     regions.erase(number_of(pointer));
+    if (give_back != nullptr) give_back(pointer, region->bytes);
   });
 }
 
@@ -75,9 +80,7 @@ cudaError_t cudaMallocHost(void** pointer, std::size_t bytes) {
 }
 
 cudaError_t cudaFreeHost(void* pointer) {
-  const cudaError_t error = wait_and_erase(__func__, state().pinned_memory, pointer);
-  if (error == cudaSuccess) std::free(pointer);
-  return error;
+  return wait_and_erase(__func__, state().pinned_memory, pointer, munmap);
 }
 
 cudaError_t cudaHostRegister(void* pointer, std::size_t bytes, unsigned flags) {
