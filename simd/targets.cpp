@@ -15,6 +15,10 @@
 #define HWY_DISABLED_TARGETS OFFSTEP_NEVER_BUILT
 #endif
 
+// Makes scalar code the baseline with every compiler. From GCC 12.3 on, Highway would emulate
+// vectors there, which takes twice as long to compile as all the real sets together.
+#define HWY_BROKEN_EMU128 1
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "simd/targets.cpp"
 #include <hwy/foreach_target.h>
