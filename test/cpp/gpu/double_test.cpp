@@ -55,6 +55,10 @@ bool survives_a_fault(const Setup& setup, const cuda_double::Settings& settings)
     if (status == OFFSTEP_OK) status = trainer.step();
   }
   const bool injected = cuda_double::failure_was_injected();
+  const std::string error = offstep_last_error();
+  // A real context stays lost. If this one came back while buckets were still in flight, the copies
+  // that it had dropped would pass for done.
+  if (opened && status != OFFSTEP_OK) offstep_get_step_counts(trainer.optimizer, nullptr, 0);
   cuda_double::configure({});
 
   if (status == OFFSTEP_OK) {  // the call was one that can be done without
@@ -62,7 +66,7 @@ bool survives_a_fault(const Setup& setup, const cuda_double::Settings& settings)
     return injected;
   }
   REQUIRE(status == OFFSTEP_DEVICE_ERROR);
-  REQUIRE(offstep_last_error() == Contains("CUDA_ERROR_ILLEGAL_ADDRESS"));
+  REQUIRE(error.c_str() == Contains("CUDA_ERROR_ILLEGAL_ADDRESS"));
   if (!opened) return true;
   if (offstep_get_step_counts(trainer.optimizer, nullptr, 0) != OFFSTEP_OK) {
     REQUIRE(offstep_last_error() == Contains("only part of it took the last step"));
