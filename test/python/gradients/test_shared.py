@@ -107,6 +107,22 @@ def test_a_gradient_may_get_the_memory_that_a_weight_has_moved_from(route):
     assert second.grad.unique().tolist() == [2]
 
 
+def test_a_weight_that_moves_in_backward_and_back_is_stepped_where_it_is(route):
+    first, second = params = route.params(shapes=[(20000,)] * 2)
+    optimizer = route.adamw(params, lr=0.5, weight_decay=0, offload_gradients=True)
+    (first + second).sum().backward()
+    optimizer.clip_grad_norm_(1e9)
+    home, first.data = first.data, first.data.clone()
+    product = second * 1
+    product.grad_fn.register_hook(lambda *_: (home.fill_(2).detach(), None))
+    product.sum().backward()
+    away, first.data = first.data, home.copy_(first.data)
+    before = away.clone()
+    optimizer.step()
+    torch.testing.assert_close(first.data, before - 0.5)
+    assert torch.equal(away, before)
+
+
 def test_a_group_is_removed_while_it_has_sums(route):
     model = route.model()
     groups = [{"params": list(layer.parameters())} for layer in model[::2]]

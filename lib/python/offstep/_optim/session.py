@@ -188,10 +188,12 @@ class Session:
         with outside_autograd():
             self.state.collect_edits()
             self._index.refresh(groups)
-            new, positions = wanted_beside(self.bound), self._index.positions
+            positions = self._index.positions
+            is_unchanged = self._unchanged.hold(self.bound.values(), self._index)
+            has_all = is_unchanged and len(self.bound) == len(positions)
+            new = [] if has_all else wanted_beside(self.bound)
             anywhere = only_reads and not new
             needs_ranks = not self.collectives and any(map(self._is_shared, new))
-            is_unchanged = self._unchanged.hold(self.bound.values(), self._index)
             fit = (x.still_fits(positions.get(key), anywhere) for key, x in self.bound.items())
             if needs_ranks or not (is_unchanged or all(fit)):
                 new = wanted_beside(())
@@ -243,6 +245,7 @@ class Session:
         moved = [x for x in self.bound.values() if x.has_moved()]
         try:
             for bound in moved:
+                self._unchanged.forget()
                 require_steppable(bound.local, bound.name)
                 realign(bound.param)
                 bound.note_address()

@@ -15,7 +15,7 @@ from offstep._params.checks import is_plain
 from offstep._params.index import ParamIndex
 from offstep._torch.tensors import form_check
 
-_address, _grad = map(attrgetter, ("address", "param.grad"))
+_grad = attrgetter("param.grad")
 
 
 class _Forms:
@@ -42,6 +42,7 @@ class UnchangedParams:
     def __init__(self) -> None:
         self._forms = _Forms()
         self._tensors: list[Tensor] = []
+        self._addresses: list[int] = []
         self._generation: int | None = None
 
     def hold(self, bound: Iterable[BoundParam], index: ParamIndex) -> bool:
@@ -49,16 +50,21 @@ class UnchangedParams:
         return (
             index.generation == self._generation
             and self._forms.still_hold(params, self._tensors)
-            and list(map(Tensor.data_ptr, self._tensors)) == list(map(_address, params))
+            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
         )
 
     def remember(self, bound: Iterable[BoundParam], index: ParamIndex) -> None:
         """Each must have been checked by itself."""
-        self._generation = None  # until the rest is noted, in case of a Ctrl-C
+        self.forget()  # until the rest is noted, in case of a Ctrl-C
         params = list(bound)
         self._tensors = [x.param for x in params]
+        self._addresses = [x.address for x in params]
         self._forms.remember(params, self._tensors)
         self._generation = index.generation
+
+    def forget(self) -> None:
+        """Must come before the engine is told another address."""
+        self._generation = None
 
 
 class ReadableGradients:

@@ -1,9 +1,10 @@
 """AdamW's hyperparameters, and its state as views of the engine's memory."""
 
+import ctypes
 import math
 from collections.abc import Callable, Mapping
 from itertools import chain, starmap
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ class _Shown(NamedTuple):
 class _AllShown(NamedTuple):
     """The same for all entries, laid out to be compared at once."""
 
-    ids: list[int]
+    params: list[Tensor]
     lengths: list[int]
     keys: list[str]
     addresses: list[int]
@@ -64,12 +65,16 @@ class _AllShown(NamedTuple):
     def of(cls, shown: dict[BoundParam, _Shown]) -> "_AllShown":
         addresses = [address for x in shown.values() for address in x.addresses]
         keys = [x.keys or () for x in shown.values()]
-        return cls([id(x.param) for x in shown], [*map(len, keys)], [*chain(*keys)], addresses)
+        return cls([x.param for x in shown], [*map(len, keys)], [*chain(*keys)], addresses)
 
 
 def _by_id(entries: Entries) -> dict[int, Any]:
     """Hashing a tensor runs Python code, and hashing its id does not."""
     return dict(zip(map(id, entries), entries.values(), strict=True))
+
+
+def _bytes_of(values: Tensor) -> bytes:
+    return ctypes.string_at(values.data_ptr(), values.nbytes)
 
 
 class AdamWState:
@@ -120,6 +125,7 @@ class AdamWState:
         self._index_count = 0
         self._exact_steps = torch.zeros(0, dtype=torch.int64, device="cpu")
         self._steps = self._exact_steps.float()  # torch's type; entries view its elements
+        self._steps_as_read = b""
 
     def add(self, params: list[BoundParam], index_count: int, ranks: Collectives | None) -> None:
         lease, has_peers = StateLease(self._engine), bool(ranks and ranks.size > 1)
@@ -178,9 +184,16 @@ class AdamWState:
         exact = self._exact_steps
         self._engine.call("get_step_counts", exact.data_ptr(), exact.numel())
         self._steps.copy_(exact)
+        self._steps_as_read = _bytes_of(self._steps)
+
+    def _recounted(self) -> set[int]:
+        """The indices whose step counts were edited. With cold caches, bytes compare far sooner."""
+        if _bytes_of(self._steps) == self._steps_as_read:
+            return set()
+        return set((self._steps != self._exact_steps.float()).nonzero().flatten().tolist())
 
     def take_over(self, entries: Entries) -> None:
-        recounted = set((self._steps != self._exact_steps.float()).nonzero().flatten().tolist())
+        recounted = self._recounted()
         if not recounted and self._are_all_own(entries):
             return
         by_id = _by_id(entries)
@@ -217,14 +230,14 @@ class AdamWState:
                 sources[key] = value.clone()
         return {**sources, "step": int(entry["step"])} if entry else {}
 
-    @torch.inference_mode(False)
     def show(self, also_unstepped: list[BoundParam] | None = None) -> None:
         self._read_steps()
         if len(self._shown) < len(self.views):
             steps = self._exact_steps.tolist()
             wanted = {*(x for x in self.views if steps[x.index]), *(also_unstepped or ())}
             new = [x for x in self.views if x in wanted and x not in self._shown]
-            self._show(new, self.entries())
+            with torch.inference_mode(False):
+                self._show(new, self.entries())
 
     def show_layout(self, params: list[BoundParam]) -> None:
         self.show(also_unstepped=params)
@@ -277,9 +290,9 @@ class AdamWState:
     def _are_all_own(self, entries: Entries) -> bool:
         """_is_own() for every entry, with no Python for any one. It may say no when they are."""
         self._all_shown = every = self._all_shown or _AllShown.of(self._shown)
-        is_in_order = list(map(id, entries)) == every.ids
+        is_in_order = len(entries) == len(every.params) and all(map(is_, entries, every.params))
         own: list[Any] = list(
-            entries.values() if is_in_order else map(_by_id(entries).get, every.ids)
+            entries.values() if is_in_order else map(_by_id(entries).get, map(id, every.params))
         )
         try:
             found = list(map(Tensor.data_ptr, chain.from_iterable(map(dict.values, own))))

@@ -47,6 +47,8 @@ class Updates:
 
     def notice_edits(self, params: list[BoundParam]) -> None:
         """Has the engine fetch edited weights again. Otherwise the step would undo the edits."""
+        if not self.detectors:
+            return
         stepping: dict[EditDetector, list[BoundParam]] = {}
         for bound in filter(self.detectors.__contains__, params):
             stepping.setdefault(self.detectors[bound], []).append(bound)
@@ -61,7 +63,8 @@ class Updates:
         for bound in params:
             if bound.paged:
                 bound.paged.before_step()
-        for detector in dict.fromkeys(filter(None, map(self.detectors.get, params))):
+        found = map(self.detectors.get, params) if self.detectors else ()
+        for detector in dict.fromkeys(filter(None, found)):
             self._returning[detector] = cuda.stream_of(detector.params[0].device)
 
     def lock(self, bound: BoundParam, message: str) -> None:
