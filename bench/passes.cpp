@@ -5,23 +5,18 @@
 #include <limits>
 #include <map>
 
-#include "lib/base/numbers.h"
+#include "bench/timing.h"
 #include "lib/engine/engine.h"
 #include "tools/offload-bench/over_pieces.h"
 
 namespace {
 
 using namespace offstep;
+using bench::median_of;
+using bench::seconds_of;
 
 constexpr std::int64_t kParams = std::int64_t{1} << 27;
 constexpr int kRounds = 21;
-
-template <class Action>
-double seconds_of(Action action) {
-  const double start = now_seconds();
-  action();
-  return now_seconds() - start;
-}
 
 // Reads every cache line of the gradient, and may dirty each of its sum.
 double roof_seconds(Engine& engine, const std::byte* gradient, bool adds, std::int64_t ahead) {
@@ -38,11 +33,6 @@ double roof_seconds(Engine& engine, const std::byte* gradient, bool adds, std::i
       first = std::byte{first};
     }
   });
-}
-
-double median_of(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
 }
 
 void time_pass(const char* name, Format format, GradientMode mode) {
