@@ -113,8 +113,9 @@ def test_a_weight_that_moves_in_backward_and_back_is_stepped_where_it_is(route):
     (first + second).sum().backward()
     optimizer.clip_grad_norm_(1e9)
     home, first.data = first.data, first.data.clone()
+    second.grad = None
     product = second * 1
-    product.grad_fn.register_hook(lambda *_: (home.fill_(2).detach(), None))
+    product.grad_fn.register_hook(lambda *_: (home.fill_(2).data, None))
     product.sum().backward()
     away, first.data = first.data, home.copy_(first.data)
     before = away.clone()
