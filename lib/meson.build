@@ -3,6 +3,11 @@ arena_library = static_library('arena', 'host/arena.cpp',
   cpp_args: get_option('b_sanitize') == 'thread' ? ['-fno-sanitize=thread'] : [],
   include_directories: includes, dependencies: libraries, gnu_symbol_visibility: 'hidden')
 
+# An object of its own, which the tests replace with copies that each lack one wait.
+copy_engine_library = static_library('copy_engine', 'pipeline/copy_engine.cpp',
+  include_directories: includes, dependencies: libraries, gnu_symbol_visibility: 'hidden')
+
+# Most of a file's time goes on its headers, so several are compiled as one.
 engine_library = static_library('engine',
   'checkpoint/checksum.cpp',
   'checkpoint/convert.cpp',
@@ -31,7 +36,6 @@ engine_library = static_library('engine',
   'paging/stall_meter.cpp',
   'paging/use_order.cpp',
   'paging/weights.cpp',
-  'pipeline/copy_engine.cpp',
   'pipeline/memory.cpp',
   'pipeline/pipeline.cpp',
   'pipeline/progress.cpp',
@@ -54,6 +58,7 @@ engine_library = static_library('engine',
   'zero/replicated_settings.cpp',
   'zero/setup.cpp',
   'zero/training.cpp',
+  link_whole: copy_engine_library, override_options: ['unity=on', 'unity_size=13'],
   include_directories: includes, dependencies: libraries, gnu_symbol_visibility: 'hidden')
 engine = declare_dependency(link_with: [engine_library, arena_library, gpu_library],
                             dependencies: [simd, libraries])
