@@ -137,6 +137,20 @@ def test_a_state_dict_must_be_a_dict():
         IN_PLACE.adamw(IN_PLACE.params()).load_state_dict("optimizer.pt")
 
 
+@pytest.mark.parametrize("entry", [torch.zeros(3), [1], "x"])
+def test_an_entry_that_is_no_dict_is_named_and_the_state_survives(entry):
+    params, others = IN_PLACE.params(), IN_PLACE.params()
+    optimizer, expected = IN_PLACE.adamw(params), IN_PLACE.adamw(others)
+    run(optimizer, params, [0])
+    own, optimizer.state[params[1]] = optimizer.state[params[1]], entry
+    with pytest.raises(TypeError, match=r"state of parameter 1 .* must be a dict"):
+        run(optimizer, params, [1])
+    optimizer.state[params[1]] = own
+    run(optimizer, params, [1])
+    run(expected, others, [0, 1])
+    assert_same_bits(snapshot(optimizer), snapshot(expected))
+
+
 def test_hyperparameters_in_arrays_may_be_edited_in_place_and_are_saved_as_numbers():
     params = IN_PLACE.params()
     optimizer, twin = IN_PLACE.adamw(params), Twin(params)

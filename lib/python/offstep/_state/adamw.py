@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Mapping
-from itertools import chain, starmap
+from itertools import starmap
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
@@ -57,15 +57,20 @@ class _AllShown(NamedTuple):
     """The same for all entries, laid out to be compared at once."""
 
     params: list[Tensor]
-    lengths: list[int]
+    # For each value that is shown: its parameter's place above, its key and its address.
+    places: list[int]
     keys: list[str]
     addresses: list[int]
 
     @classmethod
     def of(cls, shown: dict[BoundParam, _Shown]) -> "_AllShown":
-        addresses = [address for x in shown.values() for address in x.addresses]
-        keys = [x.keys or () for x in shown.values()]
-        return cls([x.param for x in shown], [*map(len, keys)], [*chain(*keys)], addresses)
+        """Wrappers have addresses here but no keys, and so never match."""
+        return cls(
+            [x.param for x in shown],
+            [at for at, x in enumerate(shown.values()) for _ in x.keys or ()],
+            [key for x in shown.values() for key in x.keys or ()],
+            [address for x in shown.values() for address in x.addresses],
+        )
 
 
 def _by_id(entries: Entries) -> dict[int, Any]:
@@ -295,18 +300,16 @@ class AdamWState:
             entries.values() if is_in_order else map(_by_id(entries).get, map(id, every.params))
         )
         try:
-            found = list(map(Tensor.data_ptr, chain.from_iterable(map(dict.values, own))))
+            values = list(map(dict.get, map(own.__getitem__, every.places), every.keys))
+            found = list(map(Tensor.data_ptr, values))
         except (TypeError, RuntimeError):
             return False
-        return (
-            len(own) == len(self.views)
-            and list(map(len, own)) == every.lengths
-            and list(chain.from_iterable(own)) == every.keys
-            and found == every.addresses
-        )
+        return len(own) == len(self.views) and found == every.addresses
 
     def _is_own(self, bound: BoundParam, entry: Any) -> bool:
         shown = self._shown.get(bound)
+        if isinstance(entry, Tensor):  # which would take a key for an index
+            return False
         if shown is None:
             return not entry
         values_of, address, addresses, *_ = shown
