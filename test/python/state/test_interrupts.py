@@ -58,6 +58,26 @@ def test_an_interrupted_load_leaves_the_old_state_or_the_new(route, steps_before
     assert at_every_point(attempt, 3 if route.device == "cpu" else 23) == {False, True}
 
 
+def test_weights_may_move_back_after_an_interrupt_while_they_were_being_followed():
+    def attempt(count):
+        params = [torch.zeros(3, requires_grad=True) for _ in range(3)]
+        optimizer = offstep.AdamW(params, lr=1, weight_decay=0, threads=1)
+        for param in params[:2]:
+            param.grad = torch.ones(3)
+        optimizer.step(), optimizer.step()
+        homes = [param.data for param in params]
+        for param in params:
+            param.data = param.data.clone()
+        was_interrupted = interrupted(count, optimizer.step)
+        for param, home in zip(params, homes, strict=True):
+            param.data, param.grad = home.zero_(), torch.ones(3)
+        optimizer.step()
+        torch.testing.assert_close(torch.stack(homes), -torch.ones(3, 3))
+        return was_interrupted, int(optimizer.state[params[0]]["step"])
+
+    assert at_every_point(attempt, 1) == {3, 4}
+
+
 @pytest.mark.parametrize("call", ["backward", "step"])
 @pytest.mark.parametrize("transfer", ["in_place", "stream"])
 def test_an_interrupt_never_has_a_tensor_stepped_twice_in_backward(call, transfer):

@@ -137,7 +137,7 @@ def test_a_state_dict_must_be_a_dict():
         IN_PLACE.adamw(IN_PLACE.params()).load_state_dict("optimizer.pt")
 
 
-@pytest.mark.parametrize("entry", [torch.zeros(3), [1], "x"])
+@pytest.mark.parametrize("entry", [torch.zeros(3), np.zeros(3), [1], "x"])
 def test_an_entry_that_is_no_dict_is_named_and_the_state_survives(entry):
     params, others = IN_PLACE.params(), IN_PLACE.params()
     optimizer, expected = IN_PLACE.adamw(params), IN_PLACE.adamw(others)

@@ -243,9 +243,10 @@ class Session:
 
     def _follow_moves(self) -> None:
         moved = [x for x in self.bound.values() if x.has_moved()]
+        if moved:
+            self._unchanged.forget()
         try:
             for bound in moved:
-                self._unchanged.forget()
                 require_steppable(bound.local, bound.name)
                 realign(bound.param)
                 bound.note_address()

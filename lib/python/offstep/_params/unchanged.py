@@ -63,7 +63,7 @@ class UnchangedParams:
         self._generation = index.generation
 
     def forget(self) -> None:
-        """Must come before the engine is told another address."""
+        """Must come before any change to a BoundParam's address."""
         self._generation = None
 
 

@@ -57,7 +57,7 @@ class _AllShown(NamedTuple):
     """The same for all entries, laid out to be compared at once."""
 
     params: list[Tensor]
-    # For each value that is shown: its parameter's place above, its key and its address.
+    # For each value that is shown: its parameter's index in `params`, its key and its address.
     places: list[int]
     keys: list[str]
     addresses: list[int]
@@ -192,7 +192,7 @@ class AdamWState:
         self._steps_as_read = _bytes_of(self._steps)
 
     def _recounted(self) -> set[int]:
-        """The indices whose step counts were edited. With cold caches, bytes compare far sooner."""
+        """The indices whose step counts were edited. Comparing bytes is faster than operators."""
         if _bytes_of(self._steps) == self._steps_as_read:
             return set()
         return set((self._steps != self._exact_steps.float()).nonzero().flatten().tolist())
@@ -308,7 +308,7 @@ class AdamWState:
 
     def _is_own(self, bound: BoundParam, entry: Any) -> bool:
         shown = self._shown.get(bound)
-        if isinstance(entry, Tensor):  # which would take a key for an index
+        if hasattr(entry, "shape"):  # an array, which take_over() refuses by name
             return False
         if shown is None:
             return not entry
