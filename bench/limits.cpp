@@ -24,9 +24,9 @@ struct Times {
 
 struct Round {
   Times bf16, int8;
-
-  // Above 1, the memory is the tighter limit on the default step.
-  double balance() const { return bf16.roof / bf16.in_cache; }
+  // Above 1, the memory is the tighter limit on the default step. It is taken from the rounds on
+  // either side, since sorting rounds by their own times would bias those.
+  double balance = 0;
 };
 
 void update_in_cache(const simd::Target& target, const Piece& piece) {
@@ -34,9 +34,10 @@ void update_in_cache(const simd::Target& target, const Piece& piece) {
     std::array<std::array<std::byte, 2 * kCachedElements>, 4> values{};
     Arrays() { values[0].fill(std::byte{0x3C}); }
   };
-  thread_local Arrays arrays;
-  auto& [gradient, weights, exp_avg, exp_avg_sq] = arrays.values;
+  thread_local Arrays bf16;
+  thread_local Arrays int8;
   const Format moments = piece.tensor->precision.moments;
+  auto& [gradient, weights, exp_avg, exp_avg_sq] = (moments == Format::int8 ? int8 : bf16).values;
   simd::UpdateSpans spans{.weight_format = simd::WeightFormat::bf16,
                           .gradient_format = Format::bf16,
                           .moment_format = moments,
@@ -107,8 +108,14 @@ int main() try {
   std::ranges::fill(gradient.bytes(), std::byte{0x3C});  // a small, normal number
   Contender bf16(Format::bf16, weights.bytes().data(), gradient.bytes().data());
   Contender int8(Format::int8, weights.bytes().data(), gradient.bytes().data());
-  std::vector<Round> rounds(kParts * kRoundsInPart);
-  for (Round& round : rounds) round = {bf16.time(), int8.time()};
+  std::vector<Round> timed(kParts * kRoundsInPart + 2);
+  for (Round& round : timed) round = {bf16.time(), int8.time()};
+  for (std::size_t at = 1; at + 1 < timed.size(); ++at) {
+    const Times& before = timed[at - 1].bf16;
+    const Times& after = timed[at + 1].bf16;
+    timed[at].balance = (before.roof + after.roof) / (before.in_cache + after.in_cache);
+  }
+  const std::span rounds = std::span(timed).subspan(1, timed.size() - 2);
 
   // A shared machine's speeds drift, so one run meets several balances of memory and cores.
   std::ranges::sort(rounds, {}, &Round::balance);
@@ -121,7 +128,7 @@ int main() try {
                                                       "The middle third",
                                                       "The third most limited by memory"};
   for (std::size_t part = 0; part < kParts; ++part)
-    print_row(kNames.at(part), std::span(rounds).subspan(part * kRoundsInPart, kRoundsInPart));
+    print_row(kNames.at(part), rounds.subspan(part * kRoundsInPart, kRoundsInPart));
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
