@@ -1,5 +1,5 @@
 benchmarks = [shared_module('roof', 'roof_module.cpp', dependencies: roof, build_by_default: false)]
-benchmarks += executable('limits', 'limits.cpp', dependencies: roof, build_by_default: false)
+benchmarks += executable('roofline', 'roofline.cpp', dependencies: roof, build_by_default: false)
 foreach name : ['passes', 'values']
   benchmarks += executable(name, name + '.cpp', dependencies: engine, build_by_default: false)
 endforeach
