@@ -300,7 +300,7 @@ class AdamWState:
             entries.values() if is_in_order else map(_by_id(entries).get, map(id, every.params))
         )
         try:
-            values = list(map(dict.get, map(own.__getitem__, every.places), every.keys))
+            values: list[Any] = list(map(dict.get, map(own.__getitem__, every.places), every.keys))
             found = list(map(Tensor.data_ptr, values))
         except (TypeError, RuntimeError):
             return False
