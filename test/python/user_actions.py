@@ -295,10 +295,13 @@ class UserActions(RuleBasedStateMachine):
     @precondition(lambda self: at_rest(self) and not self.limit)
     @rule(index=indices, edit=named(GRADIENT_EDITS), is_kept=st.booleans())
     def edit_gradient(self, index, edit, is_kept):
-        for side in self.sides:
-            gradient = side.gradients.get(index) if is_kept else side.params[index].grad
-            if gradient is not None:
-                GRADIENT_EDITS[edit](gradient)
+        try:
+            for side in (self.ours, self.theirs):
+                gradient = side.gradients.get(index) if is_kept else side.params[index].grad
+                if gradient is not None:
+                    GRADIENT_EDITS[edit](gradient)
+        except RuntimeError as error:  # stepping in backward may have kept no values
+            assert is_kept and self.in_backward and "is gone" in str(error)
 
     def keeps_gradients(self):
         is_small_model = self.setup.bucket_bytes is None and self.setup.route.transfer != "in_place"
