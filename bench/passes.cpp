@@ -8,11 +8,12 @@
 #include "bench/timing.h"
 #include "lib/engine/engine.h"
 #include "tools/offload-bench/over_pieces.h"
+#include "tools/offload-bench/report.h"
 
 namespace {
 
 using namespace offstep;
-using bench::median_of;
+using bench::median;
 using bench::seconds_of;
 
 constexpr std::int64_t kParams = std::int64_t{1} << 27;
@@ -63,9 +64,9 @@ void time_pass(const char* name, Format format, GradientMode mode) {
     for (const std::int64_t ahead : {256, 2048, 4096})
       roofs[ahead].push_back(roof_seconds(engine, gradient, adds, ahead));
   }
-  const double seconds = median_of(passes);
+  const double seconds = median(passes);
   double roof = std::numeric_limits<double>::infinity();
-  for (const auto& [ahead, rounds] : roofs) roof = std::min(roof, median_of(rounds));
+  for (const auto& [ahead, rounds] : roofs) roof = std::min(roof, median(rounds));
   std::printf("| %s, %s | %.1f ms | %.1f ms | %.0f%% |\n", name, name_of(format), seconds * 1e3,
               roof * 1e3, 100 * roof / seconds);
 }

@@ -7,6 +7,7 @@
 #include "bench/timing.h"
 #include "lib/plan/hyperparameters.h"
 #include "tools/offload-bench/over_pieces.h"
+#include "tools/offload-bench/report.h"
 #include "tools/offload-bench/roof.h"
 
 namespace {
@@ -88,7 +89,7 @@ void print_row(const char* name, std::span<const Round> rounds) {
   const auto median = [&](const std::function<double(const Round&)>& figure) {
     std::vector<double> values(rounds.size());
     std::ranges::transform(rounds, values.begin(), figure);
-    return bench::median_of(values);
+    return bench::median(values);
   };
   std::printf("| %s |", name);
   for (const auto format : {&Round::bf16, &Round::int8}) {
