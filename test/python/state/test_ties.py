@@ -138,9 +138,9 @@ def test_a_state_dict_must_be_a_dict():
 
 
 @pytest.mark.parametrize("entry", [torch.zeros(3), np.zeros(3), [1], "x"])
-def test_an_entry_that_is_no_dict_is_named_and_the_state_survives(entry):
-    params, others = IN_PLACE.params(), IN_PLACE.params()
-    optimizer, expected = IN_PLACE.adamw(params), IN_PLACE.adamw(others)
+def test_an_entry_that_is_no_dict_is_named_and_the_state_survives(route, entry):
+    params, others = route.params(), route.params()
+    optimizer, expected = route.adamw(params), route.adamw(others)
     run(optimizer, params, [0])
     own, optimizer.state[params[1]] = optimizer.state[params[1]], entry
     with pytest.raises(TypeError, match=r"state of parameter 1 .* must be a dict"):
