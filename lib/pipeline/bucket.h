@@ -23,7 +23,7 @@ struct Bucket final : host::Job {
   std::byte* staging = nullptr;  // a staged bucket holds consecutive pieces of one tensor
   bool in_flight = false;        // guarded by Progress
   double stage_start = 0;        // in seconds; kept only for a trace
-  double first_task_seconds = 0;
+  double slowdown = 0;           // of its first piece's update by memory, if that was measured
 
   // Of an update in backward, whose buckets hold one tensor. Scheduler guards the last four.
   bool is_scheduled = false;

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "lib/base/thread.h"
+#include "lib/pipeline/slowdown.h"
 #include "lib/pipeline/work.h"
 
 namespace offstep {
@@ -124,8 +125,11 @@ CopyEngine* Bucket::copy_engine() const {
 void Bucket::run(std::int64_t task) noexcept {
   if (task > 0) return work_on(pipeline->target(), pieces[task], work, staged(pieces[task]));
   stage_start = now_seconds();
-  work_on(pipeline->target(), pieces[0], work, staging);
-  first_task_seconds = now_seconds() - stage_start;
+  if (work == Work::update && pipeline->measures_waits()) {
+    slowdown = update_and_measure_slowdown(pipeline->target(), pieces[0], staging);
+  } else {
+    work_on(pipeline->target(), pieces[0], work, staging);
+  }
 }
 
 void Bucket::finish() noexcept {
@@ -152,12 +156,7 @@ const char* Pipeline::bound(const device::WaitMeter::Totals& waits) {
   if (*holdup == device::Holdup::collectives) return "collectives";
   // More cores would help only workers that run nearly as fast as they do on data in the cache.
   constexpr double kMostSlowdownOfCores = 1.4;
-  const Progress::Pace pace = progress_.pace();
-  const bool waits_for_memory =
-      pace.tensor != nullptr &&
-      pace.seconds_per_element >
-          kMostSlowdownOfCores * seconds_per_element_in_cache(target_, *pace.tensor);
-  return waits_for_memory ? "host_memory" : "cores";
+  return progress_.slowdown() > kMostSlowdownOfCores ? "host_memory" : "cores";
 }
 
 void Pipeline::require_streams() {

@@ -55,6 +55,7 @@ class Pipeline final : device::WaitMeter::Owner {
   Progress& progress() { return progress_; }
   Scheduler& scheduler() { return scheduler_; }
   const simd::Target& target() const { return target_; }
+  bool measures_waits() const { return options_.measure_waits; }
   StateLease lease_state() const;
   Stats stats(PagingWaits paging);
 

@@ -118,12 +118,12 @@ void Progress::trace_idle(device::Holdup holdup, double start_seconds, double en
   if (trace_) trace_->add({Trace::Line::idle, 0, name, start_seconds, end_seconds});
 }
 
-Progress::Pace Progress::pace() {
+double Progress::slowdown() {
   std::unique_lock lock(mutex_);
-  auto latest = paces_;
-  const std::span known = std::span(latest).first(std::min(pace_count_, latest.size()));
+  auto latest = slowdowns_;
+  const std::span known = std::span(latest).first(std::min(slowdown_count_, latest.size()));
   lock.unlock();
-  std::ranges::sort(known, {}, &Pace::seconds_per_element);
+  std::ranges::sort(known);
   return latest[known.size() / 2];
 }
 
@@ -215,11 +215,7 @@ void Progress::worked(const Bucket& bucket) {
   if (--buckets_with_workers_ == 0) earlier_busy_seconds_ += now_seconds() - busy_since_;
   trace_stage(Trace::Line::workers, kWorkNames.at(static_cast<std::size_t>(bucket.work)), bucket);
   if (bucket.work != Work::update) return;
-  if (const Piece& first = bucket.pieces.front();
-      first.count >= simd::kNormElements && !first.tensor->spec.external) {
-    paces_[pace_count_++ % paces_.size()] = {
-        first.tensor, bucket.first_task_seconds / static_cast<double>(first.count)};
-  }
+  if (bucket.slowdown > 0) slowdowns_[slowdown_count_++ % slowdowns_.size()] = bucket.slowdown;
   for (const Piece& piece : bucket.pieces) {
     if (--piece.tensor->unworked == 0 && !piece.tensor->spec.external) ++piece.tensor->steps;
   }

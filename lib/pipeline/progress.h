@@ -35,12 +35,7 @@ class Progress {
   void trace_idle(device::Holdup holdup, double start_seconds, double end_seconds);
 
   device::WaitMeter& meter() { return meter_; }
-  // How long a worker has lately taken to update an element of this tensor, at the median.
-  struct Pace {
-    const Tensor* tensor = nullptr;
-    double seconds_per_element = 0;
-  };
-  Pace pace();
+  double slowdown();  // of the latest updates by memory, at the median; 0 if none was measured
 
   void begin_step();
   void abandon_update();               // some of its pieces will never be started
@@ -94,8 +89,8 @@ class Progress {
   device::WaitMeter meter_;
   std::size_t buckets_with_workers_ = 0;
   double busy_since_ = 0, earlier_busy_seconds_ = 0;  // of the workers
-  std::array<Pace, 31> paces_{};                      // the latest
-  std::size_t pace_count_ = 0;
+  std::array<double, 31> slowdowns_{};                // the latest
+  std::size_t slowdown_count_ = 0;
 };
 
 }  // namespace offstep

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "lib/base/numbers.h"
-#include "lib/plan/hyperparameters.h"
 
 namespace offstep {
 namespace {
@@ -159,41 +158,6 @@ bool can_stash(const Tensor& tensor) {
   return !tensor.spec.external &&
          size_of(tensor.spec.format) <= 2 * size_of(tensor.precision.moments) && is_zero(kExpAvg) &&
          is_zero(kExpAvgSq);
-}
-
-double seconds_per_element_in_cache(const simd::Target& target, const Tensor& tensor) {
-  constexpr std::int64_t kElements = 2048;
-  constexpr int kTries = 32;
-  // Each array has room for any type, and for int8's scales.
-  alignas(64) std::array<std::array<std::byte, kElements * sizeof(float)>, kArrayCount> arrays{};
-  arrays[kGradient].fill(std::byte{0x3C});  // a small, normal number in every format
-  const Precision& precision = tensor.precision;
-  const auto kept = [&](Array array, std::int64_t offset = 0) {
-    return precision.element_bytes[array] > 0 ? arrays[array].data() + offset : nullptr;
-  };
-  simd::UpdateSpans spans{.weight_format = precision.weights,
-                          .gradient_format = tensor.spec.format,
-                          .moment_format = precision.moments,
-                          .weights = arrays[kWeights].data(),
-                          .master = kept(kMaster),
-                          .gradient = arrays[kGradient].data(),
-                          .exp_avg = kept(kExpAvg),
-                          .exp_avg_sq = kept(kExpAvgSq),
-                          .max_exp_avg_sq = kept(kMaxExpAvgSq),
-                          .element_count = kElements,
-                          .ema = kept(kEma)};
-  if (precision.moments == Format::int8) {
-    spans.scales = {kept(kExpAvg, kElements), kept(kExpAvgSq, kElements),
-                    kept(kMaxExpAvgSq, kElements)};
-  }
-  double least = std::numeric_limits<double>::infinity();
-  for (int step = 1; step <= kTries; ++step) {
-    const simd::StepScalars scalars = step_scalars({}, step, 1);
-    const double start = now_seconds();
-    simd::adamw(target, scalars, spans, {});
-    least = std::min(least, now_seconds() - start);
-  }
-  return least / kElements;
 }
 
 }  // namespace offstep

@@ -11,7 +11,4 @@ void work_on(const simd::Target& target, const Piece& piece, Work work, const st
 // Whether the tensor's moments are all zero, and large enough to hold its gradient meanwhile.
 bool can_stash(const Tensor& tensor);
 
-// How long one thread takes to update an element of this tensor when memory is no limit.
-double seconds_per_element_in_cache(const simd::Target& target, const Tensor& tensor);
-
 }  // namespace offstep

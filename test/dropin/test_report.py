@@ -94,7 +94,8 @@ def test_fp32_weights_under_autocast_get_the_advice_that_fits(
 @pytest.mark.parametrize("bound", ["cores", "link", "none", "paged link"])
 def test_the_verdict_names_the_bound_once(world, bound):
     os.environ["OFFSTEP_SIMD"] = "baseline"  # with int8, the most arithmetic for each byte
-    slow = {"moments": "int8", "threads": 1} if bound == "cores" else {}
+    # The engine times a piece of each bucket, and with many, a few that are disturbed do not count.
+    slow = {"moments": "int8", "threads": 1, "bucket_bytes": 1 << 20} if bound == "cores" else {}
     offstep.install(**slow, page=bound == "paged link")
     model = layers(
         32 if bound == "paged link" else 8, 1024 if bound == "cores" else 128, torch.bfloat16
