@@ -58,24 +58,62 @@ def test_an_interrupted_load_leaves_the_old_state_or_the_new(route, steps_before
     assert at_every_point(attempt, 3 if route.device == "cpu" else 23) == {False, True}
 
 
-def test_weights_may_move_back_after_an_interrupt_while_they_were_being_followed():
+def test_weights_may_move_back_after_an_interrupt_while_they_were_being_followed(route):
     def attempt(count):
-        params = [torch.zeros(3, requires_grad=True) for _ in range(3)]
-        optimizer = offstep.AdamW(params, lr=1, weight_decay=0, threads=1)
+        params = [torch.zeros(3, requires_grad=True, device=route.device) for _ in range(3)]
+        optimizer = route.adamw(params, lr=1, weight_decay=0, threads=1)
         for param in params[:2]:
-            param.grad = torch.ones(3)
+            param.grad = torch.ones_like(param)
         optimizer.step(), optimizer.step()
         homes = [param.data for param in params]
         for param in params:
             param.data = param.data.clone()
         was_interrupted = interrupted(count, optimizer.step)
         for param, home in zip(params, homes, strict=True):
-            param.data, param.grad = home.zero_(), torch.ones(3)
+            param.data, param.grad = home.zero_(), torch.ones_like(home)
         optimizer.step()
-        torch.testing.assert_close(torch.stack(homes), -torch.ones(3, 3))
+        torch.testing.assert_close(torch.stack(homes).cpu(), -torch.ones(3, 3))
         return was_interrupted, int(optimizer.state[params[0]]["step"])
 
-    assert at_every_point(attempt, 1) == {3, 4}
+    assert at_every_point(attempt, 1 if route.device == "cpu" else 23) == {3, 4}
+
+
+@pytest.mark.parametrize(
+    ("call", "in_backward"), [("step", False), ("step", True), ("backward", True)]
+)
+def test_an_edit_to_the_weights_after_an_interrupt_is_kept(streamed, call, in_backward):
+    def attempt(count):
+        sizes = (20000, 3, 5)  # one with a checksum, and a pack
+        params = [torch.zeros(size, requires_grad=True, device=streamed.device) for size in sizes]
+        options = {"lr": 1, "weight_decay": 0, "threads": 1, "step_in_backward": in_backward}
+        optimizer = streamed.adamw(params, **options)
+
+        def give_ones():
+            for param in params:
+                param.grad = torch.ones_like(param)
+
+        give_ones(), optimizer.step(), optimizer.zero_grad()
+        if call == "step":
+            give_ones()
+        loss = sum(param.sum() for param in params)
+        action = optimizer.step if call == "step" else loss.backward
+        with torch.autograd.set_multithreading_enabled(False):  # or a GPU's hooks meet no interrupt
+            was_interrupted = interrupted(count, action)
+        with torch.no_grad():
+            for param in params:
+                param.fill_(100)
+        steps_at_edit = [int(optimizer.state[param]["step"]) for param in params]
+        try:
+            optimizer.step()
+        except RuntimeError as error:  # which keeps the edit too
+            assert call == "backward" and "edited between backward and step()" in str(error)
+        give_ones(), optimizer.step()
+        for param, before in zip(params, steps_at_edit, strict=True):
+            since = int(optimizer.state[param]["step"]) - before
+            torch.testing.assert_close(param.detach().cpu(), torch.full(param.shape, 100.0 - since))
+        return was_interrupted, max(steps_at_edit)
+
+    assert at_every_point(attempt, 5 if streamed.device == "cpu" else 13) == {1, 2}
 
 
 @pytest.mark.parametrize("call", ["backward", "step"])

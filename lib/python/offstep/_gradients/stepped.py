@@ -45,12 +45,12 @@ class SteppedWeights:
                 continue
             if bound.shard:  # backward reads only FSDP's gathered copy
                 continue
+            if can_guard(bound):  # first, since a lock alone would outlast an interrupted backward
+                self._guards.put(bound)
             with without_subclass_hooks():
                 # Backward has yet to use the other parameters in one buffer.
                 if bound.local.nbytes == bound.local.untyped_storage().nbytes():
                     self._updates.lock(bound, _late_read(bound))
-            if can_guard(bound):
-                self._guards.put(bound)
 
     def backward_ended(self, params: list[BoundParam]) -> None:
         self._updates.unlock_all()

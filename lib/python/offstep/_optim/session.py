@@ -40,7 +40,7 @@ from offstep._torch import cuda
 from offstep._torch.autograd import outside_autograd
 from offstep._torch.dtensor import is_dtensor, local_of
 from offstep._torch.tensors import without_subclass_hooks
-from offstep._weights.delivery import WeightDelivery
+from offstep._weights.delivery import WaitOnFailure, WeightDelivery
 from offstep._weights.edits import make_detectors
 from offstep._weights.overlap import Overlapped
 from offstep._weights.paged import ThroughPager
@@ -312,7 +312,7 @@ class Session:
             request.skip_nonfinite = self.options.skip_nonfinite
         if found_inf:
             request.skip_nonfinite, request.grad_norm = True, math.inf
-        with self._updates.turn, outside_autograd():
+        with self._updates.turn, outside_autograd(), WaitOnFailure(self._delivery):
             self._bind_for_step()
             try:
                 params = self.gradients.collect(request)
@@ -366,10 +366,6 @@ class Session:
                 self.average.follow_unstepped_since(counts, stepped_on_device)
             else:
                 self.average.follow_all_but(params)
-        except BaseException:
-            with contextlib.suppress(RuntimeError):
-                self._delivery.wait()  # nothing guards the weights that are still in flight
-            raise
         finally:
             self._is_bound_for_backward = False
             self.access.step_ended()
@@ -439,7 +435,7 @@ class Session:
         self.consolidated = None
         self.clip.drop()
         self.bind_for_training()
-        with self._updates.turn, outside_autograd():
+        with self._updates.turn, outside_autograd(), WaitOnFailure(self._delivery):
             params, device_steps = list(self.bound.values()), self.state.device_steps
             self.gradients.begin_update(params)
             self._announce_streams()
@@ -499,7 +495,7 @@ class Session:
             if self.gradients.has_open_step():
                 self.gradients.forget_unstepped()
                 # The engine refuses to skip, but ends the step, and drops what it has held back.
-                with contextlib.suppress(RuntimeError):
+                with contextlib.suppress(RuntimeError), WaitOnFailure(self._delivery):
                     self._update(abi.StepOptions(skip_nonfinite=True), [])
 
     def close(self) -> None:

@@ -1,5 +1,7 @@
 """The seam for how new weights reach their readers."""
 
+import contextlib
+
 from torch import nn
 
 from offstep._params.bound import BoundParam
@@ -28,3 +30,16 @@ class WeightDelivery:
 
     def close(self) -> None:
         pass
+
+
+class WaitOnFailure(contextlib.AbstractContextManager[None]):
+    """Goes around code that starts updates. If that raises, as on a Ctrl-C, nothing guards the
+    weights that are in flight, and whatever the caller then wrote to them would be lost."""
+
+    def __init__(self, delivery: WeightDelivery) -> None:
+        self._delivery = delivery
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure:
+            with contextlib.suppress(RuntimeError):  # the first error is the one to report
+                self._delivery.wait()
