@@ -18,6 +18,7 @@ from classes import (
     params_on,
 )
 from gpus import SIMULATED, needs_gpus, simulating
+from offstep._classes.transfer import Streamed
 from offstep._native import abi
 from paged import on_each_device
 from ranks import World, on_ranks
@@ -213,6 +214,22 @@ def test_after_an_error_in_the_class_each_tensor_is_stepped_whole_or_not_at_all(
     for one, some in ((optimizer, params), (own, copies)):
         run(one, some, [2])
     assert_same_result(optimizer, own)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpus())])
+def test_state_that_is_on_its_way_down_is_waited_for_after_an_error(device):
+    optimizer = momentum(params := params_on(device, shapes=[(100, 200)]))
+    own = own_momentum(copies := copies_of(params))
+    run(optimizer, params, [0])
+    run(own, copies, [0, 1])
+    give_gradients(params, 1)
+    with simulating(link_gbps=0.0004):  # each copy of the state then takes 0.2 s
+        # As from the handler of an alarm, which does not wait for the step.
+        alarm = mock.patch.object(Streamed, "_show", side_effect=TimeoutError)
+        with alarm, pytest.raises(TimeoutError):
+            optimizer.step()
+        found = optimizer.state[params[0]]["momentum_buffer"].clone()
+    torch.testing.assert_close(found, own.state[copies[0]]["momentum_buffer"].cpu())
 
 
 @pytest.mark.skipif(not SIMULATED, reason="only the simulator can limit pinning")

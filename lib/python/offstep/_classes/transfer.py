@@ -279,7 +279,8 @@ class Streamed(Transfer):
     def end(self) -> None:
         if self._leaving:
             self._stall_for(self._leaving[-1].event)  # before their memory is freed
-        self._compute.wait_stream(self._up)  # the same, if an exception has left some unstepped
+        for stream in (self._up, self._down):  # the same, for copies that an exception has left
+            self._compute.wait_stream(stream)
         self._ended = self._sleeping_event(self._compute)
         self._leaving.clear()
         self._arriving.clear()
