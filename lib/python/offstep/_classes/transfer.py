@@ -277,10 +277,9 @@ class Streamed(Transfer):
         self._set_entry(bound, map_tensors(state, on_host))
 
     def end(self) -> None:
-        if self._leaving:
-            self._stall_for(self._leaving[-1].event)  # before their memory is freed
-        for stream in (self._up, self._down):  # the same, for copies that an exception has left
-            self._compute.wait_stream(stream)
+        # Before their memory is freed. An exception may have kept some copies out of _leaving.
+        self._stall_for(self._down.record_event())
+        self._compute.wait_stream(self._up)  # the same, if an exception has left some unstepped
         self._ended = self._sleeping_event(self._compute)
         self._leaving.clear()
         self._arriving.clear()
