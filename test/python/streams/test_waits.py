@@ -215,6 +215,29 @@ def test_the_state_waits_for_an_overlapped_step():
         assert values(weights) == {-1}
 
 
+def test_a_step_that_is_interrupted_twice_waits_so_that_an_edit_is_kept():
+    params = [torch.zeros(3, requires_grad=True, device="cuda") for _ in range(2)]
+    optimizer = GPU.adamw(params, **UNIT_STEP)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    interrupted_calls, call = ["step", "wait"], engine.Engine.call
+
+    def interrupting(self, name, *arguments):
+        call(self, name, *arguments)
+        if interrupted_calls[:1] == [name]:
+            del interrupted_calls[0]
+            raise KeyboardInterrupt
+
+    with mock.patch.object(engine.Engine, "call", interrupting), pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    assert not interrupted_calls
+    for param in params:
+        param.data.fill_(100)
+    optimizer.step()
+    torch.testing.assert_close(torch.stack(params).cpu(), torch.full((2, 3), 99.0))
+
+
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
 def test_closing_completes_an_overlapped_step(device):
     params = zeros(2, COUNT // 2, device) if device == "cpu" else zeros(2)

@@ -4,6 +4,7 @@ import contextlib
 
 from torch import nn
 
+from offstep._native.interrupts import uninterrupted
 from offstep._params.bound import BoundParam
 from offstep._weights.updates import Updates
 
@@ -42,4 +43,4 @@ class WaitOnFailure(contextlib.AbstractContextManager[None]):
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure:
             with contextlib.suppress(RuntimeError):  # the first error is the one to report
-                self._delivery.wait()
+                uninterrupted(self._delivery.wait)
