@@ -2,14 +2,17 @@
 // link. The update is real work, at its real size, which iteration.py's is not.
 #include <algorithm>
 #include <cstdio>
-#include <functional>
 #include <stdexcept>
 
-#include "lib/base/numbers.h"
+#include "bench/timing.h"
 #include "test/cpp/support/caller.h"
 #include "test/cuda_double/control.h"
+#include "tools/offload-bench/report.h"
 
 namespace {
+
+using offstep::bench::median;
+using offstep::bench::seconds_of;
 
 constexpr int kLayers = 64;
 constexpr std::int64_t kLayerElements = std::int64_t{1} << 23;
@@ -27,17 +30,6 @@ void set_link(double seconds_for_the_model) {
 }
 
 constexpr int kRounds = 15;
-
-double seconds_of(const std::function<void()>& action) {
-  const double start = offstep::now_seconds();
-  action();
-  return offstep::now_seconds() - start;
-}
-
-double median(std::vector<double> samples) {
-  std::ranges::sort(samples);
-  return samples[samples.size() / 2];
-}
 
 class Model {
  public:
