@@ -168,6 +168,7 @@ def pytest(*options: str, under: Sequence[str] = ()) -> Tally:
             "-q",
             *options,
             f"-n{workers}",
+            "--dist=worksteal",  # or one worker may be left with all the long tests
             f"--junitxml={report}",
         ]
         # The workers fill the cores already, and OpenMP's threads would spin on them.
