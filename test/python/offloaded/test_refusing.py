@@ -200,6 +200,18 @@ def test_a_ctrl_c_waits_for_the_end_of_the_step(device):
 
 
 @on_each_device
+def test_a_wait_from_inside_the_class_does_not_end_the_step(device):
+    params = params_on(device)
+    optimizer = offstep.Offloaded(params, Troubled, lr=0.05, momentum=0.9, bucket_bytes=100)
+    own = own_momentum(copies := copies_of(params))
+    run(optimizer, params, [0])
+    with mock.patch.object(Troubled, "trouble", optimizer.wait):
+        run(optimizer, params, [1])
+    run(own, copies, [0, 1])
+    assert_same_result(optimizer, own)
+
+
+@on_each_device
 def test_after_an_error_in_the_class_each_tensor_is_stepped_whole_or_not_at_all(device):
     params = params_on(device)
     optimizer = offstep.Offloaded(params, Troubled, lr=0.05, momentum=0.9, bucket_bytes=100)
@@ -217,7 +229,8 @@ def test_after_an_error_in_the_class_each_tensor_is_stepped_whole_or_not_at_all(
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpus())])
-def test_state_that_is_on_its_way_down_is_waited_for_after_an_error(device):
+@pytest.mark.parametrize("failing", ["_show", "end"])
+def test_state_that_is_on_its_way_down_is_waited_for_after_an_error(device, failing):
     optimizer = momentum(params := params_on(device, shapes=[(100, 200)]))
     own = own_momentum(copies := copies_of(params))
     run(optimizer, params, [0])
@@ -225,7 +238,7 @@ def test_state_that_is_on_its_way_down_is_waited_for_after_an_error(device):
     give_gradients(params, 1)
     with simulating(link_gbps=0.0004):  # each copy of the state then takes 0.2 s
         # As from the handler of an alarm, which does not wait for the step.
-        alarm = mock.patch.object(Streamed, "_show", side_effect=TimeoutError)
+        alarm = mock.patch.object(Streamed, failing, side_effect=TimeoutError)
         with alarm, pytest.raises(TimeoutError):
             optimizer.step()
         found = optimizer.state[params[0]]["momentum_buffer"].clone()

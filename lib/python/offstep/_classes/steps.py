@@ -76,6 +76,7 @@ class ClassSteps(DeviceSteps):
         self._arrivals: list[_Arrival] = []
         self._fetched: tuple[Transfer, Fetched, exchange.Round] | None = None
         self._running: dict[Transfer, None] = {}
+        self._is_in_run = False  # in which the class, or a signal's handler, may call wait()
         self._ended_steps: list[PiecewiseStep] = []  # whose tensors a kernel may still be reading
         self._outdated: list[dict[str, Any]] = []
         self._overlaps = False
@@ -308,7 +309,7 @@ class ClassSteps(DeviceSteps):
         """Whatever happens, no buffer is freed while a copy may be using it."""
 
         def run() -> None:
-            ends = True
+            ends = self._is_in_run = True
             try:
                 with outside_autograd(), without_subclass_hooks():
                     action()
@@ -316,6 +317,7 @@ class ClassSteps(DeviceSteps):
                         self._step_fetched()
                     ends = is_last
             finally:
+                self._is_in_run = False
                 if ends:
                     self._end_transfers()
 
@@ -324,8 +326,9 @@ class ClassSteps(DeviceSteps):
     def _end_transfers(self) -> None:
         self._fetched, self._overlaps = None, False
         self._noise_on.cache_clear()
-        while self._running:
-            self._running.popitem()[0].end()
+        for transfer in list(self._running):
+            transfer.end()
+            del self._running[transfer]  # only now, so that wait() ends it if that has raised
 
     def _push(self, chunk: Chunk, others: exchange.Round) -> None:
         """`others` is the round that the chunk is part of, if its tensors have owners."""
@@ -401,7 +404,7 @@ class ClassSteps(DeviceSteps):
             transfer.wait_for(bound)
 
     def wait(self) -> None:
-        if self._arrivals or self._fetched:
+        if self._arrivals or self._fetched or (self._running and not self._is_in_run):
             self._guarded(self._start_arrivals)
         for transfer in self._transfers.values():
             transfer.wait()
